@@ -1,0 +1,146 @@
+"""Time the kernels on a GPU.
+
+    python -m benchmarks.kernels [mla gqa prefill routing experts]
+
+Calls are replayed from a CUDA graph, over enough inputs that none stays in L2. Attention reads
+shuffled pages, and its planning on the host is not timed.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from finback.config import PAGE, Routing
+from finback.kernels.batch import Batch, Layout, Sequences
+from finback.kernels.decode_attention import decode_attention, decode_tiling
+from finback.kernels.decode_plan import DecodeTiling
+from finback.kernels.expand import expand
+from finback.kernels.experts import experts
+from finback.kernels.prefill_attention import prefill_attention
+from finback.kernels.routing import route_triton
+
+DECODES = [(1, 7288), (32, 4096), (128, 4096), (256, 512)]
+COLD_BYTES = 200e6
+V3 = Routing(256, 8, 0, groups=8, kept_groups=4, sigmoid=True, normalise=True, scale=2.5)
+randn = partial(torch.randn, dtype=torch.bfloat16)
+
+
+class Case(NamedTuple):
+    name: str
+    calls: list[Callable[[], object]]
+    bytes: float = 0
+    flops: float = 0
+
+
+def microseconds(calls: list[Callable[[], object]]) -> float:
+    """The median of nine replays."""
+    calls[0]()
+    calls = calls * max(1, 20 // len(calls))
+    graph, times = torch.cuda.CUDAGraph(), []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        for call in calls:
+            call()
+        graph.capture_end()
+    for _ in range(9):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1000 / len(calls))
+    return sorted(times)[4]
+
+
+def shuffled_batch(count: int, cached: int, new: int, tiling: DecodeTiling) -> Batch:
+    pages = np.random.default_rng(0).permutation(count * -(-(cached + new) // PAGE))
+    sequences = Sequences(np.full(count, cached), np.full(count, new), pages)
+    layout = Layout(count * new, sequences.prefill_pages, tiling)
+    buffer = np.zeros(layout.size(len(pages)), np.int32)
+    layout.write(buffer, np.zeros(count * new), sequences)
+    return layout.view(torch.tensor(buffer))
+
+
+def cold_caches(batch: Batch, heads: int, width: int) -> torch.Tensor:
+    shape = (len(batch.pages), heads, PAGE, width)
+    return randn(1 + int(COLD_BYTES / (2 * np.prod(shape))), *shape)
+
+
+def mla_case(heads: int, count: int, length: int) -> Case:
+    batch = shuffled_batch(count, length - 1, 1, decode_tiling(heads, 1, 576))
+    q, rope, out = (randn(count, heads, width) for width in (512, 64, 512))
+    caches = cold_caches(batch, 1, 576)
+    calls = [partial(decode_attention, q, rope, cache, None, out, batch, 0.1) for cache in caches]
+    name, tokens = f"MLA decode, {heads} heads, {count} x {length}", count * length
+    return Case(name, calls, tokens * 1152, tokens * heads * 2176)
+
+
+def gqa_case(count: int, length: int) -> Case:
+    batch = shuffled_batch(count, length - 1, 1, decode_tiling(32, 8, 128))
+    q, out = randn(2, count, 32, 128)
+    pairs = zip(cold_caches(batch, 8, 128), cold_caches(batch, 8, 128), strict=True)
+    calls = [partial(decode_attention, q, None, k, v, out, batch, 0.1) for k, v in pairs]
+    return Case(f"GQA decode, 32 over 8, {count} x {length}", calls, count * length * 4096)
+
+
+def gqa_prefill_case(count: int, length: int) -> Case:
+    batch = shuffled_batch(count, 0, length, decode_tiling(32, 8, 128))
+    (q, out), (k, v) = randn(2, count * length, 32, 128), randn(2, len(batch.pages), 8, PAGE, 128)
+    call = partial(prefill_attention, q, k, v, None, out, batch, 0.1)
+    return Case(f"GQA prefill, {count} x {length}", [call], flops=count * length**2 * 32 * 256)
+
+
+def mla_prefill_case(count: int, length: int) -> Case:
+    batch = shuffled_batch(count, 0, length, decode_tiling(16, 1, 576))
+    q, out = randn(count * length, 16, 192), randn(count * length, 16, 128)
+    cache, weight = randn(len(batch.pages), 1, PAGE, 576), randn(16, 256, 512) / 512**0.5
+
+    def call() -> None:
+        prefill_attention(q, *expand(cache, weight, batch).chunk(2, 3), cache, out, batch, 0.1)
+
+    flops = count * length * 16 * (length * 320 + 2 * 256 * 512)
+    return Case(f"MLA expansion and prefill, {count} x {length}", [call], flops=flops)
+
+
+def routing_case(tokens: int) -> Case:
+    count = torch.tensor([tokens], dtype=torch.int32)
+    call = partial(route_triton, torch.randn(tokens, 256), 0.1 * torch.randn(256), count, V3)
+    return Case(f"V3 routing, {tokens}", [call])
+
+
+def experts_case(tokens: int) -> Case:
+    """With the sum over each token's experts, which the model leaves to the next norm."""
+    x, gate_up, down = randn(tokens, 2048), randn(64, 2816, 2048) / 45, randn(64, 2048, 1408) / 38
+    picks = np.random.default_rng(0).random((10, tokens, 64)).argsort()[..., :6]
+    weights, used = torch.rand(tokens, 6), np.mean([len(np.unique(ids)) for ids in picks])
+    calls = [
+        lambda ids=ids: experts(x, gate_up, down, ids, weights).sum(1)
+        for ids in (torch.tensor(each, dtype=torch.int32) for each in picks)
+    ]
+    size = used * (gate_up[0].nbytes + down[0].nbytes)
+    return Case(f"V2-Lite experts, {tokens}", calls, size, 6 * tokens * 6 * 2048 * 1408)
+
+
+SECTIONS: dict[str, Callable[[], Iterator[Case]]] = {
+    "mla": lambda: (mla_case(heads, *size) for heads in (16, 128) for size in DECODES),
+    "gqa": lambda: (gqa_case(*size) for size in DECODES),
+    "prefill": lambda: (
+        case(*size)
+        for case in (gqa_prefill_case, mla_prefill_case)
+        for size in ((1, 7288), (32, 256))
+    ),
+    "routing": lambda: map(routing_case, (1, 256, 8192)),
+    "experts": lambda: map(experts_case, (1, 32, 256, 8192)),
+}
+
+if __name__ == "__main__":
+    torch.set_default_device("cuda")
+    for section in sys.argv[1:] or SECTIONS:
+        for case in SECTIONS[section]():
+            us = microseconds(case.calls)
+            rates = f"{case.bytes / us / 1e3:6.0f} GB/s {case.flops / us / 1e6:5.0f} TFLOP/s"
+            print(f"{case.name:40} {us:8.1f} us {rates}", flush=True)

@@ -1,0 +1,3 @@
+"""finback: an OpenAI-compatible serving engine for DeepSeek and Llama."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,19 @@
+"""Ragged NumPy arrays: runs of several lengths, laid end to end."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def starts_of(lengths: Array) -> Array:
+    """Where each run begins."""
+    return lengths.cumsum() - lengths
+
+
+def ragged_range(firsts: Array, lengths: Array) -> Array:
+    """range(first, first + length) for each run."""
+    offsets = (firsts - starts_of(lengths)).repeat(lengths)
+    return offsets + np.arange(len(offsets))

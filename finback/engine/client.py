@@ -1,0 +1,113 @@
+"""The frontend's end of the engine: submit token ids, and have the results delivered."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from finback.engine.messages import (
+    Abort,
+    Failed,
+    Finish,
+    FromEngine,
+    Load,
+    Logprob,
+    Ready,
+    Submit,
+    ToEngine,
+    Update,
+)
+from finback.engine.processes import Ranks
+
+POLL_MS = 250  # between looks at the ranks' processes, when they send nothing
+
+
+@dataclass(slots=True)
+class Output:
+    """All that the engine has returned for one request."""
+
+    wake: asyncio.Event  # is set when the request ends
+    eager: bool  # and then for each token too
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    cached_tokens: int = 0
+    finish: Finish | None = None
+
+
+class EngineClient:
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks, self.load = ranks, Load()
+        self.ready: Ready | None = None
+        self.failure: str | None = None
+        self.open: dict[int, Output] = {}
+        self._context = zmq.asyncio.Context()
+        self._updates = self._context.socket(zmq.PULL)
+        self._updates.bind(f"ipc://{ranks.folder}/updates")
+        self._requests = zmq.Socket[bytes](self._context, zmq.PUSH)
+        self._requests.sndhwm = 0  # sending never blocks the event loop
+        self._requests.connect(f"ipc://{ranks.folder}/rank0")
+
+    def submit(self, requests: list[tuple[Submit, Output]]) -> None:
+        self._send([submit for submit, _ in requests])
+        self.open.update((submit.id, output) for submit, output in requests)
+
+    def abort(self, ids: list[int]) -> None:
+        if aborts := [Abort(each) for each in ids if self.open.pop(each, None)]:
+            self._send([*aborts])
+
+    def _send(self, messages: ToEngine) -> None:
+        self._requests.send(msgspec.msgpack.encode(messages))
+
+    async def run(self, on_ready: Callable[[], None], on_update: Callable[[Update], None]) -> None:
+        """Deliver results until the engine fails."""
+        decode = msgspec.msgpack.Decoder(FromEngine).decode
+        try:
+            while not self.failure:
+                if not await self._updates.poll(POLL_MS):
+                    death = self.ranks.death()
+                    # A rank's last message says more than its status does.
+                    self.failure = None if death and await self._updates.poll(POLL_MS) else death
+                    continue
+                message = decode(await self._updates.recv())
+                if isinstance(message, Failed):
+                    self.failure = message.cause
+                elif isinstance(message, Ready):
+                    self.ready = message
+                    on_ready()
+                else:
+                    self._deliver(message)
+                    on_update(message)
+                    await asyncio.sleep(0)  # a backlog must not keep HTTP from running
+        finally:
+            self.failure = self.failure or "the engine has stopped"
+            for output in self.open.values():
+                output.wake.set()
+            self.open.clear()
+            self._requests.close(linger=0)
+            self._context.destroy(linger=0)
+
+    def _deliver(self, update: Update) -> None:
+        """Results for an aborted request may still arrive."""
+        self.load, find = update.load, self.open.get
+        for request, count in update.cached_tokens.items():
+            if output := find(request):
+                output.cached_tokens = count
+        for request, scores in update.prompt_logprobs.items():
+            if output := find(request):
+                output.prompt_logprobs += scores
+        for request, logprob in update.logprobs.items():
+            if output := find(request):
+                output.logprobs.append(logprob)
+        for request, token in zip(update.ids, update.tokens, strict=True):
+            if output := find(request):
+                output.tokens.append(token)
+                if output.eager:
+                    output.wake.set()
+        for request, reason in update.finished.items():
+            if output := self.open.pop(request, None):
+                output.finish = reason
+                output.wake.set()

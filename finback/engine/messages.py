@@ -1,0 +1,75 @@
+"""What the frontend and the engine say to each other. The engine trusts what it is sent."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+MAX_TOP_LOGPROBS = 20
+
+
+class Sampling(Struct, omit_defaults=True, frozen=True):
+    max_tokens: int
+    min_tokens: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    seed: int = 0  # 64 bits, unsigned
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 2**30
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+
+
+class Submit(Struct, tag=True, omit_defaults=True):
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    top_logprobs: int | None = None  # None asks for no logprobs at all
+    score_from: int | None = None  # the first prompt token to get a logprob: 1 or more
+
+
+class Abort(Struct, tag=True):
+    id: int
+
+
+class Logprob(Struct, array_like=True):
+    value: float
+    top_tokens: list[int]
+    top_values: list[float]
+
+
+class Load(Struct):
+    running: int = 0
+    waiting: int = 0
+    used_tokens: int = 0
+    retractions: int = 0
+
+
+Finish = Literal["stop", "length"]
+
+
+class Update(Struct, tag=True):
+    """What one step produced. The dictionaries are keyed by request id."""
+
+    load: Load
+    ids: list[int]
+    tokens: list[int]
+    cached_tokens: dict[int, int]  # of each newly admitted prompt
+    logprobs: dict[int, Logprob]
+    prompt_logprobs: dict[int, list[Logprob]]
+    finished: dict[int, Finish]
+
+
+class Ready(Struct, tag=True):
+    pool_tokens: int
+    max_length: int  # of a prompt and its output together
+
+
+class Failed(Struct, tag=True):
+    cause: str
+
+
+ToEngine = list[Submit | Abort]
+FromEngine = Update | Ready | Failed

@@ -1,0 +1,81 @@
+"""The KV pool's pages: who holds each, and the radix tree over those that can be reused.
+
+A node of the tree is one full page, found by its parent and its exact tokens. A page that no
+request holds is free, or, if it is in the tree, waits to be reused or evicted.
+"""
+
+from collections import OrderedDict
+
+from finback.arrays import Array
+from finback.config import PAGE
+
+ROOT = -1
+Edge = tuple[int, bytes]
+
+
+def _edge(parent: int, tokens: Array, index: int) -> Edge:
+    return parent, tokens[index * PAGE : (index + 1) * PAGE].tobytes()
+
+
+class PagePool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = [0] * size
+        self._free = list(reversed(range(size)))
+        self._children: dict[Edge, int] = {}
+        self._edges: dict[int, Edge] = {}
+        # Oldest first. Whoever holds a page holds its ancestors, and lets them go after it,
+        # so the oldest is always a leaf.
+        self._idle: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def allocate(self, count: int) -> list[int]:
+        while len(self._free) < count:
+            page, _ = self._idle.popitem(last=False)
+            del self._children[self._edges.pop(page)]
+            self._free.append(page)
+        pages = [self._free.pop() for _ in range(count)]
+        self.hold(pages)
+        return pages
+
+    def match(self, tokens: Array) -> list[int]:
+        """The cached pages that `tokens` begin with. `hold` them before allocating."""
+        pages: list[int] = []
+        for index in range(len(tokens) // PAGE):
+            page = self._children.get(_edge(pages[-1] if pages else ROOT, tokens, index))
+            if page is None:
+                break
+            pages.append(page)
+        return pages
+
+    def count_idle(self, pages: list[int]) -> int:
+        return sum(page in self._idle for page in pages)
+
+    def hold(self, pages: list[int]) -> None:
+        for page in pages:
+            self._holders[page] += 1
+            self._idle.pop(page, None)
+
+    def publish(self, pages: list[int], tokens: Array) -> None:
+        """Let others reuse the full pages of a sequence, up to one that the tree already has."""
+        parent = ROOT
+        for index, page in enumerate(pages[: len(tokens) // PAGE]):
+            if page not in self._edges:
+                edge = _edge(parent, tokens, index)
+                if self._children.setdefault(edge, page) != page:
+                    return
+                self._edges[page] = edge
+            parent = page
+
+    def release(self, pages: list[int]) -> None:
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            if page in self._edges:
+                self._idle[page] = None
+            else:
+                self._free.append(page)

@@ -1,0 +1,86 @@
+"""The running requests, one to a row of NumPy tables, so that planning a step is array work."""
+
+import heapq
+
+import numpy as np
+
+from finback.arrays import Array
+from finback.config import PAGE
+from finback.engine.messages import Submit
+
+
+class Request:
+    def __init__(self, submit: Submit) -> None:
+        self.id, self.sampling, self.top_logprobs = submit.id, submit.sampling, submit.top_logprobs
+        self.prompt_length = len(submit.prompt)
+        # A request for no output samples one token all the same, and drops it.
+        self.limit = self.prompt_length + max(self.sampling.max_tokens, 1)
+        self.tokens = np.array(submit.prompt, np.int32)  # while it runs, its row has them
+        self.next_score = submit.score_from or self.prompt_length
+        self.admitted = False  # stays true through a retraction
+
+    @property
+    def scoring(self) -> bool:
+        return self.next_score < self.prompt_length
+
+    @property
+    def reusable_tokens(self) -> Array:
+        """A cached token gives no logits, and the next token or prompt logprob needs some."""
+        return self.tokens[: (self.next_score if self.scoring else len(self.tokens)) - 1]
+
+    @property
+    def edits_logits(self) -> bool:
+        s = self.sampling
+        penalties = s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty
+        return bool(penalties or s.logit_bias or s.min_tokens)
+
+
+class Rows:
+    def __init__(self, count: int, max_length: int) -> None:
+        self.requests: dict[int, Request] = {}  # by row, in order of admission
+        self.row_of: dict[int, int] = {}  # by request id
+        self._free = list(range(count))
+        self.tokens = np.zeros((count, max_length), np.int32)
+        self.pages = np.zeros((count, -(-max_length // PAGE)), np.int32)
+        self.held = np.zeros(count, int)  # pages
+        self.known = np.zeros(count, int)  # tokens that the host has
+        self.length = np.zeros(count, int)  # those, and samples that are still on the device
+        self.computed = np.zeros(count, int)  # tokens whose KV a launched step writes or wrote
+        self.limit = np.zeros(count, int)
+        self.ids = np.zeros(count, int)
+        self.generation = np.zeros(count, int)  # changes when a row is vacated
+        self.settings = np.zeros((count, 4), np.float32)
+        self.seeds = np.zeros(count, np.uint64)
+        self.edits_logits = np.zeros(count, bool)
+        self.wants_logprobs = np.zeros(count, bool)
+
+    @property
+    def full(self) -> bool:
+        return not self._free
+
+    def running(self) -> Array:
+        return np.fromiter(self.requests, int, len(self.requests))
+
+    def add(self, request: Request, pages: list[int], computed: int) -> int:
+        row, sampling = heapq.heappop(self._free), request.sampling
+        self.requests[row], self.row_of[request.id] = request, row
+        self.tokens[row, : len(request.tokens)] = request.tokens
+        self.pages[row, : len(pages)] = pages
+        self.held[row], self.computed[row] = len(pages), computed
+        self.known[row] = self.length[row] = len(request.tokens)
+        self.limit[row], self.ids[row], self.seeds[row] = request.limit, request.id, sampling.seed
+        self.settings[row] = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
+        self.edits_logits[row] = request.edits_logits
+        self.wants_logprobs[row] = request.top_logprobs is not None
+        return row
+
+    def remove(self, row: int) -> Request:
+        request = self.requests.pop(row)
+        del self.row_of[request.id]
+        request.tokens = self.tokens[row, : self.known[row]].copy()
+        self.generation[row] += 1
+        heapq.heappush(self._free, row)
+        return request
+
+    def pages_of(self, row: int) -> list[int]:
+        return self.pages[row, : self.held[row]].tolist()

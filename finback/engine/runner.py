@@ -1,0 +1,97 @@
+"""Runs steps on one rank: through a CUDA graph if one fits, and never waiting for the device."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from finback.config import PAGE
+from finback.engine.sampler import Pending, Sampler
+from finback.engine.scheduler import Limits
+from finback.engine.step import Step
+from finback.kernels.batch import Layout, Sequences
+from finback.models.decoder import Decoder
+
+# Graphs by token count. Decodes alone get small graphs without the prefill kernels. Past the
+# largest, a step keeps the GPU busy for longer than Python takes to launch it.
+DECODE_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, *range(80, 129, 16), *range(160, 257, 32)]
+MIXED_SIZES = [32, *range(64, 1025, 64), *range(1152, 2049, 128)]
+GRAPH_PREFILL_PAGES = 512
+
+
+class Graph(NamedTuple):
+    layout: Layout
+    graph: torch.cuda.CUDAGraph
+
+
+class Runner:
+    def __init__(self, model: Decoder, limits: Limits) -> None:
+        embedding = model.vocabulary.embedding
+        self.model, self.limits = model, limits
+        self.device, self.dtype = embedding.device, embedding.dtype
+        self.sampler = Sampler(model.vocabulary, limits.running, self.device)
+        self.most_tokens = limits.chunk_tokens + limits.running
+        sequences = limits.running * -(-limits.max_length // PAGE)
+        size = Layout(max(self.most_tokens, MIXED_SIZES[-1]), 0, model.tiling).size(sequences)
+        # Graphs hold the addresses of these two, and of the cache.
+        self._batch = torch.zeros(size, dtype=torch.int32, device=self.device)
+        self._hidden = embedding.new_empty(MIXED_SIZES[-1], embedding.shape[1])
+        self.graphs: list[Graph] = []
+        self.allocate_cache(pages=1)
+
+    def allocate_cache(self, pages: int) -> None:
+        tensors, heads, width = self.model.cache_shape
+        shape = (len(self.model.layers), tensors, pages, heads, PAGE, width)
+        self.cache = torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def graph_layouts(self) -> list[Layout]:
+        """In the order in which a step tries them."""
+        sizes = [(size, 0) for size in _covering(DECODE_SIZES, self.most_tokens)]
+        sizes += [(size, GRAPH_PREFILL_PAGES) for size in _covering(MIXED_SIZES, self.most_tokens)]
+        return [Layout(*size, self.model.tiling) for size in sorted(sizes)]
+
+    @torch.inference_mode()
+    def capture_graphs(self) -> None:
+        """Largest first, so that the others fit in its memory."""
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            layouts = self.graph_layouts()
+            self.forward_nothing(layouts[-1])  # cuBLAS sets up a stream on first use
+            for layout in reversed(layouts):
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                self._hidden[: layout.tokens] = self._forward(layout)
+                graph.capture_end()
+                self.graphs.insert(0, Graph(layout, graph))
+        torch.cuda.synchronize()
+
+    @torch.inference_mode()
+    def launch(self, step: Step, layout: Layout | None = None) -> Pending:
+        """A `layout` forces the step to run without a graph, padded to it."""
+        sequences = Sequences(step.starts, step.counts, step.pages)
+        needed = Layout(len(step.tokens), sequences.prefill_pages, self.model.tiling)
+        graph = None if layout else next((g for g in self.graphs if g.layout.holds(needed)), None)
+        layout = graph.layout if graph else layout or needed
+        # The pinned allocator does not reuse this block until the copy from it has finished.
+        size, pinned = layout.size(len(step.pages)), self.device.type == "cuda"
+        staged = torch.empty(size, dtype=torch.int32, pin_memory=pinned)
+        layout.write(staged.numpy(), step.tokens, sequences)
+        self._batch[:size].copy_(staged, non_blocking=True)
+        if graph:
+            graph.graph.replay()
+        return self.sampler(self._hidden if graph else self._forward(layout), step)
+
+    @torch.inference_mode()
+    def forward_nothing(self, layout: Layout) -> None:
+        """Launch the body's kernels for a step that is all padding."""
+        self._batch.zero_()
+        self._forward(layout)
+
+    def _forward(self, layout: Layout) -> Tensor:
+        batch = layout.view(self._batch)
+        return self.model(self.sampler.resolve(batch.tokens), batch, self.cache)
+
+
+def _covering(sizes: list[int], most: int) -> list[int]:
+    return sizes[: sum(size < most for size in sizes) + 1]

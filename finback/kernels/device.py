@@ -1,0 +1,101 @@
+"""The card that kernels are tiled for, and the one way to launch them."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Card:
+    capability: int
+    sms: int
+    shared_bytes: int
+
+    @property
+    def hopper(self) -> bool:
+        return self.capability == 90
+
+
+# Without a GPU, kernels run only under Triton's interpreter, where few programs are quicker.
+INTERPRETER = Card(capability=0, sms=4, shared_bytes=101_376)
+
+
+@cache
+def card() -> Card:
+    if not torch.cuda.is_available():
+        return INTERPRETER
+    found: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
+    capability = 10 * found.major + found.minor
+    return Card(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+
+
+def runs_triton(device: torch.device, dtype: torch.dtype) -> bool:
+    """Tiles are sized for 16-bit operands, so float32 takes the references on a GPU too."""
+    return device.type == "cuda" and dtype != torch.float32
+
+
+def dispatch(
+    fast: Callable[P, R], reference: Callable[P, R], float32: bool = False
+) -> Callable[P, R]:
+    """The operation that models call. It picks a side by its first argument.
+
+    `float32` marks a kernel that is written for float32 input.
+    """
+
+    def operation(*args: P.args, **kwargs: P.kwargs) -> R:
+        x: Any = args[0]
+        on_triton = x.is_cuda if float32 else runs_triton(x.device, x.dtype)
+        return (fast if on_triton else reference)(*args, **kwargs)
+
+    return operation
+
+
+_compiled: list[Any] | None = None
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Launch a kernel, on Hopper while the one before it still runs (see `await_inputs`)."""
+    early = card().hopper
+    options |= {"EARLY": early, "launch_pdl": early}
+    if _compiled is None:
+        kernel[grid](*args, **options)
+    else:
+        _compiled.append(kernel.warmup(*args, grid=grid, **options))
+
+
+@contextmanager
+def compile_only() -> Iterator[list[Any]]:
+    """Launches in this block compile, side by side, and run nothing. Yields the kernels."""
+    global _compiled
+    kernels: list[Any] = []
+    _compiled = kernels
+    try:
+        with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
+            yield kernels
+    finally:
+        _compiled = None
+    kernels[:] = {k.result() if hasattr(k, "result") else k for k in kernels}
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    """Let the next kernel start, then wait until all earlier ones have finished.
+
+    Before this a program may only read weights and the step's plan. At least one program of each
+    launch must call it, as the next kernel waits only for this one.
+    """
+    if EARLY:
+        gdc_launch_dependents()
+        gdc_wait()

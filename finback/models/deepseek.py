@@ -1,0 +1,123 @@
+"""DeepSeek-V2-Lite, V2, V3 and R1: multi-head latent attention and a mixture of experts."""
+
+import torch
+from torch import Tensor
+
+from finback.config import PAGE, Latent, ModelShape, MoE
+from finback.kernels.batch import Batch
+from finback.kernels.decode_attention import decode_attention, decode_tiling
+from finback.kernels.expand import expand
+from finback.kernels.experts import experts
+from finback.kernels.linear import head_linear
+from finback.kernels.prefill_attention import prefill_attention
+from finback.kernels.rope import rope_and_cache_latent
+from finback.kernels.routing import route
+from finback.models.decoder import Decoder, FeedForward, Layer
+from finback.models.layers import MLP, Linear, Norm
+from finback.models.rotary import yarn_gain
+from finback.models.weights import Part, Weights
+
+LATENT_EPS = 1e-6  # DeepSeek's own code does not pass rms_norm_eps to the two latent norms
+EXPANDED_ELEMENTS = 2**28  # of keys and values that exist at one time
+
+
+class LatentAttention:
+    """A token is cached as one row for all heads: its normed latent, then its rotary key."""
+
+    def __init__(self, weights: Weights, name: str, shape: ModelShape, latent: Latent) -> None:
+        hidden, query, row = shape.hidden, latent.nope + shape.rotary, latent.kv_rank + shape.rotary
+        self.latent, self.heads = latent, shape.heads // weights.group.size
+        if latent.q_rank:
+            q = Part.whole(f"{name}.q_a_proj.weight", latent.q_rank, hidden)
+            q_b = weights.rows(f"{name}.q_b_proj", shape.heads * query, latent.q_rank)
+            self.q_norm = Norm(weights, f"{name}.q_a_layernorm", latent.q_rank, LATENT_EPS)
+            self.q_b = Linear(weights, q_b)
+        else:
+            q = weights.rows(f"{name}.q_proj", shape.heads * query, hidden)
+        self.q_kv = Linear(weights, q, Part.whole(f"{name}.kv_a_proj_with_mqa.weight", row, hidden))
+        self.kv_norm = Norm(weights, f"{name}.kv_a_layernorm", latent.kv_rank, LATENT_EPS)
+        expanded = shape.heads * (latent.nope + latent.value)
+        kv_b = weights.stack(weights.rows(f"{name}.kv_b_proj", expanded, latent.kv_rank))
+        self.kv_b = kv_b.view(self.heads, -1, latent.kv_rank)
+        self.key_up, self.value_up = self.kv_b.split([latent.nope, latent.value], dim=1)
+        o = weights.columns(f"{name}.o_proj", hidden, shape.heads * latent.value)
+        self.o = Linear(weights, o)
+        self.scale = query**-0.5 * yarn_gain(shape.rope, shape.rope.mscale_all_dim) ** 2
+        self.cache_shape, self.tiling = (1, 1, row), decode_tiling(self.heads, 1, row)
+
+    def __call__(self, x: Tensor, batch: Batch, angles: Tensor, cache: Tensor) -> Tensor:
+        (cache,), row = cache, cache.shape[-1]
+        q_kv = self.q_kv(x)
+        q, kv = q_kv[:, :-row], q_kv[:, -row:]
+        if self.latent.q_rank:
+            q = self.q_b(self.q_norm(q))
+        q = q.unflatten(1, (self.heads, -1))
+        q_nope, q_rope = q[..., : self.latent.nope], q[..., self.latent.nope :]
+        gain, eps = self.kv_norm.gain, self.kv_norm.eps
+        rope_and_cache_latent(q_rope, kv, gain, eps, angles, batch.positions, batch.slots, cache)
+        out = x.new_empty(len(x), self.heads, self.latent.value)
+        self._absorbed(q_nope, q_rope, cache, out, batch)
+        if batch.layout.prefill_pages:
+            self._expanded(q, cache, out, batch)
+        return self.o(out.flatten(1))
+
+    def _absorbed(
+        self, q_nope: Tensor, q_rope: Tensor, cache: Tensor, out: Tensor, batch: Batch
+    ) -> None:
+        """Decodes bring the query to the latent's space, and the result back."""
+        q_latent, mixed = out.new_empty(2, len(out), self.heads, self.latent.kv_rank)
+        head_linear(q_nope, self.key_up.mT, q_latent, batch.decodes)
+        decode_attention(q_latent, q_rope, cache, None, mixed, batch, self.scale)
+        head_linear(mixed, self.value_up, out, batch.decodes)
+
+    def _expanded(self, q: Tensor, cache: Tensor, out: Tensor, batch: Batch) -> None:
+        """Prompt chunks rebuild their context's keys and values, a few heads at a time."""
+        per_head = batch.layout.prefill_pages * PAGE * self.kv_b.shape[1]
+        together = max(EXPANDED_ELEMENTS // per_head, 1)
+        for first in range(0, self.heads, together):
+            heads = slice(first, first + together)
+            keys, values = expand(cache, self.kv_b[heads], batch).tensor_split(
+                [self.latent.nope], 3
+            )
+            prefill_attention(q[:, heads], keys, values, cache, out[:, heads], batch, self.scale)
+            del keys, values
+
+
+class Experts:
+    """The shared MLP is cut into experts of the routed size, which every token uses."""
+
+    def __init__(self, weights: Weights, name: str, hidden: int, moe: MoE) -> None:
+        self.rule = rule = moe.routing
+        self.router = Linear(weights, Part.whole(f"{name}.gate.weight", rule.experts, hidden))
+        bias = Part.whole(f"{name}.gate.e_score_correction_bias", rule.experts)
+        self.bias = weights.stack(bias, dtype=torch.float32) if rule.sigmoid else None
+        mlps = [(f"{name}.experts.{i}", 1, 0) for i in range(rule.experts)]
+        mlps += [(f"{name}.shared_experts", rule.shared, i) for i in range(rule.shared)]
+        gate_up, down = [], []
+        for mlp, pieces, i in mlps:
+            for half in ("gate", "up"):
+                rows = weights.rows(f"{mlp}.{half}_proj", pieces * moe.inner, hidden)
+                gate_up.append(rows.split(pieces, i))
+            columns = weights.columns(f"{mlp}.down_proj", hidden, pieces * moe.inner)
+            down.append(columns.split(pieces, i))
+        self.gate_up = weights.stack(*gate_up).view(len(mlps), -1, hidden)
+        self.down = weights.stack(*down).view(len(mlps), hidden, -1)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        ids, gains = route(self.router(x, torch.float32), self.bias, batch.count, self.rule)
+        return experts(x, self.gate_up, self.down, ids, gains)
+
+
+def build(shape: ModelShape, weights: Weights) -> Decoder:
+    def layer(index: int) -> Layer:
+        assert shape.latent and shape.moe
+        name = f"model.layers.{index}"
+        mlp: FeedForward
+        if index < shape.moe.first_layer:
+            mlp = MLP(weights, f"{name}.mlp", shape)
+        else:
+            mlp = Experts(weights, f"{name}.mlp", shape.hidden, shape.moe)
+        attention = LatentAttention(weights, f"{name}.self_attn", shape, shape.latent)
+        return Layer(weights, name, shape, attention, mlp)
+
+    return Decoder(weights, shape, [layer(index) for index in range(shape.layers)])

@@ -1,0 +1,48 @@
+"""Llama 2 to 3.3, and Qwen2 and 2.5, which add a bias to the query, key and value."""
+
+from torch import Tensor
+
+from finback.config import ModelShape
+from finback.kernels.batch import Batch
+from finback.kernels.decode_attention import decode_attention, decode_tiling
+from finback.kernels.prefill_attention import prefill_attention
+from finback.kernels.rope import rope_and_cache
+from finback.models.decoder import Decoder, Layer
+from finback.models.layers import MLP, Linear
+from finback.models.weights import Part, Weights
+
+
+class GroupedAttention:
+    def __init__(self, weights: Weights, name: str, shape: ModelShape) -> None:
+        group, width = weights.group, shape.rotary
+        kv_shards = min(shape.kv_heads, group.size)  # further ranks hold copies
+        q = weights.rows(f"{name}.q_proj", shape.heads * width, shape.hidden)
+        k, v = (
+            Part.whole(f"{name}.{kind}_proj.weight", shape.kv_heads * width, shape.hidden).split(
+                kv_shards, group.rank * kv_shards // group.size
+            )
+            for kind in "kv"
+        )
+        self.qkv = Linear(weights, q, k, v, bias=shape.qkv_bias)
+        self.o = Linear(weights, weights.columns(f"{name}.o_proj", shape.hidden, q.shape[0]))
+        self.heads, self.width, self.scale = q.length // width, width, width**-0.5
+        self.cache_shape = (2, k.length // width, width)
+        self.tiling = decode_tiling(self.heads, k.length // width, width)
+
+    def __call__(self, x: Tensor, batch: Batch, angles: Tensor, cache: Tensor) -> Tensor:
+        keys, values = cache
+        qkv = self.qkv(x).view(len(x), -1, self.width)
+        rope_and_cache(qkv, angles, batch.positions, batch.slots, keys, values)
+        q, out = qkv[:, : self.heads], x.new_empty(len(x), self.heads, self.width)
+        decode_attention(q, None, keys, values, out, batch, self.scale)
+        if batch.layout.prefill_pages:
+            prefill_attention(q, keys, values, None, out, batch, self.scale)
+        return self.o(out.flatten(1))
+
+
+def build(shape: ModelShape, weights: Weights) -> Decoder:
+    def layer(name: str) -> Layer:
+        attention = GroupedAttention(weights, f"{name}.self_attn", shape)
+        return Layer(weights, name, shape, attention, MLP(weights, f"{name}.mlp", shape))
+
+    return Decoder(weights, shape, [layer(f"model.layers.{i}") for i in range(shape.layers)])

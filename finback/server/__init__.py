@@ -1,0 +1,1 @@
+"""The frontend: HTTP, text, and all validation."""

@@ -1,0 +1,97 @@
+"""The server's command line. The names are SGLang's."""
+
+import argparse
+import json
+import math
+import re
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+from finback.config import Options
+
+LEVELS = ["debug", "info", "warning", "error", "critical"]
+DTYPES = {"half": "float16", "float": "float32"}
+# finback always does what these ask for, and never runs a checkpoint's code.
+ACCEPTED = ["--trust-remote-code", "--enable-mla", "--disable-flashinfer", "--enable-metrics"]
+
+
+def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not low <= (value := kind(text)) <= high:
+            raise argparse.ArgumentTypeError(f"{text} is not from {low} to {high}")
+        return value
+
+    return number
+
+
+def _tokens(text: str) -> int:
+    units = {"": 1, "k": 1000, "K": 1000, "Ki": 1024, "M": 10**6, "Mi": 2**20}
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKM]?|Ki|Mi)", text)
+    if not match or (count := int(float(match[1]) * units[match[2]])) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a count such as 4096, 32k or 32Ki")
+    return count
+
+
+def _chunk(text: str) -> int:
+    return -1 if text == "-1" else _tokens(text)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError(f"{text} is not a JSON object") from None
+
+
+def _model_flags(add: Callable[..., Any]) -> None:
+    add("--model-path", "--model", required=True, help="a folder or a Hugging Face id")
+    add("--tokenizer-path", help="if it is not the model's")
+    add("--revision", help="a branch, tag or commit on the hub")
+    add("--download-dir", help="where to cache hub files")
+    add("--json-model-override-args", type=_json_object, help="merged into config.json")
+    add("--load-format", choices=["auto", "safetensors", "dummy"], help="dummy: random weights")
+    dtypes = ["auto", "bfloat16", "float16", "float32"]
+    add("--dtype", type=lambda name: DTYPES.get(name, name), choices=dtypes)
+    add("--device", choices=["cuda", "cpu"], help="default: cuda if there is a GPU")
+    tp = ("--tp-size", "--tp", "--tensor-parallel-size")
+    add(*tp, type=_number(int, 1), help="ranks that split each layer (1)")
+    add("--base-gpu-id", type=_number(int, 0), help="the first GPU to use (0)")
+
+
+def _http_flags(add: Callable[..., Any]) -> None:
+    add("--host", help="(127.0.0.1)")
+    add("--port", type=_number(int, 0, 65535), help="(30000)")
+    add("--served-model-name", help="default: the model path")
+    add("--chat-template", help="a Jinja file; default: the tokenizer's")
+    add("--sampling-defaults", choices=["model", "openai"], help="model: generation_config.json's")
+    add("--log-level", type=str.lower, choices=LEVELS)
+    add("--log-level-http", type=str.lower, choices=LEVELS, help="warning hides access lines")
+
+
+def _scheduler_flags(add: Callable[..., Any]) -> None:
+    add("--context-length", type=_tokens, help="most tokens in a prompt and its output")
+    add("--max-total-tokens", type=_tokens, help="most tokens in the KV pool")
+    add("--mem-fraction-static", type=_number(float, 0.01, 1), help="for weights and the KV pool")
+    add("--chunked-prefill-size", type=_chunk, help="prompt tokens in a step; -1: whole prompts")
+    add("--max-prefill-tokens", type=_tokens, help="caps the default chunk size (16384)")
+    add("--max-running-requests", type=_number(int, 1), help="(2048)")
+    add("--max-queued-requests", type=_number(int, 0), help="more get status 503")
+    add("--schedule-conservativeness", type=_number(float, 0, 100), help="lower admits more (1)")
+    add("--disable-radix-cache", action="store_true", help="never reuse a prompt's prefix")
+    add("--disable-cuda-graph", action="store_true")
+    add("--random-seed", type=_number(int, 0, 2**63 - 1), help="for requests that bring no seed")
+
+
+def parse_options(arguments: list[str] | None = None) -> Options:
+    parser = argparse.ArgumentParser(
+        prog="finback serve", allow_abbrev=False, argument_default=argparse.SUPPRESS
+    )
+    _model_flags(parser.add_argument_group("model").add_argument)
+    _http_flags(parser.add_argument_group("HTTP").add_argument)
+    _scheduler_flags(parser.add_argument_group("scheduling and memory").add_argument)
+    accepted = parser.add_argument_group("accepted for SGLang's commands, with no effect")
+    for flag in ACCEPTED:
+        accepted.add_argument(flag, action="store_true")
+    given = vars(parser.parse_args(arguments))
+    return Options(**{f.name: given[f.name] for f in fields(Options) if f.name in given})

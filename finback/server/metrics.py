@@ -1,0 +1,75 @@
+"""The figures behind /metrics."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from finback.engine.client import EngineClient
+from finback.engine.messages import Update
+from finback.server.generation import Job
+
+RATE_SECONDS = 5
+
+
+class Metrics:
+    def __init__(self, model: str, engine: EngineClient) -> None:
+        self.registry, self._engine = CollectorRegistry(), engine
+        self._recent: deque[tuple[float, int]] = deque()  # time and tokens of the latest steps
+        self._prompt_count = self._cached_count = self._retraction_count = 0
+
+        def counter(name: str, meaning: str) -> Counter:
+            family = Counter(f"finback:{name}", meaning, ["model_name"], registry=self.registry)
+            return family.labels(model)
+
+        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
+            family = Gauge(f"finback:{name}", meaning, ["model_name"], registry=self.registry)
+            family.labels(model).set_function(read)
+
+        self._requests = counter("num_requests_total", "Sequences submitted")
+        self._prompt = counter("prompt_tokens_total", "Tokens in their prompts")
+        self._cached = counter("cached_tokens_total", "Prompt tokens found in the prefix cache")
+        self._generated = counter("generation_tokens_total", "Tokens generated")
+        self._retracted = counter("num_retracted_reqs_total", "Retractions for want of KV pages")
+        gauge("num_running_reqs", "Sequences that hold KV pages", lambda: engine.load.running)
+        gauge("num_queue_reqs", "Sequences that wait for room", lambda: engine.load.waiting)
+        gauge("num_used_tokens", "KV slots that are held", lambda: engine.load.used_tokens)
+        gauge("max_total_num_tokens", "KV slots in the pool", self._pool_tokens)
+        gauge("token_usage", "Share of the pool that is held", self._usage)
+        gauge("cache_hit_rate", "Share of all prompt tokens that were cached", self._hit_rate)
+        gauge("gen_throughput", f"Tokens a second, over {RATE_SECONDS} s", self._throughput)
+        gauge("spec_accept_length", "Tokens that a step gives each sequence", lambda: 1)
+
+    def count_jobs(self, jobs: list[Job]) -> None:
+        tokens = sum(len(job.submit.prompt) for job in jobs)
+        self._requests.inc(len(jobs))
+        self._prompt.inc(tokens)
+        self._prompt_count += tokens
+
+    def count_update(self, update: Update) -> None:
+        cached = sum(update.cached_tokens.values())
+        self._cached.inc(cached)
+        self._cached_count += cached
+        self._generated.inc(len(update.tokens))
+        self._retracted.inc(update.load.retractions - self._retraction_count)
+        self._retraction_count = update.load.retractions
+        self._recent.append((time.monotonic(), len(update.tokens)))
+        self._forget_old_steps()
+
+    def _forget_old_steps(self) -> None:
+        while self._recent and self._recent[0][0] < time.monotonic() - RATE_SECONDS:
+            self._recent.popleft()
+
+    def _throughput(self) -> float:
+        self._forget_old_steps()
+        return sum(tokens for _, tokens in self._recent) / RATE_SECONDS
+
+    def _pool_tokens(self) -> int:
+        return self._engine.ready.pool_tokens if self._engine.ready else 0
+
+    def _usage(self) -> float:
+        return self._engine.load.used_tokens / max(self._pool_tokens(), 1)
+
+    def _hit_rate(self) -> float:
+        return self._cached_count / max(self._prompt_count, 1)

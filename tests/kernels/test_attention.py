@@ -1,0 +1,117 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from finback.config import PAGE
+from finback.kernels import decode_attention as decode
+from finback.kernels import expand, prefill_attention
+from finback.kernels.decode_plan import DecodeTiling
+from tests.kernels.inputs import (
+    GPU,
+    assert_close,
+    batch_of,
+    exact,
+    filled_cache,
+    paged,
+    poison,
+    randn,
+)
+
+LONG = 7288 if GPU else 500
+DECODES = {
+    "one": ([(LONG, 1)], 0),
+    "ragged": ([(n, 1) for n in (0, 62, 63, 64, LONG, 130, 17)] * (40 if GPU else 1), 0),
+    "short chunks": ([(5, 1), (0, 3), (315, 9), (10, 40)], 0),
+    "shared prefix": ([(n, 1) for n in (LONG, 383, 320, 450, 256, 70, 400, 401)], 6),
+}
+PREFILLS = [(9, 1), (0, 17), (0, 129), (64, 64), (LONG - 300, 260), (37, 50)]
+
+
+@pytest.mark.parametrize("case", DECODES)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "rope"),
+    [(32 if GPU else 8, 8 if GPU else 2, 128, 0), (9, 3, 64, 0), (7, 1, 128, 0), (16, 1, 512, 64),
+     (128 if GPU else 32, 1, 512, 64), (8, 1, 512, 64)],
+)  # fmt: skip
+def test_decode(case, heads, kv_heads, width, rope):
+    sequences = paged(*DECODES[case])
+    batch = batch_of(sequences, decode.decode_tiling(heads, kv_heads, width + rope), padding=2)
+    tokens = batch.layout.tokens
+    q = randn(tokens, heads + 2, width)[:, :heads]
+    q_rope = randn(tokens, heads, 128 + rope)[..., 128:] if rope else None
+    keys = filled_cache(sequences, kv_heads, width + rope)
+    values = None if rope else filled_cache(sequences, kv_heads, width)
+    arguments = (q, q_rope, keys, values, poison(*q.shape), batch, 2 / width**0.5)
+    wanted = exact(*arguments)
+    decode.decode_attention_reference(*wanted)
+    decode.decode_attention_triton(*arguments)
+    assert not wanted[4][: int(batch.decodes)].isnan().any()
+    assert_close(arguments[4], wanted[4])
+
+
+def check_prefill(q, keys, values, latent, batch):
+    arguments = (q, keys, values, latent, poison(*q.shape[:2], values.shape[3]), batch, 0.15)
+    wanted = exact(*arguments)
+    prefill_attention.prefill_attention_reference(*wanted)
+    prefill_attention.prefill_attention_triton(*arguments)
+    assert not wanted[4][int(batch.decodes) : int(batch.count)].isnan().any()
+    assert_close(arguments[4], wanted[4])
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(4, 2, 128), (9, 3, 64)])
+@pytest.mark.parametrize("chunks", [PREFILLS, [(3, 17)] * 9], ids=["ragged", "many"])
+def test_prefill(chunks, heads, kv_heads, width):
+    sequences = paged(chunks)
+    batch = batch_of(sequences, decode.decode_tiling(heads, kv_heads, width))
+    q = randn(batch.layout.tokens, heads + 2, width)[:, :heads]
+    keys, values = (filled_cache(sequences, kv_heads, width) for _ in range(2))
+    check_prefill(q, keys, values, None, batch)
+
+
+def test_latent_prefill():
+    heads, sequences = 16 if GPU else 2, paged(PREFILLS)
+    batch = batch_of(sequences, decode.decode_tiling(heads, 1, 576))
+    cache, weight = filled_cache(sequences, 1, 576), randn(heads, 256, 512, scale=512**-0.5)
+    expanded = expand.expand_triton(cache, weight, batch)
+    wanted = expand.expand_reference(*exact(cache, weight, batch))
+    assert_close(expanded[: len(wanted)], wanted)
+    q = randn(batch.layout.tokens, heads, 192)
+    check_prefill(q, expanded[..., :128], expanded[..., 128:], cache, batch)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(
+    st.lists(st.tuples(st.integers(0, 1500), st.integers(1, 5)), min_size=1, max_size=20),
+    st.integers(0, 12),
+    st.integers(1, 300),
+    st.sampled_from([1, 2, 4, 5]),
+)
+def test_decode_plan_covers_each_context_once(chunks, shared, programs, queries):
+    tiling = DecodeTiling(programs, 1, queries, 16, PAGE, 4, 2)
+    batch = batch_of(paged(chunks, shared), tiling)
+    pages, part_starts = batch.pages.cpu().numpy(), batch.part_starts.tolist()
+
+    def slots(base, start, end):
+        tokens = np.arange(start, end)
+        return (pages[base + tokens // PAGE] * PAGE + tokens % PAGE).tolist()
+
+    seen = [{} for _ in range(int(batch.decodes))]
+    for first, count, base, start, end, part in batch.items[: batch.shares[-1]].tolist():
+        assert start < end and start % PAGE == 0 and count <= queries
+        for query in range(first, first + count):
+            assert part not in seen[query]
+            seen[query][part] = slots(base, start, end)
+    for query, parts in enumerate(seen):
+        found = [slot for part in range(len(parts)) for slot in parts[part]]
+        assert found == slots(int(batch.bases[query]), 0, int(batch.positions[query]) + 1)
+        assert part_starts[query + 1] - part_starts[query] == (len(parts) > 1) * len(parts)
+    splits = [query for query, parts in enumerate(seen) if len(parts) > 1]
+    assert batch.splits[: batch.split_count].tolist() == splits
+    assert part_starts[len(seen)] <= tiling.part_slots(len(seen))
+
+
+def test_a_common_prefix_is_read_once():
+    batch = batch_of(paged([(10 * PAGE, 1)] * 4, shared=10), DecodeTiling(3, 4, 4, 16, PAGE, 4, 2))
+    items = batch.items[: batch.shares[-1]]
+    assert (items[:, 4] - items[:, 3]).sum() == 10 * PAGE + 4

@@ -1,0 +1,84 @@
+import pytest
+import torch
+
+from finback.config import PAGE
+from finback.kernels import activation, linear, norm, rope
+from tests.kernels.inputs import assert_close, exact, ints, poison, randn
+
+POSITIONS, SLOTS = [0, 99, 7, 0, 63], [130, 5, 64, -1, 191]
+
+
+@pytest.mark.parametrize("shape", [(3, 576), (5, 8, 2048), (2, 7168), (2, 48)])
+def test_norm_with_residual(shape):
+    arguments = (randn(*shape), randn(shape[-1]), 1e-5, randn(shape[0], shape[-1]))
+    wanted = exact(*arguments)
+    assert_close(norm.rms_norm_triton(*arguments), norm.rms_norm_reference(*wanted))
+    assert_close(arguments[3], wanted[3])
+
+
+def test_norm_of_a_slice():
+    arguments = (randn(4, 2112, scale=1e-3)[:, :1536], randn(1536), 1e-6)
+    assert_close(norm.rms_norm_triton(*arguments), norm.rms_norm_reference(*exact(*arguments)))
+
+
+def test_activation():
+    x = randn(3, 2 * 2736)
+    assert_close(activation.swiglu_triton(x), activation.swiglu_reference(x.float()))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(32, 8, 128), (9, 3, 64)])
+def test_rope_and_cache(heads, kv_heads, width):
+    qkv, angles = randn(5, heads + 2 * kv_heads, width), randn(100, width, dtype=torch.float32)
+    keys, values = poison(2, 3, kv_heads, PAGE, width)
+    arguments = (qkv, angles, ints(POSITIONS), ints(SLOTS), keys, values)
+    wanted = exact(*arguments)
+    rope.rope_and_cache_reference(*wanted)
+    rope.rope_and_cache_triton(*arguments)
+    assert_close(qkv[[0, 1, 2, 4], :heads], wanted[0][[0, 1, 2, 4], :heads])
+    assert_close(keys, wanted[4])
+    assert_close(values, wanted[5])
+    assert (~keys.isnan()).sum() == 4 * kv_heads * width
+
+
+@pytest.mark.parametrize("heads", [16, 3])
+def test_rope_and_cache_latent(heads):
+    q_rope, kv = randn(5, heads, 192)[..., 128:], randn(5, 1536 + 576)[:, 1536:]
+    angles, cache = randn(100, 64, dtype=torch.float32), poison(3, 1, PAGE, 576)
+    arguments = (q_rope, kv, randn(512), 1e-6, angles, ints(POSITIONS), ints(SLOTS), cache)
+    wanted = exact(*arguments)
+    rope.rope_and_cache_latent_reference(*wanted)
+    rope.rope_and_cache_latent_triton(*arguments)
+    assert_close(q_rope, wanted[0])
+    assert_close(cache, wanted[7])
+    assert (~cache.isnan()).sum() == 4 * 576
+
+
+@pytest.mark.parametrize("tokens", [1, 13, 30, 70])
+@pytest.mark.parametrize(("rows", "depth"), [(200, 576), (1056, 512)])
+def test_linear(tokens, rows, depth):
+    x, weight = randn(tokens, depth + 64)[:, :depth], randn(rows, depth, scale=depth**-0.5)
+    bias = randn(rows)
+    wanted = linear.linear_reference(*exact(x, weight, bias))
+    assert_close(linear.linear_triton(x, weight, bias), wanted)
+    wanted = linear.gated_linear_reference(*exact(x, weight))
+    assert_close(linear.gated_linear_triton(x, weight), wanted)
+
+
+def test_linear_into_float32_is_not_rounded():
+    x, weight = randn(3, 512), randn(64, 512)
+    found = linear.linear_triton(x, weight, dtype=torch.float32)
+    torch.testing.assert_close(found, x.float() @ weight.float().T, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("tokens", "count"), [(1, 1), (24, 19), (200, 130), (200, 0)])
+def test_head_linear(tokens, count):
+    up = randn(3, 256, 512, scale=0.05)
+    for x, weight in [
+        (randn(tokens, 3, 192)[..., :128], up[:, :128].mT),
+        (randn(tokens, 3, 512), up[:, 128:]),
+    ]:
+        arguments = (x, weight, poison(tokens, 3, weight.shape[1]), ints([count]))
+        wanted = exact(*arguments)
+        linear.head_linear_reference(*wanted)
+        linear.head_linear_triton(*arguments)
+        assert_close(arguments[2], wanted[2])

@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from finback.config import Routing
+from finback.kernels import experts, routing
+from tests.kernels.inputs import DEVICE, GPU, assert_close, exact, ints, randn
+
+ROUTERS = {
+    "V2-Lite": Routing(64, 6, 2),
+    "V2": Routing(160, 6, 2, groups=8, kept_groups=3, scale=16.0),
+    "V3": Routing(256, 8, 1, groups=8, kept_groups=4, sigmoid=True, normalise=True, scale=2.5),
+}
+
+
+@pytest.mark.parametrize("rule", ROUTERS.values(), ids=ROUTERS)
+def test_routing(rule):
+    tokens = 1000 if GPU else 12
+    logits = randn(tokens, rule.experts, dtype=torch.float32)
+    # Near -1, so that a dropped group would win if it were masked with 0.
+    bias = randn(rule.experts, scale=0.1, dtype=torch.float32) - 1 if rule.sigmoid else None
+    ids, weights = routing.route_triton(logits, bias, ints([tokens - 2]), rule)
+    wanted_ids, wanted_weights = routing.route_reference(logits, bias, ints([tokens - 2]), rule)
+    assert torch.equal(ids, wanted_ids)
+    assert (ids[-2:] == -1).all()
+    torch.testing.assert_close(weights, wanted_weights)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("rule", ROUTERS.values(), ids=ROUTERS)
+@pytest.mark.parametrize("value", [0.0, torch.nan, -torch.inf])
+def test_routing_picks_distinct_real_experts_from_any_logits(rule, value):
+    logits = torch.full((1, rule.experts), value, device=DEVICE)
+    ids, _ = routing.route_triton(logits, None, ints([1]), rule)
+    chosen = set(ids[0, : rule.top_k].tolist())
+    assert len(chosen) == rule.top_k and chosen <= set(range(rule.experts))
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 5, 40, 100, 300, 3000 if GPU else 400])
+def test_experts(tokens):
+    count, width, inner = (66, 2048, 1408) if GPU else (7, 192, 80)
+    x, gate_up = randn(tokens, width), randn(count, 2 * inner, width, scale=width**-0.5)
+    down = randn(count, width, inner, scale=inner**-0.5)
+    favour = torch.linspace(0.5, 0, count, device=DEVICE)
+    weights, ids = (torch.rand(tokens, count, device=DEVICE) + favour).topk(8 if GPU else 3)
+    real = max(tokens - 1, 1)
+    ids[real:] = -1
+    arguments = (x, gate_up, down, ids.int(), weights)
+    found, wanted = (
+        experts.experts_triton(*arguments),
+        experts.experts_reference(*exact(*arguments)),
+    )
+    assert_close(found[:real], wanted[:real])
