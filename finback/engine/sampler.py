@@ -65,7 +65,9 @@ class Sampler:
 
     def __call__(self, hidden: Tensor, step: Step) -> Pending:
         scores = self._score(hidden, step) if len(step.score_at) else []
-        tokens, logprobs = self._sample(hidden, step) if len(step.sample_at) else (hidden[:0], [])
+        tokens, logprobs = (
+            self._sample(hidden, step) if len(step.sample_at) else (hidden[:0, 0], [])
+        )
         tokens = tokens.int().to("cpu", non_blocking=True)
         logprobs, scores = ([t.to("cpu", non_blocking=True) for t in g] for g in (logprobs, scores))
         copied = torch.cuda.current_stream().record_event() if hidden.is_cuda else None

@@ -58,19 +58,22 @@ def _with_distinct_layers(runner: Runner) -> Runner:
     return small
 
 
-def _run_every_size(runner: Runner) -> None:
+def _run_every_size(runner: Runner, logprobs: bool) -> None:
     """Tile rules change only at sizes that these steps lie between."""
     runner, tiling = _with_distinct_layers(runner), runner.model.tiling
     beyond = np.geomspace(runner.graph_layouts()[-1].tokens, runner.most_tokens, 6).round()
     eager = [Layout(int(tokens), GRAPH_PREFILL_PAGES, tiling) for tokens in beyond]
     for layout in runner.graph_layouts() + eager:
-        runner.launch(demanding_step(runner, min(layout.tokens, 64)), layout)
+        step = demanding_step(runner, min(layout.tokens, 64))
+        if not logprobs:
+            step.logprob_samples = step.logprob_samples[:0]
+        runner.launch(step, layout)
 
 
 def compile_kernels(runner: Runner) -> list[Any]:
     """It reads no weight's value, so it can run while they load."""
     with compile_only() as kernels:
-        _run_every_size(runner)
+        _run_every_size(runner, logprobs=False)  # nothing is sampled, so none can be looked up
     return kernels
 
 
@@ -83,4 +86,4 @@ def load_kernels(runner: Runner, kernels: list[Any]) -> None:
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(load, kernels))
-    _run_every_size(runner)
+    _run_every_size(runner, logprobs=True)

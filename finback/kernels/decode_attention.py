@@ -20,7 +20,9 @@ from finback.kernels.batch import Batch
 from finback.kernels.decode_plan import DecodeTiling
 from finback.kernels.device import await_inputs
 from finback.kernels.merge import merge_parts
+from finback.kernels.wide_decode import WIDE_HEADS, wide_decode
 
+ROWS = 16  # of the tile of queries: the fewest that a tensor core takes
 REFERENCE_ELEMENTS = 2**24  # of cache that the reference gathers at once
 
 
@@ -55,17 +57,14 @@ def decode_attention_reference(
 
 @triton.jit
 def _attend(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor, pages: tl.tensor,
-            start: tl.tensor, end: tl.tensor, SCALE: tl.constexpr, KV_HEADS: tl.constexpr,
-            ROPE: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr, SWAP: tl.constexpr
+            page: tl.tensor, start: tl.tensor, end: tl.tensor, SCALE: tl.constexpr,
+            KV_HEADS: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr
             ) -> tl.tensor:  # fmt: skip
     """Attention over the tokens from `start` to `end`, and the log2 of its softmax's sum."""
-    ROWS: tl.constexpr = q.shape[0]
     WIDTH: tl.constexpr = q.shape[1]
-    TOKENS: tl.constexpr = 0 if SWAP else 1  # the axis of the scores that runs over tokens
     n, d = tl.arange(0, BLOCK), tl.arange(0, WIDTH)[None, :]
-    top, total = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
-    acc = tl.zeros((WIDTH, ROWS) if SWAP else (ROWS, WIDTH), tl.float32)
-    page = tl.load(pages + start // PAGE)
+    top = tl.full((q.shape[0],), -float("inf"), tl.float32)
+    total, acc = tl.zeros(top.shape, tl.float32), tl.zeros(q.shape, tl.float32)
     for first in range(start, end, BLOCK):
         row = (page.to(tl.int64) * KV_HEADS * PAGE + first % PAGE) * (WIDTH + ROPE)
         rows, live = n[:, None] * (WIDTH + ROPE), first + n < end
@@ -73,20 +72,16 @@ def _attend(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
         page = tl.load(pages + (first + BLOCK) // PAGE, first + BLOCK < end, 0)
         k = tl.load(keys + row + (rows + d), live[:, None], 0.0)
         v = k if values is None else tl.load(values + row + (rows + d), live[:, None], 0.0)
-        s = tl.dot(k, tl.trans(q)) if SWAP else tl.dot(q, tl.trans(k))
+        s = tl.dot(q, tl.trans(k))
         if ROPE:
             r = tl.load(keys + row + (rows + WIDTH + tl.arange(0, ROPE)), live[:, None], 0.0)
-            s = tl.dot(r, tl.trans(q_rope), s) if SWAP else tl.dot(q_rope, tl.trans(r), s)
-        s = tl.where(tl.expand_dims(live, 1 - TOKENS), s * SCALE, -float("inf"))
-        new_top = tl.maximum(top, tl.max(s, TOKENS))
-        p, fade = tl.exp2(s - tl.expand_dims(new_top, TOKENS)), tl.exp2(top - new_top)
-        top, total = new_top, total * fade + tl.sum(p, TOKENS)
-        acc *= tl.expand_dims(fade, TOKENS)
-        acc = tl.dot(tl.trans(v), p.to(v.dtype), acc) if SWAP else tl.dot(p.to(v.dtype), v, acc)
-    acc = (acc * tl.expand_dims(1 / total, TOKENS)).to(q.dtype)
-    if SWAP:
-        acc = tl.trans(acc)
-    return acc, top + tl.log2(total)
+            s = tl.dot(q_rope, tl.trans(r), s)
+        s = tl.where(live[None, :], s * SCALE, -float("inf"))
+        new_top = tl.maximum(top, tl.max(s, 1))
+        p, fade = tl.exp2(s - new_top[:, None]), tl.exp2(top - new_top)
+        top, total = new_top, total * fade + tl.sum(p, 1)
+        acc = tl.dot(p.to(v.dtype), v, acc * fade[:, None])
+    return (acc * (1 / total)[:, None]).to(q.dtype), top + tl.log2(total)
 
 
 @triton.jit
@@ -95,56 +90,50 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
             items: tl.tensor, part_starts: tl.tensor, SCALE: tl.constexpr, Q_ROW: tl.constexpr,
             ROPE_ROW: tl.constexpr, ROPE_HEAD: tl.constexpr, HEADS: tl.constexpr,
             KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr,
-            BLOCK_H: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SWAP: tl.constexpr,
+            BLOCK_H: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
             EARLY: tl.constexpr) -> None:  # fmt: skip
     r, d = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     head = tl.program_id(0) * BLOCK_H + r % BLOCK_H
     kv_head = tl.program_id(0) * BLOCK_H // (HEADS // KV_HEADS) * PAGE * (WIDTH + ROPE)
     if values is not None:
         values += kv_head
-    first_item, end_item = (
-        tl.load(shares + tl.program_id(1)),
-        tl.load(shares + tl.program_id(1) + 1),
-    )
-    if first_item == end_item and tl.program_id(1) > 0:
-        return  # at once, which leaves its shared memory to the kernels that start early
-    await_inputs(EARLY)
-    for index in range(first_item, end_item):
+    share = shares + tl.program_id(1)
+    # A program with no items ends at once, and leaves its SM to the kernels that start early.
+    for index in range(tl.load(share), tl.load(share + 1)):
         item = items + 6 * index
         query, live = tl.load(item) + r // BLOCK_H, r // BLOCK_H < tl.load(item + 1)
         base, start, end = tl.load(item + 2), tl.load(item + 3), tl.load(item + 4)
         first_part = tl.load(part_starts + query, live, 0)
         whole = tl.load(part_starts + query + 1, live, 0) == first_part
         part = (first_part + tl.load(item + 5)) * HEADS + head
-        query = query.to(tl.int64)
+        query, page = query.to(tl.int64), tl.load(pages + base + start // PAGE)
+        await_inputs(EARLY)
         main = tl.load(q + (query * Q_ROW + head * WIDTH)[:, None] + d, live[:, None], 0.0)
         rope = main
         if ROPE:
             ropes = q_rope + (query * ROPE_ROW + head * ROPE_HEAD)[:, None] + tl.arange(0, ROPE)
             rope = tl.load(ropes, live[:, None], 0.0)
-        result, log_sum = _attend(main, rope, keys + kv_head, values, pages + base, start, end,
-                                  SCALE, KV_HEADS, ROPE, PAGE, BLOCK, SWAP)  # fmt: skip
+        result, log_sum = _attend(main, rope, keys + kv_head, values, pages + base, page, start,
+                                  end, SCALE, KV_HEADS, ROPE, PAGE, BLOCK)  # fmt: skip
         tl.store(out + (query * HEADS + head)[:, None] * WIDTH + d, result, (live & whole)[:, None])
         tl.store(parts + part[:, None] * WIDTH + d, result, (live & ~whole)[:, None])
         tl.store(part_sums + part, log_sum, live & ~whole)
+    if tl.program_id(1) == 0:
+        await_inputs(EARLY)
 
 
 def decode_tiling(heads: int, kv_heads: int, width: int) -> DecodeTiling:
     """`width` is that of a cached key."""
     card, group, latent = device.card(), heads // kv_heads, width > 256
-    rows = 64 if group >= 64 and card.hopper else 16
-    block_heads = max(n for n in range(1, rows + 1) if group % n == 0)
-    if not latent:
-        per_sm, block, warps, stages = 2, 64, 4, 3
-    elif rows == 64:
-        per_sm, block, warps, stages = 1, 64, 8, 2
-    else:
-        per_sm, block, warps, stages = 2, 32, 4, 3
-    programs = max(per_sm * card.sms // (heads // block_heads), 1)
-    return DecodeTiling(programs, block_heads, rows // block_heads, rows, block, warps, stages)
-
-
-SWAP = False
+    if card.hopper and width == 576 and group % WIDE_HEADS == 0:
+        programs = card.sms // (heads // WIDE_HEADS)
+        return DecodeTiling(programs, WIDE_HEADS, 1, PAGE, warps=8, stages=2)
+    block_heads, block = max(n for n in range(1, ROWS + 1) if group % n == 0), 32 if latent else 64
+    # Two programs on each SM hide each other's stalls. Each keeps up to three rounds in flight.
+    programs = max(2 * card.sms // (heads // block_heads), 1)
+    room, round_bytes = card.shared_bytes // 2 - 48 * width, 2 * block * width * (2 - latent)
+    stages = 1 + min(max(room // round_bytes, 1), 3)
+    return DecodeTiling(programs, block_heads, ROWS // block_heads, block, warps=4, stages=stages)
 
 
 def decode_attention_triton(
@@ -155,12 +144,13 @@ def decode_attention_triton(
     parts = q.new_empty(tiling.part_slots(tokens), heads, width)
     part_sums = q.new_empty(parts.shape[:2], dtype=torch.float32)
     device.launch(
-        _decode, (heads // tiling.heads, tiling.programs),
+        wide_decode if tiling.heads == WIDE_HEADS else _decode,
+        (heads // tiling.heads, tiling.programs),
         q, q_rope, keys, values, out, parts, part_sums,
         batch.pages, batch.shares, batch.items, batch.part_starts,
         scale / math.log(2), q.stride(0), *((0, 0) if q_rope is None else q_rope.stride()[:2]),
         heads, keys.shape[1], width, keys.shape[3] - width, PAGE,
-        tiling.heads, tiling.rows, tiling.block, SWAP,
+        tiling.heads, max(tiling.heads, ROWS), tiling.block,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     merge_parts(parts, part_sums, out, batch)

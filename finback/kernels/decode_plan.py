@@ -22,7 +22,6 @@ class DecodeTiling(NamedTuple):
     programs: int  # shares; each is run once for each block of heads
     heads: int  # query heads in a block: they have one KV head
     queries: int  # that fit one tile beside each other
-    rows: int  # of the tile
     block: int  # cached tokens in one round
     warps: int
     stages: int

@@ -41,14 +41,14 @@ def _expand(cache: tl.tensor, weight: tl.tensor, out: tl.tensor, pages: tl.tenso
 
 
 def expand_tile() -> Tile:
-    return Tile(128, 128, 64, warps=4 if device.card().hopper else 8, stages=3)
+    return Tile(128, 256 if device.card().hopper else 128, 64, warps=8, stages=3)
 
 
 def expand_triton(cache: Tensor, weight: Tensor, batch: Batch) -> Tensor:
     (heads, width, rank), tile = weight.shape, expand_tile()
     out = cache.new_empty(heads, batch.layout.prefill_pages, PAGE, width)
     blocks = triton.cdiv(width, tile.n)
-    grid = (blocks, heads, max(2 * device.card().sms // (blocks * heads), 1))
+    grid = (blocks, heads, max(device.card().sms // (blocks * heads), 1))
     tensors = (cache, weight, out, batch.pages, batch.prefill_range)
     sizes = (out.stride(0), cache.shape[3], width, rank, PAGE)
     device.launch(_expand, grid, *tensors, *sizes, **tile.options())

@@ -30,102 +30,109 @@ def experts_reference(
     return out
 
 
-@triton.jit(do_not_specialize=["pairs", "tile_count", "tile_pairs"])
-def _sort(ids: tl.tensor, order: tl.tensor, tiles: tl.tensor, pairs: tl.tensor,
-          tile_count: tl.tensor, tile_pairs: tl.tensor, BINS: tl.constexpr, BLOCK: tl.constexpr,
-          EARLY: tl.constexpr) -> None:  # fmt: skip
-    """One program for each expert lists its pairs, and its tiles as (expert, first, end)."""
+@triton.jit(do_not_specialize=["tokens"])
+def _sort(ids: tl.tensor, lists: tl.tensor, counts: tl.tensor, tokens: tl.tensor,
+          PER_TOKEN: tl.constexpr, PLACES: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+          ) -> None:  # fmt: skip
+    """One program for each expert lists and counts its pairs."""
     await_inputs(EARLY)
-    expert, lane, bins = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, BINS)
-    counts = tl.zeros((BINS,), tl.int32)
-    for start in range(0, pairs, BLOCK):
-        chosen = tl.load(ids + start + lane, start + lane < pairs, -1)
-        counts += tl.histogram(tl.where(chosen < 0, BINS - 1, chosen), BINS)
-    first = tl.sum(tl.where(bins < expert, counts, 0))
-    first_tile = tl.sum(tl.where(bins < expert, tl.cdiv(counts, tile_pairs), 0))
-    end = first
-    for start in range(0, pairs, BLOCK):
-        mine = (tl.load(ids + start + lane, start + lane < pairs, -1) == expert).to(tl.int32)
-        tl.store(order + end + tl.cumsum(mine) - 1, start + lane, mine != 0)
-        end += tl.sum(mine)
-    # The last expert also writes the spare tiles, which are empty as they begin past its end.
-    last = expert == tl.num_programs(0) - 1
-    count = tl.where(last, tile_count - first_tile, tl.cdiv(end - first, tile_pairs))
-    for start in range(0, count, BINS):
-        i = start + bins
-        tl.store(tiles + 3 * (first_tile + i), expert, i < count)
-        tl.store(tiles + 3 * (first_tile + i) + 1, first + i * tile_pairs, i < count)
-        tl.store(tiles + 3 * (first_tile + i) + 2, end, i < count)
+    expert, place, count = tl.program_id(0), tl.arange(0, PLACES)[None, :], 0
+    for start in range(0, tokens, BLOCK):
+        token = start + tl.arange(0, BLOCK)[:, None]
+        pairs = token * PER_TOKEN + place
+        chosen = tl.load(ids + pairs, (token < tokens) & (place < PER_TOKEN), -1)
+        pair = tl.max(tl.where(chosen == expert, pairs, -1), 1)
+        found = (pair >= 0).to(tl.int32)
+        tl.store(lists + expert * tokens + count + tl.cumsum(found) - 1, pair, pair >= 0)
+        count += tl.sum(found)
+    tl.store(counts + expert, count)
 
 
 @triton.jit
-def _grouped(x: tl.tensor, bank: tl.tensor, out: tl.tensor, weights: tl.tensor, order: tl.tensor,
-             tiles: tl.tensor, PER_TOKEN: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-             BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-             EARLY: tl.constexpr) -> None:  # fmt: skip
-    """Without `weights`: from tokens to sorted pairs, gated. With: from those back to pairs."""
+def _find_tile(counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, BINS: tl.constexpr,
+               BLOCK_M: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """A tile's expert, its first place in that expert's list and among all pairs, and its pairs."""
+    experts = tl.arange(0, BINS)
+    sizes = tl.load(counts + experts, experts < EXPERTS, 0)
+    ends = tl.cumsum(tl.cdiv(sizes, BLOCK_M))
+    expert = tl.sum((ends <= tile).to(tl.int32))
+    first = (tile - tl.max(tl.where(ends <= tile, ends, 0))) * BLOCK_M
+    left = tl.load(counts + expert, expert < EXPERTS, 0) - first
+    return expert, first, tl.sum(tl.where(ends <= tile, sizes, 0)) + first, left
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _grouped(x: tl.tensor, bank: tl.tensor, out: tl.tensor, weights: tl.tensor, lists: tl.tensor,
+             counts: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr, BINS: tl.constexpr,
+             PER_TOKEN: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr,
+             BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EARLY: tl.constexpr
+             ) -> None:  # fmt: skip
+    """Without `weights`: from tokens to sorted pairs, gated. With: from those back to pairs.
+
+    Without `counts` nothing was sorted, and `lists` holds each pair's expert.
+    """
     GATED: tl.constexpr = weights is None
     ROWS: tl.constexpr = 2 * N if GATED else N
     BLOCKS: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N
     await_inputs(EARLY)
-    tile, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
-    if order is None:
-        expert, first = tl.load(tiles + tile), tile
-        end = tl.where(expert < 0, first, first + 1)
+    tile, block, m = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS, tl.arange(0, BLOCK_M)
+    if counts is None:
+        expert, place = tl.load(lists + tile), tile
+        left = (expert >= 0).to(tl.int32)
     else:
-        expert, first = tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1)
-        end = tl.load(tiles + 3 * tile + 2)
-    if first >= end:
+        expert, first, place, left = _find_tile(counts, tile, EXPERTS, BINS, BLOCK_M)
+    if left <= 0:
         return
-    place = (first + tl.arange(0, BLOCK_M)).to(tl.int64)
-    live = place < end
-    pair = place if order is None else tl.load(order + place, live, 0).to(tl.int64)
+    live, places = m < left, (place + m).to(tl.int64)
+    if counts is None:
+        pair = places
+    else:
+        pair = tl.load(lists + expert * tokens + first + m, live, 0).to(tl.int64)
     w_rows = bank + expert.to(tl.int64) * ROWS * K + weight_rows(block, N, BLOCK_N, GATED) * K
     if GATED:
         acc = product(x + pair // PER_TOKEN * K, live, w_rows, K, 1, BLOCK_K)
-        finish(out + place * N, live, acc, block, N, True)
+        finish(out + places * N, live, acc, block, N, True)
     else:
         weight = tl.load(weights + pair, live)
-        acc = product(x + place * K, live, w_rows, K, 1, BLOCK_K)
+        acc = product(x + places * K, live, w_rows, K, 1, BLOCK_K)
         finish(out + pair * N, live, acc * weight[:, None], block, N, False)
 
 
-def expert_tiles(pairs: int, experts: int) -> tuple[Tile, Tile]:
-    """Tiles for the two products: tall enough that most experts' weights are read once."""
-    load = pairs / experts
-    if load <= 12:
-        return Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 4)
-    if load <= 28:
-        return Tile(32, 128, 128, 4, 3), Tile(32, 128, 128, 4, 3)
-    if load <= 64:
-        return Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 4)
-    return Tile(128, 256, 64, 8, 4), Tile(128, 256, 64, 8, 4)
+def expert_tile(pairs: int, experts: int) -> Tile:
+    """Tall enough that most experts' weights are read once."""
+    if pairs <= 8 * experts:
+        return Tile(16, 64, 128, warps=4, stages=4)
+    if pairs <= 64 * experts:
+        return Tile(64, 128, 64, warps=4, stages=3)
+    return Tile(128, 256 if device.card().hopper else 128, 64, warps=8, stages=4)
 
 
-def _sorted_tiles(ids: Tensor, experts: int, tile_pairs: int) -> tuple[Tensor, Tensor]:
-    pairs = ids.numel()
-    count = min(pairs, pairs // tile_pairs + experts)
-    order, tiles = ids.new_empty(pairs), ids.new_empty(count, 3)
-    block = 512 if pairs <= 1024 else 4096
-    arguments = (ids, order, tiles, pairs, count, tile_pairs, triton.next_power_of_2(experts + 1))
-    device.launch(_sort, (experts,), *arguments, block, num_warps=4 if block == 512 else 16)
-    return order, tiles
+def _sorted(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    tokens, per_token = ids.shape
+    lists, counts = ids.new_empty(experts, tokens), ids.new_empty(experts)
+    block, warps = (128, 4) if tokens <= 256 else (1024, 16)
+    sizes = (tokens, per_token, triton.next_power_of_2(per_token), block)
+    device.launch(_sort, (experts,), ids, lists, counts, *sizes, num_warps=warps)
+    return lists, counts
 
 
 def experts_triton(
     x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor
 ) -> Tensor:
-    (tokens, per_token), (count, width, inner) = ids.shape, down.shape
-    up_tile, down_tile = expert_tiles(ids.numel(), count)
-    order, tiles = None, ids.flatten()
-    if tokens > UNSORTED_TOKENS:
-        order, tiles = _sorted_tiles(ids, count, up_tile.m)
-    hidden, out = x.new_empty(ids.numel(), inner), x.new_empty(tokens, per_token, width)
-    products = [(x, gate_up, hidden, None, up_tile), (hidden, down, out, weights, down_tile)]
-    for source, bank, target, scales, tile in products:
-        grid = (len(tiles) * triton.cdiv(bank.shape[1], tile.n),)
-        arguments = (source, bank, target, scales, order, tiles, per_token, target.shape[-1])
-        device.launch(_grouped, grid, *arguments, bank.shape[2], **tile.options())
+    (tokens, per_token), (count, width, inner), pairs = ids.shape, down.shape, ids.numel()
+    tile = expert_tile(pairs, count)
+    order: tuple[Tensor, Tensor | None]
+    if tokens <= UNSORTED_TOKENS:
+        tiles, order = pairs, (ids, None)
+    else:
+        tiles, order = min(pairs, pairs // tile.m + count), _sorted(ids, count)
+    hidden, out = x.new_empty(pairs, inner), x.new_empty(tokens, per_token, width)
+    for source, bank, target, scales in (x, gate_up, hidden, None), (hidden, down, out, weights):
+        device.launch(
+            _grouped, (tiles * triton.cdiv(bank.shape[1], tile.n),),
+            source, bank, target, scales, *order, tokens, count, triton.next_power_of_2(count),
+            per_token, target.shape[-1], bank.shape[2], **tile.options(),
+        )  # fmt: skip
     return out
 
 

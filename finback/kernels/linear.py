@@ -9,10 +9,9 @@ from torch import Tensor
 from finback.kernels import device
 from finback.kernels.activation import swiglu_reference, swiglu_triton
 from finback.kernels.device import await_inputs
-from finback.kernels.tiles import Tile, finish, prefetch, product, weight_rows
+from finback.kernels.tiles import Tile, finish, product, weight_rows
 
-FEW_TOKENS = 16
-PREFETCH_BYTES = 0
+FEW_TOKENS = 32
 
 
 def linear_reference(
@@ -36,14 +35,10 @@ def head_linear_reference(x: Tensor, weight: Tensor, out: Tensor, count: Tensor)
 @triton.jit(do_not_specialize=["tokens"])
 def _linear(x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor,
             X_ROW: tl.constexpr, N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr,
-            AHEAD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+            BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
             BLOCK_K: tl.constexpr, EARLY: tl.constexpr) -> None:  # fmt: skip
     block, m = tl.program_id(0), tl.arange(0, BLOCK_M)
     n = weight_rows(block, N, BLOCK_N, GATED)
-    if EARLY and AHEAD > 0:
-        PIECES: tl.constexpr = 128 // BLOCK_N  # one for each thread
-        rows = weight + weight_rows(block, N, BLOCK_N, GATED, PIECES).to(tl.int64) * K
-        prefetch(rows + tl.arange(0, 128) % PIECES * (AHEAD // PIECES), 2 * AHEAD // PIECES)
     await_inputs(EARLY)
     acc = product(x + m * X_ROW, m < tokens, weight + n.to(tl.int64) * K, K, 1, BLOCK_K)
     if bias is not None:
@@ -51,18 +46,18 @@ def _linear(x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, to
     finish(out + m * N, m < tokens, acc, block, N, GATED)
 
 
-def streaming_tile(rows: int, depth: int) -> Tile:
-    """As many weight rows to a program as still leaves two programs for each SM."""
-    n = 64 if rows >= 128 * device.card().sms else 32 if rows >= 64 * device.card().sms else 16
-    return Tile(FEW_TOKENS, n, 256 if n < 64 else 128, warps=4, stages=4)
+def streaming_tile(tokens: int, rows: int) -> Tile:
+    """Kernels that start early land on whichever SMs have room, often two on one. So unless there
+    are programs enough to even that out, each asks for most of an SM's shared memory."""
+    many = rows >= 128 * device.card().sms
+    return Tile(max(triton.next_power_of_2(tokens), 16), 64, 128, warps=4, stages=4 if many else 8)
 
 
 def _stream(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
     rows, depth = weight.shape
-    tile, width = streaming_tile(rows, depth), out.shape[1]
+    tile, width = streaming_tile(len(x), rows), out.shape[1]
     arguments = (x, weight, bias, out, len(x), x.stride(0), width, depth, width < rows)
-    ahead = min(PREFETCH_BYTES // (2 * rows), depth) // 64 * 64 if depth % 8 == 0 else 0
-    device.launch(_linear, (triton.cdiv(rows, tile.n),), *arguments, ahead, **tile.options())
+    device.launch(_linear, (triton.cdiv(rows, tile.n),), *arguments, **tile.options())
     return out
 
 
@@ -98,8 +93,8 @@ def _head_linear(x: tl.tensor, weight: tl.tensor, out: tl.tensor, count: tl.tens
 
 
 def head_tile(tokens: int, depth: int) -> Tile:
-    if tokens <= 4 * FEW_TOKENS:
-        return Tile(FEW_TOKENS, 32, min(triton.next_power_of_2(depth), 512), warps=4, stages=1)
+    if tokens <= 64:
+        return Tile(16, 32, min(triton.next_power_of_2(depth), 512), warps=4, stages=1)
     return Tile(64, 128, 64, warps=4, stages=3)
 
 

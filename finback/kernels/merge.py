@@ -17,10 +17,10 @@ def _merge(parts: tl.tensor, part_sums: tl.tensor, out: tl.tensor, part_starts: 
     inside, count = column < HEADS * WIDTH, tl.load(split_count)
     # The weights are fetched for each run of 8 columns, which is one thread's load.
     head = tl.minimum((tl.program_id(0) * BLOCK + 8 * tl.arange(0, BLOCK // 8)) // WIDTH, HEADS - 1)
-    await_inputs(EARLY)
     for index in range(tl.program_id(1), count, tl.num_programs(1)):
         query = tl.load(splits + index)
         first, end = tl.load(part_starts + query), tl.load(part_starts + query + 1)
+        await_inputs(EARLY)
         top, total = (
             tl.full(head.shape, -float("inf"), tl.float32),
             tl.zeros(head.shape, tl.float32),
@@ -37,6 +37,8 @@ def _merge(parts: tl.tensor, part_sums: tl.tensor, out: tl.tensor, part_starts: 
             acc = acc * fade[:, None] + tl.sum(x, 0)
         result = tl.reshape(acc / total[:, None], (BLOCK,))
         tl.store(out + query.to(tl.int64) * HEADS * WIDTH + column, result, inside)
+    if tl.program_id(1) == 0:
+        await_inputs(EARLY)
 
 
 def merge_parts(parts: Tensor, part_sums: Tensor, out: Tensor, batch: Batch) -> None:

@@ -24,22 +24,14 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def weight_rows(block: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr,
-                REPEATS: tl.constexpr = 1) -> tl.tensor:  # fmt: skip
+def weight_rows(block: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr
+                ) -> tl.tensor:  # fmt: skip
     """The weight rows behind a block of outputs. Gate and up rows alternate, for `finish`."""
-    n = block * BLOCK_N + tl.arange(0, BLOCK_N * REPEATS) // REPEATS
+    n = block * BLOCK_N + tl.arange(0, BLOCK_N)
     if GATED:
         return tl.minimum(n // 2, N - 1) + n % 2 * N
     else:
         return tl.minimum(n, N - 1)
-
-
-@triton.jit
-def prefetch(addresses: tl.tensor, BYTES: tl.constexpr) -> None:
-    """Ask L2 for BYTES from each address, so that memory works while a kernel awaits its input."""
-    sizes = tl.full(addresses.shape, BYTES, tl.int32)
-    tl.inline_asm_elementwise("cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;", "=r,l,r",
-                              [addresses, sizes], tl.int32, is_pure=False, pack=1)  # fmt: skip
 
 
 @triton.jit

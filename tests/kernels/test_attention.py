@@ -88,7 +88,7 @@ def test_latent_prefill():
     st.sampled_from([1, 2, 4, 5]),
 )
 def test_decode_plan_covers_each_context_once(chunks, shared, programs, queries):
-    tiling = DecodeTiling(programs, 1, queries, 16, PAGE, 4, 2)
+    tiling = DecodeTiling(programs, 1, queries, PAGE, 4, 2)
     batch = batch_of(paged(chunks, shared), tiling)
     pages, part_starts = batch.pages.cpu().numpy(), batch.part_starts.tolist()
 
@@ -112,6 +112,6 @@ def test_decode_plan_covers_each_context_once(chunks, shared, programs, queries)
 
 
 def test_a_common_prefix_is_read_once():
-    batch = batch_of(paged([(10 * PAGE, 1)] * 4, shared=10), DecodeTiling(3, 4, 4, 16, PAGE, 4, 2))
+    batch = batch_of(paged([(10 * PAGE, 1)] * 4, shared=10), DecodeTiling(3, 4, 4, PAGE, 4, 2))
     items = batch.items[: batch.shares[-1]]
     assert (items[:, 4] - items[:, 3]).sum() == 10 * PAGE + 4

@@ -1,0 +1,95 @@
+"""Scheduler and runner together, on small real networks."""
+
+import numpy as np
+import pytest
+import torch
+
+from finback.engine.messages import Sampling, Submit
+from finback.models import deepseek
+from tests.checkpoints import oracle, oracle_logprobs, random_prompt
+from tests.offline import pipeline_of, run, start_runner
+
+
+def start(folder, reuse=True, **options):
+    options = {"device": "cpu", "max_total_tokens": 4096, "max_running_requests": 8} | options
+    return pipeline_of(start_runner(folder, **options), reuse)
+
+
+def submits():
+    samplings = [
+        Sampling(80),
+        Sampling(80, seed=1, temperature=0.9, top_p=0.9, top_k=40),
+        Sampling(80, repetition_penalty=1.3, presence_penalty=0.5, frequency_penalty=0.2),
+        Sampling(80, seed=2, temperature=1.2, min_p=0.05, logit_bias={5: 2.0}),
+    ]
+    prefix = random_prompt(130)
+    return [
+        Submit(i, prefix + random_prompt(1 + 20 * i), sampling, 3, score_from=1 if i == 3 else None)
+        for i, sampling in enumerate(samplings)
+    ]
+
+
+@pytest.mark.parametrize("name", ["llama-3.2", "v2-lite"])
+def test_the_same_answer_alone_batched_chunked_cached_and_retracted(checkpoint, name, monkeypatch):
+    folder = checkpoint(name)
+    plain = start(folder, reuse=False)
+    alone = {s.id: run(plain, {0: [s]})[s.id] for s in submits()}
+    monkeypatch.setattr(deepseek, "EXPANDED_ELEMENTS", 1)  # and with one head expanded at a time
+    tight = start(folder, max_total_tokens=640, reuse=False)
+    runs = {
+        "batched": run(plain, {0: submits()}),
+        "chunked": run(start(folder, reuse=False, chunked_prefill_size=37), {0: submits()}),
+        "cached": run(start(folder), {3 * s.id: [s] for s in submits()}),
+        "retracted": run(tight, {0: submits()}),
+    }
+    assert runs["cached"][2].cached == 128
+    assert tight.scheduler.report().load.retractions > 0
+    for way, results in runs.items():
+        for number, wanted in alone.items():
+            assert results[number].tokens == wanted.tokens, way
+            found, expected = (
+                [[each.value, *each.top_values] for each in r.scores + r.logprobs]
+                for r in (results[number], wanted)
+            )
+            np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=way)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"repetition_penalty": 1.5},
+        {"presence_penalty": -1.0},
+        {"frequency_penalty": 0.3},
+        {"logit_bias": {9: 3.0, 10: 2.5}, "frequency_penalty": 1.0, "presence_penalty": 0.2},
+    ],
+)
+def test_penalties_and_bias_follow_their_formulas(checkpoint, edit):
+    folder, prompt, s = checkpoint("llama-3"), random_prompt(20), Sampling(60, **edit)
+    result = run(start(folder), {0: [Submit(0, prompt, s, 0), Submit(1, prompt, Sampling(60))]})
+    tokens = result[0].tokens
+    assert tokens != result[1].tokens
+    with torch.no_grad():
+        all_logits = oracle(folder)(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    for i, logits in enumerate(all_logits):
+        assert result[0].logprobs[i].value == pytest.approx(
+            float(logits.log_softmax(0)[tokens[i]]), abs=5e-4
+        )
+        for token in set(prompt + tokens[:i]):
+            logits[token] *= s.repetition_penalty ** (-1 if logits[token] > 0 else 1)
+        for token in set(tokens[:i]):
+            logits[token] -= s.presence_penalty + s.frequency_penalty * tokens[:i].count(token)
+        for token, bias in s.logit_bias.items():
+            logits[token] += bias
+        assert tokens[i] == logits.argmax()
+
+
+def test_min_tokens_keeps_stop_tokens_away(checkpoint):
+    sampling = Sampling(20, min_tokens=5, stop_tokens=frozenset([9]), logit_bias={9: 100.0})
+    tokens = run(start(checkpoint("llama-3")), {0: [Submit(0, [3], sampling)]})[0].tokens
+    assert len(tokens) == 6 and tokens.index(9) == 5
+
+
+def test_a_lone_prompt_of_several_chunks(checkpoint):
+    folder, prompt = checkpoint("qwen2"), random_prompt(100)
+    result = run(start(folder, chunked_prefill_size=30), {0: [Submit(0, prompt, Sampling(1))]})[0]
+    assert result.tokens == [oracle_logprobs(folder, prompt)[-1].argmax()]

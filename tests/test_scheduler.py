@@ -1,0 +1,195 @@
+"""The scheduler with no model: a pretend device whose every output depends on the whole context."""
+
+from collections import defaultdict
+from types import SimpleNamespace
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from finback.config import PAGE
+from finback.engine.loop import Pipeline
+from finback.engine.messages import Sampling, Submit
+from finback.engine.pages import PagePool
+from finback.engine.scheduler import Limits, Scheduler
+from finback.engine.step import Logprobs, Sampled, decode_step, encode_step
+from tests.offline import run
+
+VOCAB, STOP = 50, 7
+
+
+def digest(tokens):
+    return hash(tuple(map(int, tokens))) % 1_000_003
+
+
+class Device:
+    """A slot's KV is its token, so a wrong, stale or unwritten page changes the next token."""
+
+    def __init__(self, pages, rows):
+        self.cache, self.codes = np.full((pages, PAGE), -1), np.arange(VOCAB + rows)
+        self.steps = []
+
+    def launch(self, step):
+        step = decode_step(encode_step(step))  # as the other ranks get it
+        self.steps.append(step)
+        ends = step.starts + step.counts
+        tables = np.split(step.pages, (-(-ends // PAGE)).cumsum()[:-1])
+        where = [
+            (table, position)
+            for table, start, end in zip(tables, step.starts, ends, strict=True)
+            for position in range(start, end)
+        ]
+        slots = [table[position // PAGE] * PAGE + position % PAGE for table, position in where]
+        assert len(set(slots)) == len(slots)
+        self.cache.flat[slots] = self.codes[step.tokens]
+
+        def digests(indices):
+            contexts = (self.cache[where[i][0]].ravel()[: where[i][1] + 1] for i in indices)
+            return np.array(list(map(digest, contexts)), int)
+
+        def logprobs(values):
+            return Logprobs(values, *np.zeros((2, len(values), 0)))
+
+        sampled = digests(step.sample_at)
+        self.codes[VOCAB + step.sample_rows] = sampled % VOCAB
+        scores = logprobs(digests(step.score_at) + step.score_tokens)
+        result = Sampled(sampled % VOCAB, logprobs(sampled[step.logprob_samples]), scores)
+        return SimpleNamespace(result=lambda: result)
+
+
+def engine(pages=100, running=8, chunk=1000, conservativeness=0.0, reuse=True):
+    limits, device = Limits(VOCAB, pages * PAGE, running, chunk), Device(pages, running)
+    return Pipeline(Scheduler(limits, pages, conservativeness, reuse), device.launch), device
+
+
+def alone(submit):
+    """The tokens, logprobs and prompt logprobs that a request must get."""
+    tokens, values, prompt = list(submit.prompt), [], submit.prompt
+    while len(values) < submit.sampling.max_tokens:
+        values.append(digest(tokens))
+        tokens.append(values[-1] % VOCAB)
+        if tokens[-1] in submit.sampling.stop_tokens:
+            break
+    first = submit.score_from or len(prompt)
+    scores = [digest(prompt[:i]) + prompt[i] for i in range(first, len(prompt))]
+    return tokens[len(prompt) :], values if submit.top_logprobs is not None else [], scores
+
+
+def prompt_of(family, shared, own=0):
+    """Prompts of one family begin alike."""
+    common = np.random.default_rng(family).integers(VOCAB, size=shared).tolist()
+    return common + np.random.default_rng(100 + own).integers(VOCAB, size=own).tolist()
+
+
+@st.composite
+def requests(draw):
+    shared = draw(st.sampled_from([1, 63, 64, 65, 128, 150]))
+    prompt = prompt_of(draw(st.integers(0, 2)), shared, draw(st.sampled_from([0, 0, 1, 30])))
+    stops = frozenset([STOP] * draw(st.booleans()))
+    sampling = Sampling(draw(st.sampled_from([0, 1, 2, 20, 70, 140])), stop_tokens=stops)
+    logprobs = draw(st.sampled_from([(None, None), (None, None), (0, None), (0, 1), (0, 70)]))
+    arrival = draw(st.integers(0, 40))
+    abort = draw(st.none() | st.none() | st.integers(arrival, arrival + 80))
+    return SimpleNamespace(submit=Submit(0, prompt, sampling, *logprobs), at=arrival, abort=abort)
+
+
+@settings(derandomize=True, deadline=None, max_examples=250)
+@given(
+    st.lists(requests(), min_size=1, max_size=12),
+    st.integers(5, 12),
+    st.integers(1, 8),
+    st.sampled_from([7, 64, 100, 1000]),
+    st.sampled_from([0.0, 0.1, 1.0]),
+    st.booleans(),
+)
+def test_no_answer_changes_and_no_page_is_lost(traffic, pages, running, chunk, caution, reuse):
+    pipeline, device = engine(pages, running, chunk, caution, reuse)
+    scheduler, found, finished = pipeline.scheduler, defaultdict(lambda: ([], [], [])), {}
+    for step in range(5000):
+        for number, request in enumerate(traffic):
+            request.submit.id = number
+            if request.at == step:
+                scheduler.submit(request.submit)
+            if request.abort == step:
+                scheduler.abort(number)
+                finished.setdefault(number, "abort")
+        update = pipeline.advance()
+        assert not finished.keys() & {*update.ids, *update.prompt_logprobs, *update.finished}
+        for number, token in zip(update.ids, update.tokens, strict=True):
+            found[number][0].append(token)
+        for number, logprob in update.logprobs.items():
+            found[number][1].append(logprob.value)
+        for number, scores in update.prompt_logprobs.items():
+            found[number][2].extend(score.value for score in scores)
+        finished |= update.finished
+        held = {page for row in scheduler.table.requests for page in scheduler.table.pages_of(row)}
+        assert len(held) + scheduler.pool.available == pages
+        if len(finished) == len(traffic) and pipeline.idle:
+            break
+    assert pipeline.idle and len(finished) == len(traffic)
+    for number, request in enumerate(traffic):
+        wanted = alone(request.submit)
+        if finished[number] == "abort":
+            wanted = tuple(w[: len(f)] for w, f in zip(wanted, found[number], strict=True))
+        else:
+            stopped = wanted[0][-1:] == [STOP] and request.submit.sampling.stop_tokens
+            assert finished[number] == ("stop" if stopped else "length")
+        assert found[number] == wanted
+    assert all(len(s.tokens) <= chunk + running and len(s.counts) <= running for s in device.steps)
+    assert sorted(scheduler.pool.allocate(pages)) == list(range(pages))
+
+
+def test_a_full_pool_retracts_the_newest_request():
+    pipeline, _ = engine(pages=4)
+    submits = [Submit(i, prompt_of(i, 60), Sampling(150)) for i in range(3)]
+    results = run(pipeline, {0: submits})
+    assert [results[s.id].tokens for s in submits] == [alone(s)[0] for s in submits]
+    assert pipeline.scheduler.report().load.retractions > 0
+
+
+def test_caution_admits_less_and_retracts_less():
+    def retractions(conservativeness):
+        pipeline, _ = engine(pages=8, conservativeness=conservativeness)
+        run(pipeline, {0: [Submit(i, prompt_of(i, 10), Sampling(110)) for i in range(8)]})
+        return pipeline.scheduler.report().load.retractions
+
+    assert retractions(2.0) < retractions(0.0)
+
+
+def test_a_prefix_is_reused_even_within_the_step_that_computes_it():
+    pipeline, device = engine()
+    submits = [Submit(i, prompt_of(0, 130, own=i + 1), Sampling(1)) for i in range(3)]
+    results = run(pipeline, {0: submits})
+    assert [results[i].cached for i in range(3)] == [0, 128, 128]
+    assert len(device.steps) == 1
+
+
+def test_output_is_reused_by_the_next_turn():
+    pipeline, _ = engine()
+    first = Submit(0, prompt_of(0, 10), Sampling(130))
+    turn = first.prompt + run(pipeline, {0: [first]})[0].tokens
+    assert run(pipeline, {0: [Submit(1, turn, Sampling(1))]})[1].cached == 128
+
+
+def test_decodes_go_on_while_a_prompt_is_chunked():
+    pipeline, device = engine(chunk=100)
+    short, long = Submit(0, [1], Sampling(10)), Submit(1, prompt_of(0, 250), Sampling(1))
+    run(pipeline, {0: [short], 1: [long]})
+    assert [step.counts.tolist() for step in device.steps[1:4]] == [[1, 100], [1, 100], [1, 50]]
+
+
+def test_the_next_step_is_launched_before_its_input_is_known():
+    pipeline, device = engine()
+    run(pipeline, {0: [Submit(0, [1], Sampling(3))]})
+    assert [step.tokens.tolist() for step in device.steps] == [[1], [VOCAB], [VOCAB]]
+
+
+def test_the_least_recently_used_leaf_is_evicted():
+    pool = PagePool(4)
+    old, new = (np.array(prompt_of(family, 2 * PAGE)) for family in range(2))
+    for tokens in (old, new):
+        pages = pool.allocate(2)
+        pool.publish(pages, tokens)
+        pool.release(pages)
+    pool.allocate(1)
+    assert (len(pool.match(old)), len(pool.match(new))) == (1, 2)
