@@ -2,6 +2,10 @@ import os
 from functools import cache
 
 import pytest
+
+# Tests and their servers run side by side, where spinning thread pools slow all of them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import torch
 
 if not torch.cuda.is_available():

@@ -1,4 +1,4 @@
-"""Scheduler and runner together, on small real networks."""
+"""Scheduler and runner together, on small real networks, and on a GPU if there is one."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from tests.offline import pipeline_of, run, start_runner
 
 
 def start(folder, reuse=True, **options):
-    options = {"device": "cpu", "max_total_tokens": 4096, "max_running_requests": 8} | options
+    options = {"dtype": "float32", "max_total_tokens": 4096, "max_running_requests": 8} | options
     return pipeline_of(start_runner(folder, **options), reuse)
 
 

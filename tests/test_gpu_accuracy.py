@@ -16,6 +16,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import triton
 from transformers import AutoModelForCausalLM
 
 from benchmarks import make_checkpoint
@@ -88,31 +89,38 @@ def with_a_wrong_expert(runner):
         return generate(runner)
 
 
+def refuse_to_compile(**details):
+    pytest.fail(f"compiling after start-up: {details['repr']}")
+
+
 def finback_runs(folder, dtype):
     runner = start_runner(folder, dtype=dtype, max_total_tokens=16384)
     assert runner.graphs
-    runs = {"finback": generate(runner), "dropped page": with_a_dropped_page(runner)}
+    with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", refuse_to_compile):
+        runs = {"finback": generate(runner), "dropped page": with_a_dropped_page(runner)}
     if isinstance(runner.model.layers[-1].mlp, deepseek.Experts):
         runs["wrong expert"] = with_a_wrong_expert(runner)
     return runs
 
 
 @torch.no_grad()
+def transformers_logprobs(folder, dtype, sequences):
+    free_gpu_memory()
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, device_map="cuda", experts_implementation="eager"
+    )
+    for tokens in sequences:
+        ids = torch.tensor([tokens[:-1]], device="cuda")
+        yield model(ids, use_cache=False).logits[0].log_softmax(-1, dtype=torch.float32)
+
+
 def transformers_runs(folder, dtype, sequences):
     """For each sequence: the float32 run's top five ids, its logprobs, and the 16-bit run's."""
-    model = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=getattr(torch, dtype), device_map="cuda", experts_implementation="eager"
-    )
-
-    def logits(tokens):
-        return model(torch.tensor([tokens[:-1]], device="cuda"), use_cache=False).logits[0]
-
-    rounded = [logits(tokens) for tokens in sequences]
-    model.float()
-    for tokens, low in zip(sequences, rounded, strict=True):
-        values, ids = logits(tokens).log_softmax(-1).topk(5)
-        theirs = low.log_softmax(-1, dtype=torch.float32).gather(1, ids)
-        yield ids.cpu().numpy(), values.cpu().numpy(), theirs.cpu().numpy()
+    best = [found.topk(5) for found in transformers_logprobs(folder, "float32", sequences)]
+    for (values, ids), found in zip(
+        best, transformers_logprobs(folder, dtype, sequences), strict=True
+    ):
+        yield ids.cpu().numpy(), values.cpu().numpy(), found.gather(1, ids).cpu().numpy()
 
 
 def ours_at(result, ids, vocab):
@@ -146,7 +154,6 @@ def test_logprobs_agree_with_transformers(case):
     with full_size(name, overrides) as folder:
         vocab = json.loads((folder / "config.json").read_text())["vocab_size"]
         runs = finback_runs(folder, dtype)
-        free_gpu_memory()
         outputs = {length: result.tokens for length, result in runs["finback"].items()}
         sequences = [random_prompt(n, vocab=32000) + tokens for n, tokens in outputs.items()]
         ids, exact, theirs = zip(*transformers_runs(folder, dtype, sequences), strict=True)

@@ -135,7 +135,7 @@ def test_no_answer_changes_and_no_page_is_lost(traffic, pages, running, chunk, c
             stopped = wanted[0][-1:] == [STOP] and request.submit.sampling.stop_tokens
             assert finished[number] == ("stop" if stopped else "length")
         assert found[number] == wanted
-    assert all(len(s.tokens) <= chunk + running and len(s.counts) <= running for s in device.steps)
+    assert all(len(s.tokens) <= scheduler.limits.step_tokens for s in device.steps)
     assert sorted(scheduler.pool.allocate(pages)) == list(range(pages))
 
 
@@ -175,7 +175,7 @@ def test_decodes_go_on_while_a_prompt_is_chunked():
     pipeline, device = engine(chunk=100)
     short, long = Submit(0, [1], Sampling(10)), Submit(1, prompt_of(0, 250), Sampling(1))
     run(pipeline, {0: [short], 1: [long]})
-    assert [step.counts.tolist() for step in device.steps[1:4]] == [[1, 100], [1, 100], [1, 50]]
+    assert [step.counts.tolist() for step in device.steps[1:4]] == [[1, 99], [1, 99], [1, 52]]
 
 
 def test_the_next_step_is_launched_before_its_input_is_known():

@@ -8,15 +8,13 @@ from torch import Tensor
 from finback.config import PAGE
 from finback.engine.sampler import Pending, Sampler
 from finback.engine.scheduler import Limits
+from finback.engine.sizes import DECODE_SIZES, MIXED_SIZES, covering, padded
 from finback.engine.step import Step
 from finback.kernels.batch import Layout, Sequences
+from finback.kernels.device import runs_triton
 from finback.models.decoder import Decoder
 
-# Graphs by token count. Decodes alone get small graphs without the prefill kernels. Past the
-# largest, a step keeps the GPU busy for longer than Python takes to launch it.
-DECODE_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, *range(80, 129, 16), *range(160, 257, 32)]
-MIXED_SIZES = [32, *range(64, 1025, 64), *range(1152, 2049, 128)]
-GRAPH_PREFILL_PAGES = 512
+GRAPH_PREFILL_PAGES = 512  # a step whose chunks attend to more runs without a graph
 
 
 class Graph(NamedTuple):
@@ -29,8 +27,9 @@ class Runner:
         embedding = model.vocabulary.embedding
         self.model, self.limits = model, limits
         self.device, self.dtype = embedding.device, embedding.dtype
-        self.sampler = Sampler(model.vocabulary, limits.running, self.device)
-        self.most_tokens = limits.chunk_tokens + limits.running
+        self._pad = padded if runs_triton(self.device, self.dtype) else int
+        self.sampler = Sampler(model.vocabulary, limits.running, self._pad)
+        self.most_tokens = self._pad(limits.step_tokens)
         sequences = limits.running * -(-limits.max_length // PAGE)
         size = Layout(max(self.most_tokens, MIXED_SIZES[-1]), 0, model.tiling).size(sequences)
         # Graphs hold the addresses of these two, and of the cache.
@@ -46,8 +45,8 @@ class Runner:
 
     def graph_layouts(self) -> list[Layout]:
         """In the order in which a step tries them."""
-        sizes = [(size, 0) for size in _covering(DECODE_SIZES, self.most_tokens)]
-        sizes += [(size, GRAPH_PREFILL_PAGES) for size in _covering(MIXED_SIZES, self.most_tokens)]
+        sizes = [(size, 0) for size in covering(DECODE_SIZES, self.most_tokens)]
+        sizes += [(size, GRAPH_PREFILL_PAGES) for size in covering(MIXED_SIZES, self.most_tokens)]
         return [Layout(*size, self.model.tiling) for size in sorted(sizes)]
 
     @torch.inference_mode()
@@ -70,7 +69,7 @@ class Runner:
     def launch(self, step: Step, layout: Layout | None = None) -> Pending:
         """A `layout` forces the step to run without a graph, padded to it."""
         sequences = Sequences(step.starts, step.counts, step.pages)
-        needed = Layout(len(step.tokens), sequences.prefill_pages, self.model.tiling)
+        needed = Layout(self._pad(len(step.tokens)), sequences.prefill_pages, self.model.tiling)
         graph = None if layout else next((g for g in self.graphs if g.layout.holds(needed)), None)
         layout = graph.layout if graph else layout or needed
         # The pinned allocator does not reuse this block until the copy from it has finished.
@@ -91,7 +90,3 @@ class Runner:
     def _forward(self, layout: Layout) -> Tensor:
         batch = layout.view(self._batch)
         return self.model(self.sampler.resolve(batch.tokens), batch, self.cache)
-
-
-def _covering(sizes: list[int], most: int) -> list[int]:
-    return sizes[: sum(size < most for size in sizes) + 1]

@@ -1,5 +1,6 @@
 """From a step's hidden states to its tokens and logprobs, all on the device."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -54,10 +55,10 @@ def _logprobs(log_softmax: Tensor, tokens: Tensor, top: int) -> list[Tensor]:
 
 
 class Sampler:
-    def __init__(self, vocabulary: Vocabulary, rows: int, device: torch.device) -> None:
-        self.vocabulary, self.device = vocabulary, device
+    def __init__(self, vocabulary: Vocabulary, rows: int, pad: Callable[[int], int]) -> None:
+        self.vocabulary, self.device, self._pad = vocabulary, vocabulary.head.device, pad
         # What each code of `Step.tokens` stands for: ids for themselves, then the last samples.
-        self._codes = torch.arange(vocabulary.size + rows, dtype=torch.int32, device=device)
+        self._codes = torch.arange(vocabulary.size + rows, dtype=torch.int32, device=self.device)
         self._last_samples = self._codes[vocabulary.size :].zero_()
 
     def resolve(self, codes: Tensor) -> Tensor:
@@ -73,10 +74,15 @@ class Sampler:
         copied = torch.cuda.current_stream().record_event() if hidden.is_cuda else None
         return Pending(tokens, logprobs, scores, copied)
 
+    def _padded(self, indices: Array) -> Array:
+        return np.append(indices, np.zeros(self._pad(len(indices)) - len(indices), int))
+
     def _sample(self, hidden: Tensor, step: Step) -> tuple[Tensor, list[Tensor]]:
-        arrays = (step.sample_at, step.sample_rows, step.settings, step.keys, step.logprob_samples)
-        at, rows, settings, keys, asking = upload(self.device, *arrays)
-        logits = self.vocabulary.logits(hidden.index_select(0, at))
+        arrays = (step.sample_rows, step.settings, step.keys, step.logprob_samples)
+        at, rows, settings, keys, asking = upload(
+            self.device, self._padded(step.sample_at), *arrays
+        )
+        logits = self.vocabulary.logits(hidden.index_select(0, at))[: len(rows)]
         # Logprobs are the model's own, from before penalties and temperature.
         raw = logits.index_select(0, asking).log_softmax(-1) if len(asking) else None
         self._edit(logits, step)
@@ -103,11 +109,12 @@ class Sampler:
             flat.index_add_(0, *locate(step.additions))
 
     def _score(self, hidden: Tensor, step: Step) -> list[Tensor]:
-        at, tokens = upload(self.device, step.score_at, step.score_tokens)
-        pieces = [
-            _logprobs(self.vocabulary.logits(hidden[some]).log_softmax(-1), ids, step.top_logprobs)
-            for some, ids in zip(
-                at.split(SCORED_TOGETHER), tokens.split(SCORED_TOGETHER), strict=True
+        pieces = []
+        for first in range(0, len(step.score_at), SCORED_TOGETHER):
+            some = slice(first, first + SCORED_TOGETHER)
+            at, ids = upload(
+                self.device, self._padded(step.score_at[some]), step.score_tokens[some]
             )
-        ]
+            logits = self.vocabulary.logits(hidden.index_select(0, at))[: len(ids)]
+            pieces.append(_logprobs(logits.log_softmax(-1), ids, step.top_logprobs))
         return [torch.cat(column) for column in zip(*pieces, strict=True)]

@@ -30,7 +30,11 @@ class Limits:
     vocab: int
     max_length: int  # of a prompt and its output: no more than the pool holds
     running: int
-    chunk_tokens: int  # prompt tokens in a step
+    chunk_tokens: int  # a step's budget; decodes that exceed it get further ones
+
+    @property
+    def step_tokens(self) -> int:
+        return -(-self.running // self.chunk_tokens) * self.chunk_tokens
 
     @property
     def chunk_pages(self) -> int:
@@ -68,7 +72,8 @@ class Scheduler:
         table = self.table
         decodes, prompts = self._grow()
         table.computed[decodes] += 1
-        chunks = self._chunks(prompts.tolist())
+        budget = self.limits.chunk_tokens
+        chunks = self._chunks(prompts.tolist(), budget - len(decodes) % budget)
         if not len(decodes) and not chunks:
             return None
         rows = np.concatenate([decodes, list(chunks)]).astype(int)
@@ -96,10 +101,10 @@ class Scheduler:
         table.held[short] += 1
         return rows[decoding], rows[~decoding]
 
-    def _chunks(self, begun: list[int]) -> dict[int, int]:
+    def _chunks(self, begun: list[int], tokens: int) -> dict[int, int]:
         """Tokens to run by row: of prompts already begun, then of newly admitted ones."""
         table, chunks = self.table, {}
-        tokens, pages = self.limits.chunk_tokens, self.limits.chunk_pages
+        pages = self.limits.chunk_pages
         reserved = self._reserve(table.running()) if self.waiting else 0
         while tokens > 0:
             if begun:

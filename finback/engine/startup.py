@@ -109,7 +109,7 @@ def start_rank(options: Options, rank: int, meeting_place: Path) -> Runner:
     weights = Weights(device, dtype, Group.join(rank, options.tp_size, device, meeting_place))
     runner = _allocate(options, shape, weights)
     log.info(
-        "%s in %s on %d x %s, with %s; %d prompt tokens a step, up to %d running requests",
+        "%s in %s on %d x %s, with %s; %d tokens a step, up to %d running requests",
         shape.model_type, str(dtype).removeprefix("torch."), options.tp_size,
         torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
         "Triton kernels" if on_triton else "torch references",

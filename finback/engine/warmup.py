@@ -12,6 +12,7 @@ from finback.config import PAGE
 from finback.engine.messages import MAX_TOP_LOGPROBS
 from finback.engine.runner import GRAPH_PREFILL_PAGES, Runner
 from finback.engine.sampler import SCORED_TOGETHER
+from finback.engine.sizes import SIZES, covering
 from finback.engine.step import Edits, Step
 from finback.kernels.batch import Layout
 from finback.kernels.device import compile_only
@@ -59,15 +60,12 @@ def _with_distinct_layers(runner: Runner) -> Runner:
 
 
 def _run_every_size(runner: Runner, logprobs: bool) -> None:
-    """Tile rules change only at sizes that these steps lie between."""
-    runner, tiling = _with_distinct_layers(runner), runner.model.tiling
-    beyond = np.geomspace(runner.graph_layouts()[-1].tokens, runner.most_tokens, 6).round()
-    eager = [Layout(int(tokens), GRAPH_PREFILL_PAGES, tiling) for tokens in beyond]
-    for layout in runner.graph_layouts() + eager:
-        step = demanding_step(runner, min(layout.tokens, 64))
-        if not logprobs:
-            step.logprob_samples = step.logprob_samples[:0]
-        runner.launch(step, layout)
+    runner = _with_distinct_layers(runner)
+    for tokens in covering(SIZES, runner.most_tokens):
+        step = demanding_step(runner, tokens)
+        if not logprobs or tokens > SCORED_TOGETHER:
+            step.logprob_samples = step.score_at = step.score_at[:0]
+        runner.launch(step, Layout(tokens, GRAPH_PREFILL_PAGES, runner.model.tiling))
 
 
 def compile_kernels(runner: Runner) -> list[Any]:

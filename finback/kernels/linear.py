@@ -86,8 +86,8 @@ def _head_linear(x: tl.tensor, weight: tl.tensor, out: tl.tensor, count: tl.tens
     block, head, tokens = tl.program_id(0), tl.program_id(1), tl.load(count)
     w_rows = weight + head * W_HEAD + weight_rows(block, N, BLOCK_N, False) * W_ROW
     await_inputs(EARLY)
-    for first in range(tl.program_id(2) * BLOCK_M, tokens, tl.num_programs(2) * BLOCK_M):
-        m = first + tl.arange(0, BLOCK_M).to(tl.int64)
+    if tl.program_id(2) * BLOCK_M < tokens:
+        m = tl.program_id(2) * BLOCK_M + tl.arange(0, BLOCK_M).to(tl.int64)
         acc = product(x + m * X_ROW + head * X_HEAD, m < tokens, w_rows, K, W_STEP, BLOCK_K)
         finish(out + (m * HEADS + head) * N, m < tokens, acc, block, N, False)
 
@@ -101,7 +101,7 @@ def head_tile(tokens: int, depth: int) -> Tile:
 def head_linear_triton(x: Tensor, weight: Tensor, out: Tensor, count: Tensor) -> None:
     heads, width, depth = weight.shape
     tile = head_tile(len(x), depth)
-    grid = (triton.cdiv(width, tile.n), heads, min(triton.cdiv(len(x), tile.m), 16))
+    grid = (triton.cdiv(width, tile.n), heads, triton.cdiv(len(x), tile.m))
     sizes = (*x.stride()[:2], *weight.stride(), heads, width, depth)
     device.launch(_head_linear, grid, x, weight, out, count, *sizes, **tile.options())
 

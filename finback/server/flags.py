@@ -73,7 +73,7 @@ def _scheduler_flags(add: Callable[..., Any]) -> None:
     add("--context-length", type=_tokens, help="most tokens in a prompt and its output")
     add("--max-total-tokens", type=_tokens, help="most tokens in the KV pool")
     add("--mem-fraction-static", type=_number(float, 0.01, 1), help="for weights and the KV pool")
-    add("--chunked-prefill-size", type=_chunk, help="prompt tokens in a step; -1: whole prompts")
+    add("--chunked-prefill-size", type=_chunk, help="tokens in a step; -1: whole prompts")
     add("--max-prefill-tokens", type=_tokens, help="caps the default chunk size (16384)")
     add("--max-running-requests", type=_number(int, 1), help="(2048)")
     add("--max-queued-requests", type=_number(int, 0), help="more get status 503")

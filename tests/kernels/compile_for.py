@@ -15,8 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from finback.config import read_shape
-from finback.engine import sampler, warmup
-from finback.engine.runner import Runner
+from finback.engine import runner, sampler, warmup
 from finback.engine.scheduler import Limits
 from finback.kernels import device, routing, sampling
 from finback.models import build_model, deepseek
@@ -40,7 +39,8 @@ def pretend(card):
             get_current_stream=lambda _: 0,
         )
     )
-    device.card, device.runs_triton = lambda: card, lambda *_: True
+    device.card = lambda: card
+    device.runs_triton = runner.runs_triton = lambda *_: True
     deepseek.route, sampler.sample = routing.route_triton, sampling.sample_triton
     sampler.Sampler.__call__ = sampler.Sampler._sample  # there is nothing to copy back
 
@@ -49,7 +49,16 @@ def kernels_of(model):
     few_layers = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "quantization_config": None}
     shape = read_shape(CONFIGS / model, few_layers)
     decoder = build_model(shape, Weights(torch.device("meta"), torch.bfloat16))
-    return warmup.compile_kernels(Runner(decoder, Limits(shape.vocab, shape.context, 2048, 8192)))
+    started = runner.Runner(decoder, Limits(shape.vocab, shape.context, 2048, 8192))
+    kernels = warmup.compile_kernels(started)
+    with device.compile_only() as later:
+        for tokens in (1, 3, 17, 33, 67, 255, 530, 2049, 5001):
+            step = warmup.demanding_step(started, tokens)
+            step.logprob_samples = step.logprob_samples[:0]
+            started.launch(step)
+        started.launch(step, warmup.largest_layout(started))
+    assert set(later) <= set(kernels), "a step would compile after start-up"
+    return kernels
 
 
 def describe(kernel):

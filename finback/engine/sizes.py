@@ -1,0 +1,25 @@
+"""The token counts that a GPU is given: others are padded up to the next.
+
+A graph serves one size. Outside graphs the sizes are few too, because cuBLAS picks a kernel by
+shape and stalls the GPU to load it on first use, which start-up can then do for each size.
+"""
+
+from bisect import bisect_left
+
+# Decodes alone get small graphs without the prefill kernels. Past the largest graph, a step keeps
+# the GPU busy for longer than Python takes to launch it.
+DECODE_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, *range(80, 129, 16), *range(160, 257, 32)]
+MIXED_SIZES = [32, *range(64, 1025, 64), *range(1152, 2049, 128)]
+EAGER_STEP = 128
+SIZES = sorted({*DECODE_SIZES, *MIXED_SIZES, *range(MIXED_SIZES[-1], 16385, EAGER_STEP)})
+
+
+def padded(tokens: int) -> int:
+    if tokens > SIZES[-1]:
+        return -(-tokens // EAGER_STEP) * EAGER_STEP
+    return SIZES[bisect_left(SIZES, tokens)]
+
+
+def covering(sizes: list[int], most: int) -> list[int]:
+    """The sizes that counts up to `most` are padded to."""
+    return sizes[: bisect_left(sizes, most) + 1]

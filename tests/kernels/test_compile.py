@@ -1,0 +1,32 @@
+"""Every kernel that a server would use compiles for each card, and fits its shared memory."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.kernels.compile_for import CARDS, CONFIGS
+
+MODELS = ["DeepSeek-V2-Lite", "DeepSeek-V3", "Meta-Llama-3-8B", "SmolLM2-135M-Instruct"]
+KERNELS = {
+    "_decode", "_merge", "_prefill", "_expand", "_route", "_sort", "_grouped", "_linear",
+    "_head_linear", "_rms_norm", "_swiglu", "_rope_and_cache", "_rope_and_cache_latent",
+    "_scan", "_pick",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_kernels_compile_and_fit(card):
+    output = subprocess.check_output(
+        [sys.executable, "-m", "tests.kernels.compile_for", card, *MODELS],
+        cwd=CONFIGS.parents[1],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+    )
+    kernels = [json.loads(line) for line in output.splitlines()]
+    assert {k["name"] for k in kernels} == KERNELS | ({"wide_decode"} if card == "H100" else set())
+    assert [k for k in kernels if k["shared"] > CARDS[card].shared_bytes] == []
+    assert [k for k in kernels if k["stack"] > 128] == [], "registers spill"
+    if card == "H100":
+        assert all(k["wgmma"] for k in kernels if k["name"] in ("_grouped", "_prefill", "_expand"))
