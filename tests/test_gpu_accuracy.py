@@ -76,17 +76,23 @@ def with_a_dropped_page(runner):
         return generate(runner)
 
 
+def without_graphs(runner):
+    with mock.patch.object(runner, "graphs", []):
+        return generate(runner)
+
+
 def with_a_wrong_expert(runner):
-    """One of each token's experts is the neighbour of the one it chose."""
+    """Each token's best expert is replaced by the first that it did not choose."""
     route = deepseek.route
 
     def faulty(*arguments):
         ids, weights = route(*arguments)
-        ids[:, 0] ^= 1
+        chosen = ids[:, :, None] == torch.arange(ids.shape[1], device=ids.device)
+        ids[:, 0] = chosen.any(1).int().argmin(1)
         return ids, weights
 
-    with mock.patch.object(deepseek, "route", faulty), mock.patch.object(runner, "graphs", []):
-        return generate(runner)
+    with mock.patch.object(deepseek, "route", faulty):
+        return without_graphs(runner)
 
 
 def refuse_to_compile(**details):
@@ -99,6 +105,7 @@ def finback_runs(folder, dtype):
     with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", refuse_to_compile):
         runs = {"finback": generate(runner), "dropped page": with_a_dropped_page(runner)}
     if isinstance(runner.model.layers[-1].mlp, deepseek.Experts):
+        runs["finback without graphs"] = without_graphs(runner)
         runs["wrong expert"] = with_a_wrong_expert(runner)
     return runs
 
@@ -164,6 +171,5 @@ def test_logprobs_agree_with_transformers(case):
         found = [ours_at(results[n], top, vocab) for n, top in zip(outputs, ids, strict=True)]
         ratios[label] = mean_errors(found, exact) / baseline
         print(f"{case}: {label}: {ratios[label].round(2)} times that")
-    assert (ratios.pop("finback") <= ALLOWED).all()
     for label, ratio in ratios.items():
-        assert (ratio > ALLOWED).any(), f"the check does not notice a {label}"
+        assert (ratio <= ALLOWED).all() == label.startswith("finback"), label

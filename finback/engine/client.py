@@ -22,7 +22,7 @@ from finback.engine.messages import (
 )
 from finback.engine.processes import Ranks
 
-POLL_MS = 250  # between looks at the ranks' processes, when they send nothing
+WATCH_SECONDS = 0.25  # between looks at the ranks' processes
 
 
 @dataclass(slots=True)
@@ -65,13 +65,9 @@ class EngineClient:
     async def run(self, on_ready: Callable[[], None], on_update: Callable[[Update], None]) -> None:
         """Deliver results until the engine fails."""
         decode = msgspec.msgpack.Decoder(FromEngine).decode
+        watcher = asyncio.create_task(self._watch())
         try:
             while not self.failure:
-                if not await self._updates.poll(POLL_MS):
-                    death = self.ranks.death()
-                    # A rank's last message says more than its status does.
-                    self.failure = None if death and await self._updates.poll(POLL_MS) else death
-                    continue
                 message = decode(await self._updates.recv())
                 if isinstance(message, Failed):
                     self.failure = message.cause
@@ -83,12 +79,20 @@ class EngineClient:
                     on_update(message)
                     await asyncio.sleep(0)  # a backlog must not keep HTTP from running
         finally:
+            watcher.cancel()
             self.failure = self.failure or "the engine has stopped"
             for output in self.open.values():
                 output.wake.set()
             self.open.clear()
             self._requests.close(linger=0)
             self._context.destroy(linger=0)
+
+    async def _watch(self) -> None:
+        while not (death := self.ranks.death()):
+            await asyncio.sleep(WATCH_SECONDS)
+        await asyncio.sleep(WATCH_SECONDS)  # a rank's last message says more than its status does
+        self.failure = death
+        self._updates.close()  # cancels the wait in `run`
 
     def _deliver(self, update: Update) -> None:
         """Results for an aborted request may still arrive."""

@@ -21,7 +21,10 @@ UNSORTED_TOKENS = 2
 def experts_reference(
     x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor
 ) -> Tensor:
-    """Each pair's weighted output, [tokens, experts a token, width]. Expert -1 leaves it unset."""
+    """Each pair's weighted output, [tokens, experts a token, width].
+
+    A token's experts must differ. Expert -1 leaves its output unset.
+    """
     out = x.new_zeros(*ids.shape, x.shape[1])
     for expert in ids[ids >= 0].unique().tolist():
         token, place = torch.where(ids == expert)

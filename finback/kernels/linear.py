@@ -84,7 +84,8 @@ def _head_linear(x: tl.tensor, weight: tl.tensor, out: tl.tensor, count: tl.tens
                  K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
                  BLOCK_K: tl.constexpr, EARLY: tl.constexpr) -> None:  # fmt: skip
     block, head, tokens = tl.program_id(0), tl.program_id(1), tl.load(count)
-    w_rows = weight + head * W_HEAD + weight_rows(block, N, BLOCK_N, False) * W_ROW
+    # Wrapped, not clamped: the compiler must see that rows are adjacent in a transposed weight.
+    w_rows = weight + head * W_HEAD + (block * BLOCK_N + tl.arange(0, BLOCK_N)) % N * W_ROW
     await_inputs(EARLY)
     if tl.program_id(2) * BLOCK_M < tokens:
         m = tl.program_id(2) * BLOCK_M + tl.arange(0, BLOCK_M).to(tl.int64)
@@ -95,6 +96,8 @@ def _head_linear(x: tl.tensor, weight: tl.tensor, out: tl.tensor, count: tl.tens
 def head_tile(tokens: int, depth: int) -> Tile:
     if tokens <= 64:
         return Tile(16, 32, min(triton.next_power_of_2(depth), 512), warps=4, stages=1)
+    if tokens <= 256:
+        return Tile(64, 64, 128, warps=4, stages=4)
     return Tile(64, 128, 64, warps=4, stages=3)
 
 
