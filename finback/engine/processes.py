@@ -1,5 +1,6 @@
 """Starting and ending the ranks' processes."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -19,8 +20,10 @@ class Ranks:
         self.processes = [self._start(rank, options) for rank in range(options.tp_size)]
 
     def _start(self, rank: int, options: Options) -> subprocess.Popen[bytes]:
-        command = [sys.executable, "-m", "finback.engine.worker", str(rank), str(self.folder)]
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
+        # A rank imports what this process would, and nothing more from the working directory.
+        command = [sys.executable, "-P", "-m", "finback.engine.worker", str(rank), str(self.folder)]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, env=environment)
         assert process.stdin  # stays open: a rank exits when it closes
         process.stdin.write(msgspec.json.encode(options) + b"\n")
         return process
