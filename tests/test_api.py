@@ -120,6 +120,31 @@ def test_generate_streams_cumulatively_and_reports_the_cache(server):
     assert server.metric("cached_tokens_total") == before[1] + 64
 
 
+def test_flush_and_salt_each_prevent_a_hit(server):
+    def cached(**more):
+        body = {"text": DAYS * 15, "sampling_params": {"max_new_tokens": 0}, "rid": "mine"} | more
+        meta = server.call("/generate", **body)["meta_info"]
+        assert meta["id"] == "mine"
+        return meta["cached_tokens"]
+
+    assert server.post("/flush_cache").status_code == 200
+    assert [cached(), cached(), cached(cache_salt="other")] == [0, 64, 0]
+    assert server.post("/flush_cache").status_code == 200
+    assert cached() == 0
+
+
+def test_tokenizer_and_information_routes(server):
+    tokens = server.call("/tokenize", prompt=DAYS)["tokens"]
+    assert server.call("/detokenize", tokens=tokens) == {"text": DAYS, "prompt": DAYS}
+    usage = server.call("/v1/chat/completions", messages=FRANCE, max_tokens=2)["usage"]
+    assert server.call("/tokenize", messages=FRANCE)["count"] == usage["prompt_tokens"]
+    assert server.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
+    assert server.get("/get_model_info").json()["model_type"] == "llama"
+    assert server.get("/server_info").json()["max_req_input_len"] == 511
+    for name in ("queue_time", "time_to_first_token", "inter_token_latency", "e2e_request_latency"):
+        assert 0 < server.metric(f"{name}_seconds_sum") < 600
+
+
 BAD_COMPLETIONS = [
     {"prompt": ""}, {"prompt": []}, {"prompt": [[1], []]}, {"prompt": [[1], [49152]]},
     {"prompt": [-1]}, {"prompt": [2**70]}, {"prompt": [1, "a"]}, {"prompt": [True]},

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.servers import EXACT, LAUNCH, serve
+from tests.servers import EXACT, LAUNCH, children_of, serve
 
 ENDLESS = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True}
 
@@ -22,11 +22,6 @@ def open_request(server, body):
     head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n"
     connection.sendall((head + data).encode())
     return connection
-
-
-def ranks_of(server):
-    pid = server.process.pid
-    return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
 
 
 def assert_gone(pids):
@@ -71,7 +66,10 @@ def test_a_small_pool_limits_the_length_and_retracts(checkpoint):
 
 def test_sigterm_finishes_open_requests_and_exits_0(checkpoint):
     with serve("--model-path", checkpoint("llama-3"), *EXACT, start_new_session=True) as server:
-        ranks, body = ranks_of(server), ENDLESS | {"max_tokens": 1000, "stream": True}
+        ranks, body = (
+            children_of(server.process.pid),
+            ENDLESS | {"max_tokens": 1000, "stream": True},
+        )
         with server.stream("POST", "/v1/completions", json=body) as reply:
             os.killpg(server.process.pid, signal.SIGTERM)
             assert server.get("/health").status_code == 503
@@ -82,7 +80,7 @@ def test_sigterm_finishes_open_requests_and_exits_0(checkpoint):
 
 def test_a_dead_rank_fails_open_requests_and_the_server(checkpoint):
     with serve("--model-path", checkpoint("qwen2"), *EXACT, "--tp", 2) as server:
-        ranks = ranks_of(server)
+        ranks = children_of(server.process.pid)
         with server.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as reply:
             os.kill(ranks[1], signal.SIGKILL)
             assert b'"server_error"' in reply.read() and "[DONE]" not in reply.text
@@ -90,9 +88,20 @@ def test_a_dead_rank_fails_open_requests_and_the_server(checkpoint):
         assert_gone(ranks)
 
 
+def test_the_watchdog_ends_a_server_whose_step_hangs(checkpoint):
+    with serve("--model-path", checkpoint("llama-3"), *EXACT, "--watchdog-timeout", 3) as server:
+        ranks = children_of(server.process.pid)
+        time.sleep(3.5)  # being idle is no hang
+        assert server.get("/health_generate").status_code == 200
+        os.kill(ranks[0], signal.SIGSTOP)
+        assert server.post("/v1/completions", json=ENDLESS).status_code == 500
+        assert server.process.wait(10) == 1
+        assert_gone(ranks)
+
+
 def test_ranks_end_with_a_killed_parent(checkpoint):
     with serve("--model-path", checkpoint("llama-3"), *EXACT) as server:
-        ranks = ranks_of(server)
+        ranks = children_of(server.process.pid)
     assert_gone(ranks)
 
 

@@ -164,6 +164,18 @@ def test_a_prefix_is_reused_even_within_the_step_that_computes_it():
     assert len(device.steps) == 1
 
 
+def test_salts_keep_prefixes_apart_and_a_flush_forgets_them():
+    pipeline, _ = engine()
+
+    def cached(salt):
+        submit = Submit(0, prompt_of(0, 130), Sampling(1), cache_salt=salt)
+        return run(pipeline, {0: [submit]})[0].cached
+
+    assert [cached(salt) for salt in ("a", "", "b", "a")] == [0, 0, 0, 128]
+    pipeline.scheduler.pool.flush()
+    assert cached("a") == 0
+
+
 def test_output_is_reused_by_the_next_turn():
     pipeline, _ = engine()
     first = Submit(0, prompt_of(0, 10), Sampling(130))

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
-from finback.config import model_folder
+from finback.config import Options, model_folder
 from finback.server.errors import ApiError
-from finback.server.schemas import Message
+from finback.server.schemas import ChatRequest
 from finback.server.template import ChatTemplate
 from finback.server.text import TextStream
 from finback.server.tokenizer import Tokenizer
@@ -79,13 +79,13 @@ def test_template_renders_as_in_transformers(smollm):
     folder, chat = model_folder(SMOLLM), [{"role": "user", "content": "Hi <b>"}]
     theirs = PreTrainedTokenizerFast.from_pretrained(folder)
     wanted = theirs.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-    assert ChatTemplate(folder, smollm, None).render([Message(**chat[0])], {}) == wanted
+    assert ChatTemplate(folder, smollm, Options("")).render(ChatRequest(messages=chat)) == wanted
 
 
 @pytest.mark.parametrize(
     "source", ["{{ messages.__class__.__mro__[1] }}", "{{ messages.append(1) }}", ""]
 )
 def test_a_template_that_is_unsafe_or_absent_is_the_callers_error(tmp_path, source):
-    template = ChatTemplate(tmp_path, sentencepiece(tmp_path, chat_template=source), None)
+    template = ChatTemplate(tmp_path, sentencepiece(tmp_path, chat_template=source), Options(""))
     with pytest.raises(ApiError, match="template"):
-        template.render([Message(role="user", content="a")], {})
+        template.render(ChatRequest(messages=[{"role": "user", "content": "a"}]))

@@ -25,6 +25,11 @@ class Options:
     port: int = 30000
     served_model_name: str | None = None
     chat_template: str | None = None
+    tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
+    enable_cache_report: bool = False
+    api_key: str | None = field(default=None, repr=False)
+    log_requests: bool = False
     sampling_defaults: str = "model"
     log_level: str = "info"
     log_level_http: str | None = None
@@ -39,6 +44,7 @@ class Options:
     schedule_conservativeness: float = 1.0
     disable_radix_cache: bool = False
     disable_cuda_graph: bool = False
+    watchdog_timeout: float = 300.0
     random_seed: int | None = None
 
     def folder(self, weights: bool = False) -> Path:

@@ -1,6 +1,7 @@
 """The frontend's end of the engine: submit token ids, and have the results delivered."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from finback.engine.messages import (
     Abort,
     Failed,
     Finish,
+    Flush,
     FromEngine,
     Load,
     Logprob,
@@ -36,11 +38,17 @@ class Output:
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     cached_tokens: int = 0
     finish: Finish | None = None
+    submitted_at: float = field(default_factory=time.monotonic)
+    admitted_at: float = 0
+    first_token_at: float = 0
+    last_token_at: float = 0
 
 
 class EngineClient:
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: Ranks, patience: float) -> None:
+        """`patience` is how many seconds a step may take."""
         self.ranks, self.load = ranks, Load()
+        self._patience, self._heard_at = patience, 0.0
         self.ready: Ready | None = None
         self.failure: str | None = None
         self.open: dict[int, Output] = {}
@@ -52,12 +60,17 @@ class EngineClient:
         self._requests.connect(f"ipc://{ranks.folder}/rank0")
 
     def submit(self, requests: list[tuple[Submit, Output]]) -> None:
+        if not self.open:
+            self._heard_at = time.monotonic()
         self._send([submit for submit, _ in requests])
         self.open.update((submit.id, output) for submit, output in requests)
 
     def abort(self, ids: list[int]) -> None:
         if aborts := [Abort(each) for each in ids if self.open.pop(each, None)]:
             self._send([*aborts])
+
+    def flush(self) -> None:
+        self._send([Flush()])
 
     def _send(self, messages: ToEngine) -> None:
         self._requests.send(msgspec.msgpack.encode(messages))
@@ -88,18 +101,24 @@ class EngineClient:
             self._context.destroy(linger=0)
 
     async def _watch(self) -> None:
-        while not (death := self.ranks.death()):
+        while not (death := self.ranks.death() or self._hang()):
             await asyncio.sleep(WATCH_SECONDS)
         await asyncio.sleep(WATCH_SECONDS)  # a rank's last message says more than its status does
         self.failure = death
         self._updates.close()  # cancels the wait in `run`
 
+    def _hang(self) -> str | None:
+        if self.open and time.monotonic() - self._heard_at > self._patience:
+            return f"a step took more than {self._patience:g} s (--watchdog-timeout)"
+        return None
+
     def _deliver(self, update: Update) -> None:
         """Results for an aborted request may still arrive."""
         self.load, find = update.load, self.open.get
+        self._heard_at = now = time.monotonic()
         for request, count in update.cached_tokens.items():
             if output := find(request):
-                output.cached_tokens = count
+                output.cached_tokens, output.admitted_at = count, now
         for request, scores in update.prompt_logprobs.items():
             if output := find(request):
                 output.prompt_logprobs += scores
@@ -109,6 +128,7 @@ class EngineClient:
         for request, token in zip(update.ids, update.tokens, strict=True):
             if output := find(request):
                 output.tokens.append(token)
+                output.first_token_at, output.last_token_at = output.first_token_at or now, now
                 if output.eager:
                     output.wake.set()
         for request, reason in update.finished.items():

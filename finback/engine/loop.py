@@ -8,7 +8,7 @@ import msgspec
 import zmq
 
 from finback.config import PAGE, Options
-from finback.engine.messages import Ready, Submit, ToEngine, Update
+from finback.engine.messages import Abort, Ready, Submit, ToEngine, Update
 from finback.engine.planning import Plan
 from finback.engine.sampler import Pending
 from finback.engine.scheduler import Scheduler
@@ -44,8 +44,10 @@ def _serve(pipeline: Pipeline, requests: zmq.Socket, frontend: zmq.Socket) -> No
             for message in decode(requests.recv()):
                 if isinstance(message, Submit):
                     pipeline.scheduler.submit(message)
-                else:
+                elif isinstance(message, Abort):
                     pipeline.scheduler.abort(message.id)
+                else:
+                    pipeline.scheduler.pool.flush()
         frontend.send(encode(pipeline.advance()))
 
 

@@ -28,10 +28,15 @@ class Submit(Struct, tag=True, omit_defaults=True):
     sampling: Sampling
     top_logprobs: int | None = None  # None asks for no logprobs at all
     score_from: int | None = None  # the first prompt token to get a logprob: 1 or more
+    cache_salt: str = ""
 
 
 class Abort(Struct, tag=True):
     id: int
+
+
+class Flush(Struct, tag=True):
+    """Forget the cached prefixes."""
 
 
 class Logprob(Struct, array_like=True):
@@ -71,5 +76,5 @@ class Failed(Struct, tag=True):
     cause: str
 
 
-ToEngine = list[Submit | Abort]
+ToEngine = list[Submit | Abort | Flush]
 FromEngine = Update | Ready | Failed

@@ -1,7 +1,8 @@
 """The KV pool's pages: who holds each, and the radix tree over those that can be reused.
 
-A node of the tree is one full page, found by its parent and its exact tokens. A page that no
-request holds is free, or, if it is in the tree, waits to be reused or evicted.
+A node of the tree is one full page, found by its parent and its exact tokens. The parent of a
+first page is the request's salt, so different salts share nothing. A page that no request holds is
+free, or, if it is in the tree, waits to be reused or evicted.
 """
 
 from collections import OrderedDict
@@ -9,11 +10,10 @@ from collections import OrderedDict
 from finback.arrays import Array
 from finback.config import PAGE
 
-ROOT = -1
-Edge = tuple[int, bytes]
+Edge = tuple[int | str, bytes]
 
 
-def _edge(parent: int, tokens: Array, index: int) -> Edge:
+def _edge(parent: int | str, tokens: Array, index: int) -> Edge:
     return parent, tokens[index * PAGE : (index + 1) * PAGE].tobytes()
 
 
@@ -33,19 +33,25 @@ class PagePool:
         return len(self._free) + len(self._idle)
 
     def allocate(self, count: int) -> list[int]:
-        while len(self._free) < count:
-            page, _ = self._idle.popitem(last=False)
-            del self._children[self._edges.pop(page)]
-            self._free.append(page)
+        self._evict(count - len(self._free))
         pages = [self._free.pop() for _ in range(count)]
         self.hold(pages)
         return pages
 
-    def match(self, tokens: Array) -> list[int]:
+    def flush(self) -> None:
+        self._evict(len(self._idle))
+
+    def _evict(self, count: int) -> None:
+        for _ in range(count):
+            page, _ = self._idle.popitem(last=False)
+            del self._children[self._edges.pop(page)]
+            self._free.append(page)
+
+    def match(self, tokens: Array, salt: str = "") -> list[int]:
         """The cached pages that `tokens` begin with. `hold` them before allocating."""
         pages: list[int] = []
         for index in range(len(tokens) // PAGE):
-            page = self._children.get(_edge(pages[-1] if pages else ROOT, tokens, index))
+            page = self._children.get(_edge(pages[-1] if pages else salt, tokens, index))
             if page is None:
                 break
             pages.append(page)
@@ -59,9 +65,9 @@ class PagePool:
             self._holders[page] += 1
             self._idle.pop(page, None)
 
-    def publish(self, pages: list[int], tokens: Array) -> None:
+    def publish(self, pages: list[int], tokens: Array, salt: str = "") -> None:
         """Let others reuse the full pages of a sequence, up to one that the tree already has."""
-        parent = ROOT
+        parent: int | str = salt
         for index, page in enumerate(pages[: len(tokens) // PAGE]):
             if page not in self._edges:
                 edge = _edge(parent, tokens, index)

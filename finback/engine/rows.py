@@ -12,7 +12,7 @@ from finback.engine.messages import Submit
 class Request:
     def __init__(self, submit: Submit) -> None:
         self.id, self.sampling, self.top_logprobs = submit.id, submit.sampling, submit.top_logprobs
-        self.prompt_length = len(submit.prompt)
+        self.prompt_length, self.salt = len(submit.prompt), submit.cache_salt
         # A request for no output samples one token all the same, and drops it.
         self.limit = self.prompt_length + max(self.sampling.max_tokens, 1)
         self.tokens = np.array(submit.prompt, np.int32)  # while it runs, its row has them

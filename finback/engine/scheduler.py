@@ -136,7 +136,7 @@ class Scheduler:
             return None
         request = next(iter(self.waiting.values()))
         pages = -(-len(request.tokens) // PAGE)
-        cached = self.pool.match(request.reusable_tokens)
+        cached = self.pool.match(request.reusable_tokens, request.salt)
         expected = self._expected_pages(len(request.tokens), request.limit)
         needed = expected - len(cached) + self.pool.count_idle(cached)
         if pages > page_budget or needed + reserved > self.pool.available:
@@ -150,8 +150,9 @@ class Scheduler:
 
     def _publish(self, row: int) -> None:
         if self.reuse:
-            confirmed = min(self.table.computed[row], self.table.known[row])
-            self.pool.publish(self.table.pages_of(row), self.table.tokens[row, :confirmed])
+            table = self.table
+            confirmed = table.tokens[row, : min(table.computed[row], table.known[row])]
+            self.pool.publish(table.pages_of(row), confirmed, table.requests[row].salt)
 
     def _release(self, row: int) -> Request:
         """The one way out of a row: for finished, aborted and retracted requests alike."""

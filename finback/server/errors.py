@@ -1,10 +1,18 @@
 """Errors as callers see them."""
 
+import re
 from typing import Any
 
 from pydantic import ValidationError
 
 LONGEST_MESSAGE = 400
+ANTHROPIC_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -20,13 +28,21 @@ class ApiError(Exception):
             "error": {"message": message, "type": kind, "param": self.param, "code": self.status}
         }
 
+    def anthropic_body(self) -> dict[str, Any]:
+        kind, message = (
+            ANTHROPIC_TYPES.get(self.status, "api_error"),
+            self.body()["error"]["message"],
+        )
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
     @staticmethod
     def from_validation(error: ValidationError) -> "ApiError":
         # Of a union's alternatives, the one that got furthest is the one the caller meant.
         found = error.errors(include_url=False, include_input=False, include_context=False)
         first = found[0]["loc"][:1]
         deepest = max((e for e in found if e["loc"][:1] == first), key=lambda e: len(e["loc"]))
-        names = [str(p) for p in deepest["loc"] if isinstance(p, int) or p.isidentifier()]
-        path = ".".join(name for name in names if name not in ("str", "int", "SamplingParams"))
+        # Locations also name the alternatives of unions, by their types.
+        parts = (str(part) for part in deepest["loc"])
+        path = ".".join(p for p in parts if re.fullmatch("[a-z_0-9]+", p) and p != "str")
         param = str(first[0])[:LONGEST_MESSAGE] if first else None
         return ApiError(f"{path or 'body'}: {deepest['msg']}", param)

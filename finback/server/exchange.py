@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from pydantic import ValidationError
@@ -20,6 +20,7 @@ QUICK_BODY_BYTES = 64 * 2**10  # larger ones are prepared off the event loop
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 
 class Translation(ABC):
@@ -27,20 +28,33 @@ class Translation(ABC):
 
     jobs: list[Job]
     streamed: bool
+    done = b"data: [DONE]\n\n"
 
     @abstractmethod
     def reply(self, generation: Generation) -> Any:
         """The whole answer, once every choice has finished."""
 
     @abstractmethod
-    def chunk(self, generation: Generation, delta: Delta) -> Json | None: ...
+    def chunks(self, generation: Generation, delta: Delta) -> list[Json]: ...
 
-    def last_chunk(self, generation: Generation) -> Json | None:
-        return None
+    def last_chunks(self, generation: Generation) -> list[Json]:
+        return []
+
+    def error(self, error: ApiError) -> Json:
+        """The chunk that ends a failed stream."""
+        return error.body()
+
+    def frame(self, chunk: Json) -> bytes:
+        return b"data: %b\n\n" % msgspec.json.encode(chunk)
 
 
 def json_response(body: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(body), status, media_type="application/json")
+
+
+def error_response(path: str, error: ApiError) -> Response:
+    body = error.anthropic_body() if path.startswith("/v1/messages") else error.body()
+    return json_response(body, error.status)
 
 
 async def _read_body(request: Request) -> bytearray:
@@ -55,17 +69,20 @@ async def _read_body(request: Request) -> bytearray:
     return body
 
 
-async def answer(
-    request: Request, service: Service, translate: Callable[[Service, bytearray], Translation]
-) -> Response:
+async def parse(request: Request, service: Service, read: Callable[[Service, bytearray], T]) -> T:
     body = await _read_body(request)
     try:
         if len(body) <= QUICK_BODY_BYTES:
-            translation = translate(service, body)
-        else:
-            translation = await asyncio.to_thread(translate, service, body)
+            return read(service, body)
+        return await asyncio.to_thread(read, service, body)
     except ValidationError as error:
         raise ApiError.from_validation(error) from None
+
+
+async def answer(
+    request: Request, service: Service, translate: Callable[[Service, bytearray], Translation]
+) -> Response:
+    translation = await parse(request, service, translate)
     return Reply(service.start(translation.jobs, translation.streamed), translation)
 
 
@@ -75,6 +92,7 @@ class Reply(Response):
     def __init__(self, generation: Generation, translation: Translation) -> None:
         super().__init__()
         self._generation, self._translation = generation, translation
+        self._id_header = (b"x-request-id", generation.id.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch(receive))
@@ -82,7 +100,10 @@ class Reply(Response):
             if self._translation.streamed:
                 await self._stream(send)
             else:
-                await (await self._fold())(scope, receive, send)
+                await self._generation.finished()
+                response = json_response(self._translation.reply(self._generation))
+                response.raw_headers.append(self._id_header)
+                await response(scope, receive, send)
         finally:
             watcher.cancel()
             self._generation.close()
@@ -92,26 +113,16 @@ class Reply(Response):
             pass
         self._generation.close()
 
-    async def _fold(self) -> Response:
-        try:
-            async for _ in self._generation.deltas():
-                pass
-        except ApiError as error:
-            return json_response(error.body(), error.status)
-        return json_response(self._translation.reply(self._generation))
-
     async def _stream(self, send: Send) -> None:
         generation, translation = self._generation, self._translation
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        headers = [*STREAM_HEADERS, self._id_header]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             async for delta in generation.deltas():
-                if event := _event(translation.chunk(generation, delta)):
-                    await send({"type": "http.response.body", "body": event, "more_body": True})
-            ending = _event(translation.last_chunk(generation)) + b"data: [DONE]\n\n"
+                if body := b"".join(map(translation.frame, translation.chunks(generation, delta))):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+            body = b"".join(map(translation.frame, translation.last_chunks(generation)))
+            body += translation.done
         except ApiError as error:
-            ending = _event(error.body())
-        await send({"type": "http.response.body", "body": ending})
-
-
-def _event(chunk: Json | None) -> bytes:
-    return b"" if chunk is None else b"data: %b\n\n" % msgspec.json.encode(chunk)
+            body = translation.frame(translation.error(error))
+        await send({"type": "http.response.body", "body": body})

@@ -3,17 +3,36 @@
 import argparse
 import json
 import math
+import os
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
 from finback.config import Options
+from finback.server.tool_formats import TOOL_FORMATS
 
 LEVELS = ["debug", "info", "warning", "error", "critical"]
 DTYPES = {"half": "float16", "float": "float32"}
-# finback always does what these ask for, and never runs a checkpoint's code.
-ACCEPTED = ["--trust-remote-code", "--enable-mla", "--disable-flashinfer", "--enable-metrics"]
+PARSER_NAMES = {"qwen": "hermes", "qwen25": "hermes", "llama3_json": "llama3"}
+# These ask for what finback always does, or pick among another engine's internals.
+IDLE_SWITCHES = [
+    "--trust-remote-code", "--enable-mla", "--disable-flashinfer", "--enable-metrics",
+    "--enable-symm-mem", "--skip-server-warmup",
+]  # fmt: skip
+IDLE_SETTINGS = [
+    "--attention-backend", "--moe-runner-backend", "--grammar-backend", "--cuda-graph-max-bs",
+    "--cuda-graph-max-bs-decode", "--page-size", "--schedule-policy", "--stream-interval",
+]  # fmt: skip
+# Scripts often spell out these defaults. Any other value is refused.
+ONLY_VALUES = {
+    ("--dp-size", "--dp", "--data-parallel-size"): "1",
+    ("--ep-size", "--ep", "--expert-parallel-size"): "1",
+    ("--nnodes",): "1",
+    ("--node-rank",): "0",
+    ("--kv-cache-dtype",): "auto",
+}
 
 
 def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -64,6 +83,12 @@ def _http_flags(add: Callable[..., Any]) -> None:
     add("--port", type=_number(int, 0, 65535), help="(30000)")
     add("--served-model-name", help="default: the model path")
     add("--chat-template", help="a Jinja file; default: the tokenizer's")
+    tools = {"type": lambda name: PARSER_NAMES.get(name, name), "choices": ["auto", *TOOL_FORMATS]}
+    add("--tool-call-parser", **tools, help="auto: from the chat template")
+    add("--reasoning-parser", choices=["auto", "deepseek-r1", "deepseek-v3", "qwen3"])
+    add("--enable-cache-report", action="store_true", help="count cached tokens in usage")
+    add("--api-key", default=os.environ.get("FINBACK_API_KEY"), help="or set FINBACK_API_KEY")
+    add("--log-requests", action="store_true", help="log each prompt and answer")
     add("--sampling-defaults", choices=["model", "openai"], help="model: generation_config.json's")
     add("--log-level", type=str.lower, choices=LEVELS)
     add("--log-level-http", type=str.lower, choices=LEVELS, help="warning hides access lines")
@@ -80,18 +105,24 @@ def _scheduler_flags(add: Callable[..., Any]) -> None:
     add("--schedule-conservativeness", type=_number(float, 0, 100), help="lower admits more (1)")
     add("--disable-radix-cache", action="store_true", help="never reuse a prompt's prefix")
     add("--disable-cuda-graph", action="store_true")
+    add("--watchdog-timeout", type=_number(float, 0.1), help="most seconds for a step (300)")
     add("--random-seed", type=_number(int, 0, 2**63 - 1), help="for requests that bring no seed")
 
 
-def parse_options(arguments: list[str] | None = None) -> Options:
-    parser = argparse.ArgumentParser(
-        prog="finback serve", allow_abbrev=False, argument_default=argparse.SUPPRESS
-    )
+def parse_options(
+    arguments: list[str] | None = None,
+    kind: type[argparse.ArgumentParser] = argparse.ArgumentParser,
+) -> Options:
+    parser = kind(prog="finback serve", allow_abbrev=False, argument_default=argparse.SUPPRESS)
     _model_flags(parser.add_argument_group("model").add_argument)
     _http_flags(parser.add_argument_group("HTTP").add_argument)
     _scheduler_flags(parser.add_argument_group("scheduling and memory").add_argument)
-    accepted = parser.add_argument_group("accepted for SGLang's commands, with no effect")
-    for flag in ACCEPTED:
-        accepted.add_argument(flag, action="store_true")
+    for flag in IDLE_SWITCHES + IDLE_SETTINGS:
+        action = "store_true" if flag in IDLE_SWITCHES else "store"
+        parser.add_argument(flag, dest=flag, action=action, help=argparse.SUPPRESS)
+    for names, value in ONLY_VALUES.items():
+        parser.add_argument(*names, choices=[value], help=argparse.SUPPRESS)
     given = vars(parser.parse_args(arguments))
+    if idle := [name for name in given if name.startswith("--")]:
+        print(f"Accepted, with no effect here: {' '.join(idle)}", file=sys.stderr)
     return Options(**{f.name: given[f.name] for f in fields(Options) if f.name in given})

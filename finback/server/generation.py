@@ -1,7 +1,8 @@
 """The one internal request, and the one stream of events that every route translates."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import uuid
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -79,8 +80,15 @@ class Delta(NamedTuple):
 class Generation:
     """The jobs of one HTTP request, from submission until `close`."""
 
-    def __init__(self, engine: EngineClient, jobs: list[Job], streamed: bool) -> None:
+    def __init__(
+        self,
+        engine: EngineClient,
+        jobs: list[Job],
+        streamed: bool,
+        on_close: Callable[["Generation"], None],
+    ) -> None:
         self._engine, self._wake, self._closed = engine, asyncio.Event(), False
+        self.id, self._on_close = uuid.uuid4().hex, on_close
         self.choices = [
             Choice(index, job, Output(self._wake, eager=streamed or bool(job.stops)))
             for index, job in enumerate(jobs)
@@ -107,7 +115,13 @@ class Generation:
             if running and self._engine.failure:
                 raise ApiError("the engine has failed", status=500)
 
+    async def finished(self) -> None:
+        async for _ in self.deltas():
+            pass
+
     def close(self) -> None:
-        self._engine.abort([choice.job.submit.id for choice in self.choices])
-        self._closed = True
-        self._wake.set()
+        if not self._closed:
+            self._closed = True
+            self._engine.abort([choice.job.submit.id for choice in self.choices])
+            self._wake.set()
+            self._on_close(self)

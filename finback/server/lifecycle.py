@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import logging
 import resource
 import shlex
 import socket
@@ -19,7 +20,10 @@ from finback.logs import set_up_logging
 from finback.server.app import build_app
 from finback.server.service import Service
 
+log = logging.getLogger(__name__)
+
 BACKLOG = 8192
+STATUS_TICKS = 100  # uvicorn ticks ten times a second
 LAST_WORDS_SECONDS = 5  # for replies that are complete but not yet read
 
 
@@ -33,6 +37,7 @@ class Server(uvicorn.Server):
             log_config=None,
             log_level=options.log_level_http or options.log_level,
             lifespan="off",
+            ws="none",
             backlog=BACKLOG,
             timeout_graceful_shutdown=LAST_WORDS_SECONDS,
         )
@@ -45,6 +50,8 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         engine = self.service.engine
+        if engine.open and counter % STATUS_TICKS == 0:
+            log.info(self.service.metrics.status())
         drained = self.service.draining and not engine.open
         return await super().on_tick(counter) or drained or engine.failure is not None
 
@@ -73,7 +80,7 @@ def _announce(service: Service, listener: socket.socket) -> None:
 
 
 async def _serve(options: Options, shape: ModelShape, ranks: Ranks) -> str | None:
-    listener, engine = _listen(options), EngineClient(ranks)
+    listener, engine = _listen(options), EngineClient(ranks, options.watchdog_timeout)
     service = Service(options, shape, engine)
     results = asyncio.create_task(
         engine.run(lambda: _announce(service, listener), service.metrics.count_update)

@@ -4,13 +4,14 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from prometheus_client import CollectorRegistry, Counter, Gauge
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from finback.engine.client import EngineClient
+from finback.engine.client import EngineClient, Output
 from finback.engine.messages import Update
 from finback.server.generation import Job
 
 RATE_SECONDS = 5
+BUCKETS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2, 5)]  # seconds
 
 
 class Metrics:
@@ -27,6 +28,15 @@ class Metrics:
             family = Gauge(f"finback:{name}", meaning, ["model_name"], registry=self.registry)
             family.labels(model).set_function(read)
 
+        def histogram(name: str, meaning: str) -> Histogram:
+            name, labels = f"finback:{name}_seconds", ["model_name"]
+            family = Histogram(name, meaning, labels, registry=self.registry, buckets=BUCKETS)
+            return family.labels(model)
+
+        self._queued = histogram("queue_time", "From arrival to admission")
+        self._first = histogram("time_to_first_token", "From arrival to the first token")
+        self._gaps = histogram("inter_token_latency", "A sequence's mean gap between tokens")
+        self._whole = histogram("e2e_request_latency", "From arrival to the last token")
         self._requests = counter("num_requests_total", "Sequences submitted")
         self._prompt = counter("prompt_tokens_total", "Tokens in their prompts")
         self._cached = counter("cached_tokens_total", "Prompt tokens found in the prefix cache")
@@ -35,10 +45,10 @@ class Metrics:
         gauge("num_running_reqs", "Sequences that hold KV pages", lambda: engine.load.running)
         gauge("num_queue_reqs", "Sequences that wait for room", lambda: engine.load.waiting)
         gauge("num_used_tokens", "KV slots that are held", lambda: engine.load.used_tokens)
-        gauge("max_total_num_tokens", "KV slots in the pool", self._pool_tokens)
+        gauge("max_total_num_tokens", "KV slots in the pool", self.pool_tokens)
         gauge("token_usage", "Share of the pool that is held", self._usage)
         gauge("cache_hit_rate", "Share of all prompt tokens that were cached", self._hit_rate)
-        gauge("gen_throughput", f"Tokens a second, over {RATE_SECONDS} s", self._throughput)
+        gauge("gen_throughput", f"Tokens a second, over {RATE_SECONDS} s", self.throughput)
         gauge("spec_accept_length", "Tokens that a step gives each sequence", lambda: 1)
 
     def count_jobs(self, jobs: list[Job]) -> None:
@@ -46,6 +56,21 @@ class Metrics:
         self._requests.inc(len(jobs))
         self._prompt.inc(tokens)
         self._prompt_count += tokens
+
+    def count_times(self, output: Output) -> None:
+        if output.tokens:
+            self._queued.observe(output.admitted_at - output.submitted_at)
+            self._first.observe(output.first_token_at - output.submitted_at)
+            self._whole.observe(output.last_token_at - output.submitted_at)
+        if (gaps := len(output.tokens) - 1) > 0:
+            self._gaps.observe((output.last_token_at - output.first_token_at) / gaps)
+
+    def status(self) -> str:
+        load = self._engine.load
+        return (
+            f"{load.running} running, {load.waiting} queued, {self.throughput():.0f} tokens/s, "
+            f"KV {self._usage():.0%} used, {self._hit_rate():.0%} of prompt tokens cached"
+        )
 
     def count_update(self, update: Update) -> None:
         cached = sum(update.cached_tokens.values())
@@ -61,15 +86,15 @@ class Metrics:
         while self._recent and self._recent[0][0] < time.monotonic() - RATE_SECONDS:
             self._recent.popleft()
 
-    def _throughput(self) -> float:
+    def throughput(self) -> float:
         self._forget_old_steps()
         return sum(tokens for _, tokens in self._recent) / RATE_SECONDS
 
-    def _pool_tokens(self) -> int:
+    def pool_tokens(self) -> int:
         return self._engine.ready.pool_tokens if self._engine.ready else 0
 
     def _usage(self) -> float:
-        return self._engine.load.used_tokens / max(self._pool_tokens(), 1)
+        return self._engine.load.used_tokens / max(self.pool_tokens(), 1)
 
     def _hit_rate(self) -> float:
         return self._cached_count / max(self._prompt_count, 1)

@@ -25,6 +25,8 @@ class Generate(Translation):
         params = params if isinstance(params, list) else [params] * len(prompts)
         if len(params) != len(prompts):
             raise ApiError("sampling_params: give one object, or one a prompt", "sampling_params")
+        if salt := request.cache_salt:
+            params = [each.model_copy(update={"cache_salt": salt}) for each in params]
         top = request.top_logprobs_num if request.return_logprob else None
         scored = request.return_logprob and request.logprob_start_len >= 0
         score_from = min(request.logprob_start_len + 1, service.max_length) if scored else None
@@ -36,10 +38,17 @@ class Generate(Translation):
         states = [self._state(choice) for choice in generation.choices]
         return states if self._many else states[0]
 
-    def chunk(self, generation: Generation, delta: Delta) -> Json:
+    def chunks(self, generation: Generation, delta: Delta) -> list[Json]:
         """Each chunk repeats all that came before it."""
         state = self._state(delta.choice)
-        return state | {"index": delta.choice.index} if self._many else state
+        return [state | {"index": delta.choice.index} if self._many else state]
+
+    def _name(self, index: int) -> str:
+        """A caller's `rid` is only shown back. The engine's ids are the server's own."""
+        rid = self._request.rid or self._id
+        if isinstance(rid, list):
+            return rid[index * len(rid) // len(self.jobs)]
+        return f"{rid}-{index}" if self._many else rid
 
     def _state(self, choice: Choice) -> Json:
         tokens = choice.output.tokens[: choice.count]
@@ -49,7 +58,7 @@ class Generate(Translation):
             "stop": {"type": "stop", "matched": choice.matched},
         }
         meta = {
-            "id": f"{self._id}-{choice.index}",
+            "id": self._name(choice.index),
             "prompt_tokens": len(choice.job.prompt.tokens),
             "completion_tokens": choice.count,
             "cached_tokens": choice.output.cached_tokens,

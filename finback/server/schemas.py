@@ -1,6 +1,7 @@
 """Request bodies. Unknown fields are ignored, and null means unset."""
 
-from typing import Annotated, Any, Literal
+import json
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AliasChoices,
@@ -12,6 +13,7 @@ from pydantic import (
 )
 
 from finback.engine.messages import MAX_TOP_LOGPROBS
+from finback.server.tool_formats import NAME
 
 MAX_N, MAX_STOPS, MAX_STOP_LENGTH, MAX_STOP_TOKENS = 128, 256, 1024, 1024
 
@@ -20,9 +22,12 @@ Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-Texts = Annotated[list[str], Field(fail_fast=True)]
-Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
-TokenLists = Annotated[list[Tokens], Field(fail_fast=True)]
+Salt = Annotated[str, Field(max_length=1024)]
+T = TypeVar("T")
+Many = Annotated[list[T], Field(fail_fast=True)]  # a million bad items make one error
+Texts = Many[str]
+Tokens = Many[StrictInt]
+TokenLists = Many[Tokens]
 
 
 def _named(*names: str, default: Any = None) -> Any:
@@ -58,6 +63,7 @@ class SamplingParams(Schema):
     ignore_eos: bool = False
     no_stop_trim: bool = _named("no_stop_trim", "include_stop_str_in_output", default=False)
     skip_special_tokens: bool = True
+    cache_salt: Salt = ""
     # Ignoring a constraint would return text that the caller cannot use.
     regex: Any = None
     ebnf: Any = None
@@ -101,41 +107,96 @@ class CompletionRequest(OpenAIRequest):
 
 
 class TextPart(Schema):
-    type: Literal["text"]
+    type: Literal["text", "input_text", "output_text"]
     text: str
 
 
+def joined(content: str | list[TextPart]) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+
+class Function(Schema):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+    @property
+    def arguments_text(self) -> str:
+        if isinstance(self.arguments, str):
+            return self.arguments
+        return json.dumps(self.arguments, ensure_ascii=False)
+
+
+class ToolCall(Schema):
+    id: str = ""
+    function: Function
+
+
 class Message(Schema):
-    model_config = ConfigDict(extra="allow")  # templates read `name`, `tool_calls` and the like
+    model_config = ConfigDict(extra="allow")  # templates read `name`, `tool_call_id` and the like
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
+    content: str | Many[TextPart] = ""
+    tool_calls: Many[ToolCall] = Field(default_factory=list)
+
+
+class Definition(Schema):
+    name: str = Field(pattern=f"^{NAME}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Schema):
+    type: Literal["function"]
+    function: Definition
 
 
 class ChatRequest(OpenAIRequest):
-    messages: Annotated[list[Message], Field(fail_fast=True)] = Field(min_length=1)
+    messages: Many[Message] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: Top = 0
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     continue_final_message: bool = False
-    tools: list[Any] = Field(default_factory=list)
+    reasoning_effort: str | None = None
+    separate_reasoning: bool = True
+    tools: Many[Tool] = Field(default_factory=list)
     tool_choice: Any = "auto"
 
+    @property
+    def offered_tools(self) -> list[dict[str, Any]]:
+        tools = [] if self.tool_choice == "none" else self.tools
+        return [tool.model_dump(exclude_none=True) for tool in tools]
+
+    def template_variables(self) -> dict[str, Any]:
+        if self.reasoning_effort is None:
+            return self.chat_template_kwargs
+        on = self.reasoning_effort != "none"  # DeepSeek's name for it, and Qwen's
+        asked = {"thinking": on, "enable_thinking": on, "reasoning_effort": self.reasoning_effort}
+        return asked | self.chat_template_kwargs
+
     def unsupported(self) -> str | None:
-        if self.continue_final_message:
-            return "continue_final_message"
-        return "tools" if self.tools and self.tool_choice != "none" else super().unsupported()
+        return super().unsupported() if self.tool_choice in ("auto", "none") else "tool_choice"
+
+
+class TokenizeRequest(Schema):
+    prompt: str | None = None
+    messages: Any = None
+    add_special_tokens: bool = True
+
+
+class DetokenizeRequest(Schema):
+    tokens: Tokens
+    skip_special_tokens: bool = True
 
 
 class GenerateRequest(Schema):
     text: str | Texts | None = None
     input_ids: Tokens | TokenLists | None = None
-    sampling_params: SamplingParams | Annotated[list[SamplingParams], Field(fail_fast=True)] = (
-        SamplingParams()
-    )
+    sampling_params: SamplingParams | Many[SamplingParams] = SamplingParams()
     stream: bool = False
     return_logprob: bool = False
     logprob_start_len: int = Field(default=-1, ge=-1)
     top_logprobs_num: Top = 0
     return_text_in_logprobs: bool = False
+    rid: str | Texts | None = None
+    cache_salt: Salt = ""
     lora_path: None = None

@@ -1,6 +1,7 @@
 """Turning a caller's prompts and parameters into jobs that the engine can trust."""
 
 import itertools
+import logging
 import random
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from finback.server.schemas import SamplingParams
 from finback.server.template import ChatTemplate
 from finback.server.tokenizer import Encoded, Tokenizer
 
+log = logging.getLogger(__name__)
+
 MAX_CHOICES = 8192  # prompts times n
 NEAR_ZERO = 1e-5  # a temperature or top-p below this is greedy
 MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -30,9 +33,9 @@ class Service:
         if options.tokenizer_path:
             words = model_folder(options.tokenizer_path, download_dir=options.download_dir)
         self.tokenizer = Tokenizer(words, shape.vocab)
-        self.template = ChatTemplate(words, self.tokenizer, options.chat_template)
+        self.template = ChatTemplate(words, self.tokenizer, options)
         self.metrics, self.draining = Metrics(self.name, engine), False
-        config = read_json(folder / "config.json") | options.json_model_override_args
+        self.config = config = read_json(folder / "config.json") | options.json_model_override_args
         generation = read_json(folder / "generation_config.json", optional=True)
         ends = [config.get("eos_token_id"), generation.get("eos_token_id"), self.tokenizer.eos]
         ends = [token for each in ends for token in (each if isinstance(each, list) else [each])]
@@ -71,10 +74,10 @@ class Service:
             raise ApiError(f"{too_long}, not {len(prompt.tokens)}", field)
         if not prompt.tokens:
             raise ApiError(f"{field}: a prompt needs at least one token", field)
-        self._check_tokens(prompt.tokens, field)
+        self.check_tokens(prompt.tokens, field)
         return prompt
 
-    def _check_tokens(self, tokens: Collection[int], field: str) -> None:
+    def check_tokens(self, tokens: Collection[int], field: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocab:
             raise ApiError(f"{field}: token ids must be from 0 to {self.vocab - 1}", field)
 
@@ -101,16 +104,19 @@ class Service:
             pieces = tokenizer.plain_pieces if p.skip_special_tokens else tokenizer.pieces
             stops = [stop for stop in ([p.stop] if isinstance(p.stop, str) else p.stop) if stop]
             for sample in range(p.n):
-                sampling = self._sampling(p, max_tokens, sample)
-                submit = Submit(next(self._ids), prompt.tokens, sampling, top_logprobs, score_from)
+                sampling, scoring = (
+                    self._sampling(p, max_tokens, sample),
+                    (top_logprobs, score_from),
+                )
+                submit = Submit(next(self._ids), prompt.tokens, sampling, *scoring, p.cache_salt)
                 jobs.append(Job(submit, prompt, sample, pieces, stops, p.no_stop_trim))
         return jobs
 
     def _check_params(self, params: SamplingParams) -> None:
         if field := params.unsupported():
             raise ApiError(f"{field} is not supported", field)
-        self._check_tokens(params.logit_bias, "logit_bias")
-        self._check_tokens(params.stop_token_ids, "stop_token_ids")
+        self.check_tokens(params.logit_bias, "logit_bias")
+        self.check_tokens(params.stop_token_ids, "stop_token_ids")
 
     def _sampling(self, p: SamplingParams, max_tokens: int, sample: int) -> Sampling:
         seed = self._seeds.getrandbits(64) if p.seed is None else p.seed + (sample << 48)
@@ -140,7 +146,15 @@ class Service:
             if len(self.engine.open) + len(jobs) > places:
                 raise ApiError("the request queue is full: try again later", status=503)
         self.metrics.count_jobs(jobs)
-        return Generation(self.engine, jobs, streamed)
+        return Generation(self.engine, jobs, streamed, self._record)
+
+    def _record(self, generation: Generation) -> None:
+        for choice in generation.choices:
+            self.metrics.count_times(choice.output)
+            if self.options.log_requests:  # %r, so that a prompt cannot forge a line
+                prompt, ending = choice.job.prompt, choice.finish or "abort"
+                texts = (prompt.text or prompt.tokens, choice.text)
+                log.info("Request %s ended by %s: %r -> %r", generation.id, ending, *texts)
 
 
 def _model_defaults(generation: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Chat templates. They come with the model, so they run only in Jinja's sandbox."""
 
 import json
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -8,10 +9,20 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from finback.config import StartupError, read_text
+from finback.config import Options, StartupError, read_text
 from finback.server.errors import ApiError
-from finback.server.schemas import Message
+from finback.server.schemas import ChatRequest, Message, joined
 from finback.server.tokenizer import Tokenizer
+from finback.server.tool_formats import TOOL_FORMATS, detect_tool_format
+
+Plain = dict[str, Any]
+
+TOOLS_PROMPT = """You can call these functions, each given as JSON:
+{tools}
+
+To call one, write the following, with its arguments as a JSON object:
+{example}"""
+CONTINUE_HERE = "\0continue\0"
 
 
 def _refuse(message: str) -> NoReturn:
@@ -32,38 +43,66 @@ def _find_source(folder: Path, tokenizer: Tokenizer) -> str:
     return source
 
 
-class ChatTemplate:
-    def __init__(self, folder: Path, tokenizer: Tokenizer, file: str | None) -> None:
-        self.source = read_text(Path(file)) if file else _find_source(folder, tokenizer)
-        self._tokens = tokenizer.named_tokens
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _refuse
-        environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-        try:
-            self._template = environment.from_string(self.source)
-        except jinja2.TemplateError as error:
-            raise StartupError(f"the chat template is broken: {error}") from error
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateError as error:
+        raise StartupError(f"the chat template is broken: {error}") from error
 
-    def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
+
+class ChatTemplate:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, options: Options) -> None:
+        file, parser = options.chat_template, options.tool_call_parser
+        self.source = read_text(Path(file)) if file else _find_source(folder, tokenizer)
+        self._template, self._tokens = _compile(self.source), tokenizer.named_tokens
+        self._words = set(re.findall(r"\w+", self.source))
+        self.tool_format = TOOL_FORMATS[
+            detect_tool_format(self.source) if parser == "auto" else parser
+        ]
+        self.may_think = "think>" in self.source or options.reasoning_parser != "auto"
+
+    def render(self, request: ChatRequest) -> str:
         if not self.source:
-            raise ApiError(
-                "this model has no chat template: use /v1/completions, or serve it with "
-                "--chat-template",
-                "messages",
-            )
-        fixed = {"messages": [self._plain(m) for m in messages], "add_generation_prompt": True}
+            advice = "use /v1/completions, or serve it with --chat-template"
+            raise ApiError(f"this model has no chat template: {advice}", "messages")
+        messages = list(map(self._plain, request.messages))
+        if request.continue_final_message:
+            messages[-1]["content"] += CONTINUE_HERE
+        variables = request.template_variables() | self._tokens
+        variables["add_generation_prompt"] = not request.continue_final_message
+        if tools := request.offered_tools:
+            variables["tools"] = tools
+            if "tools" not in self._words:
+                self._describe_tools(tools, messages)
         try:
-            return self._template.render(variables | self._tokens | fixed)
+            text = self._template.render(variables | {"messages": messages})
         except Exception as error:  # templates meet a bad conversation with any kind of error
             raise ApiError(f"messages: the chat template says: {error}", "messages") from error
+        return text.rsplit(CONTINUE_HERE, 1)[0] if request.continue_final_message else text
 
-    def _plain(self, message: Message) -> dict[str, Any]:
-        role, content = message.role, message.content
-        if role == "developer" and "developer" not in self.source:
+    def _describe_tools(self, tools: list[Plain], messages: list[Plain]) -> None:
+        """For a template that would drop the definitions."""
+        described = "\n".join(_to_json(tool["function"]) for tool in tools)
+        example = self.tool_format.write([("NAME", "ARGUMENTS")])
+        prompt = TOOLS_PROMPT.format(tools=described, example=example)
+        if messages[0]["role"] == "system":
+            messages[0]["content"] += "\n\n" + prompt
+        else:
+            messages.insert(0, {"role": "system", "content": prompt})
+
+    def _plain(self, message: Message) -> Plain:
+        role, text = message.role, joined(message.content)
+        if role == "developer" and role not in self._words:
             role = "system"
-        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
+        # Past calls go in as the model wrote them. Stock templates drop some, or leave them open.
+        if calls := [(c.function.name, c.function.arguments_text) for c in message.tool_calls]:
+            gap = "\n" if text and not self.tool_format.around[0] else ""
+            text += gap + self.tool_format.write(calls)
         extra = {key: value for key, value in (message.model_extra or {}).items() if value}
         return extra | {"role": role, "content": text}
