@@ -20,6 +20,8 @@ def main(arguments: list[str] | None = None) -> None:
             ranks.stop()
     except StartupError as error:
         failure = str(error)
+    except KeyboardInterrupt:
+        failure = "interrupted while starting"
     sys.exit(failure and f"finback: {failure}")
 
 

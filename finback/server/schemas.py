@@ -15,11 +15,12 @@ from pydantic import (
 from finback.engine.messages import MAX_TOP_LOGPROBS
 from finback.server.tool_formats import NAME
 
-MAX_N, MAX_STOPS, MAX_STOP_LENGTH, MAX_STOP_TOKENS = 128, 256, 1024, 1024
+MAX_N, MAX_STOPS, MAX_STOP_LENGTH, MAX_LISTED_TOKENS = 128, 256, 1024, 1024
 
 Count = Annotated[int, Field(ge=0)]
 Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Salt = Annotated[str, Field(max_length=1024)]
@@ -57,9 +58,9 @@ class SamplingParams(Schema):
     repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
+    logit_bias: dict[int, Bias] = Field(default_factory=dict, max_length=MAX_LISTED_TOKENS)
     stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] = ""
-    stop_token_ids: Tokens = Field(default_factory=list, max_length=MAX_STOP_TOKENS)
+    stop_token_ids: Tokens = Field(default_factory=list, max_length=MAX_LISTED_TOKENS)
     ignore_eos: bool = False
     no_stop_trim: bool = _named("no_stop_trim", "include_stop_str_in_output", default=False)
     skip_special_tokens: bool = True

@@ -20,7 +20,7 @@ from finback.server.tokenizer import Encoded, Tokenizer
 
 log = logging.getLogger(__name__)
 
-MAX_CHOICES = 8192  # prompts times n
+MAX_CHOICES, MAX_PROMPT_TOKENS = 8192, 2**24  # in one request, each prompt counted n times
 NEAR_ZERO = 1e-5  # a temperature or top-p below this is greedy
 MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -96,6 +96,11 @@ class Service:
         """`n` jobs for each prompt in turn."""
         if sum(each.n for each in params) > MAX_CHOICES:
             raise ApiError(f"n: at most {MAX_CHOICES} choices over all prompts", "n")
+        if (
+            sum(p.n * len(t.tokens) for t, p in zip(prompts, params, strict=True))
+            > MAX_PROMPT_TOKENS
+        ):
+            raise ApiError(f"n: at most {MAX_PROMPT_TOKENS} prompt tokens over all choices", "n")
         jobs, tokenizer = [], self.tokenizer
         for prompt, p in zip(prompts, params, strict=True):
             self._check_params(p)
