@@ -22,10 +22,11 @@ POOL, CLIENTS, ROUTE = 1024, 48, "/v1/completions"
 MISTAKES = [{"prompt": [-1]}, {"prompt": [5] * POOL}, {"top_p": 7}, {"n": 0}, {"stop": 3}]
 
 
-def resident_pages(pid: int) -> int:
+def private_pages(pid: int) -> int:
+    """Of a process and its children. Mapped files come and go with the page cache."""
     children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    own = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-    return own + sum(resident_pages(int(child)) for child in children)
+    _, resident, mapped, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
+    return resident - mapped + sum(private_pages(int(child)) for child in children)
 
 
 def request_body(variant: int) -> dict:
@@ -66,7 +67,7 @@ async def soak(url: str, pid: int, requests: int) -> bool:
         memory = []
         for tenth in range(1, 11):
             await asyncio.gather(*(client(requests * tenth // 10) for _ in range(CLIENTS)))
-            memory.append(resident_pages(pid))
+            memory.append(private_pages(pid))
             print(f"{dict(outcomes)}, memory {memory[-1] / memory[0] - 1:+.1%}", flush=True)
         await asyncio.sleep(2)
         page = await (await http.get("/metrics")).text()

@@ -141,30 +141,34 @@ class Engine:
         with _plain_errors():
             return await asyncio.wrap_future(self._submit(work))
 
+    @contextmanager
+    def _stream(self, translate: Translate, body: Json) -> Iterator[AsyncGenerator[Json, None]]:
+        """A reader that stops early ends the generation."""
+        source = self._chunks(translate, body)
+        try:
+            yield source
+        finally:
+            with suppress(RuntimeError):
+                self._submit(source.aclose())
+
     def _blocking(self, translate: Translate, bodies: Json | list[Json]) -> Any:
-        def chunks(source: AsyncGenerator[Json, None]) -> Iterator[Json]:
-            try:
+        def chunks(body: Json) -> Iterator[Json]:
+            with self._stream(translate, body) as source:
                 while chunk := self._wait(_following(source)):
                     yield chunk
-            finally:
-                with suppress(RuntimeError):
-                    self._submit(source.aclose())
 
         if isinstance(bodies, dict) and bodies.get("stream"):
-            return chunks(self._chunks(translate, bodies))
+            return chunks(bodies)
         return self._wait(self._replies(translate, bodies))
 
     async def _awaiting(self, translate: Translate, bodies: Json | list[Json]) -> Any:
-        async def chunks(source: AsyncGenerator[Json, None]) -> AsyncGenerator[Json, None]:
-            try:
+        async def chunks(body: Json) -> AsyncGenerator[Json, None]:
+            with self._stream(translate, body) as source:
                 while chunk := await self._await(_following(source)):
                     yield chunk
-            finally:
-                with suppress(RuntimeError):
-                    self._submit(source.aclose())
 
         if isinstance(bodies, dict) and bodies.get("stream"):
-            return chunks(self._chunks(translate, bodies))
+            return chunks(bodies)
         return await self._await(self._replies(translate, bodies))
 
     def _translate(self, translate: Translate, body: Json) -> Translation:

@@ -113,7 +113,8 @@ def parse_options(
     arguments: list[str] | None = None,
     kind: type[argparse.ArgumentParser] = argparse.ArgumentParser,
 ) -> Options:
-    parser = kind(prog="finback serve", allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    usage = "finback serve --model-path MODEL [flags]"
+    parser = kind("finback serve", usage, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     _model_flags(parser.add_argument_group("model").add_argument)
     _http_flags(parser.add_argument_group("HTTP").add_argument)
     _scheduler_flags(parser.add_argument_group("scheduling and memory").add_argument)
