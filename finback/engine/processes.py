@@ -22,7 +22,9 @@ class Ranks:
     def _start(self, rank: int, options: Options) -> subprocess.Popen[bytes]:
         # A rank imports what this process would, and nothing more from the working directory.
         command = [sys.executable, "-P", "-m", "finback.engine.worker", str(rank), str(self.folder)]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+        # On a CPU, threads that spin are several times slower once anything else wants a core.
+        environment = {"OMP_WAIT_POLICY": "PASSIVE"} | os.environ | paths
         process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, env=environment)
         assert process.stdin  # stays open: a rank exits when it closes
         process.stdin.write(msgspec.json.encode(options) + b"\n")
