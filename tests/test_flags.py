@@ -1,0 +1,36 @@
+"""The command line."""
+
+import pytest
+
+from finback.server.flags import parse_options
+
+
+def parse(flags):
+    return parse_options(["--model", "m", *flags.split()])
+
+
+def test_aliases_and_units():
+    options = parse("--tp=8 --dtype half --context-length 32Ki --max-total-tokens 1.5k --dp 1")
+    assert (options.tp_size, options.dtype) == (8, "float16")
+    assert (options.context_length, options.max_total_tokens) == (32768, 1500)
+
+
+def test_another_engines_internals_are_accepted_with_one_line(capsys):
+    assert parse("--enable-mla --cuda-graph-max-bs 256") == parse("")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "--enable-mla" in line and "--cuda-graph-max-bs" in line
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--quantization fp8", "--dp-size 2", "--kv-cache-dtype fp8_e4m3", "--tp 0", "--context 5"],
+)
+def test_what_is_not_implemented_or_makes_no_sense_is_refused(flags, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse(flags)
+    assert flags.split()[0] in capsys.readouterr().err
+
+
+def test_the_api_key_may_come_from_the_environment(monkeypatch):
+    monkeypatch.setenv("FINBACK_API_KEY", "secret")
+    assert parse("").api_key == "secret" and "secret" not in repr(parse(""))
