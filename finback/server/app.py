@@ -15,7 +15,7 @@ from finback.server.anthropic import Messages, count_tokens
 from finback.server.chat import Chat
 from finback.server.completions import Completion
 from finback.server.errors import ApiError
-from finback.server.exchange import Json, Translation, answer, error_response, json_response, parse
+from finback.server.exchange import Json, Translate, answer, error_response, json_response, parse
 from finback.server.gate import KeyGate
 from finback.server.native import Generate
 from finback.server.responses import Responses, Store
@@ -35,7 +35,7 @@ async def _show_error(request: Request, error: Exception) -> Response:
 
 def _add_generating_routes(app: FastAPI, service: Service) -> None:
     store = Store()
-    dialects: dict[str, Callable[[Service, bytearray], Translation]] = {
+    dialects: dict[str, Translate] = {
         "/v1/chat/completions": Chat,
         "/v1/completions": Completion,
         "/generate": Generate,

@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import json
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from typing import Any, NoReturn, Self, TypeVar
@@ -18,13 +18,12 @@ from finback.engine.client import EngineClient
 from finback.engine.processes import Ranks
 from finback.server.chat import Chat
 from finback.server.errors import ApiError
-from finback.server.exchange import Json, Translation
+from finback.server.exchange import Json, Translate, Translation
 from finback.server.flags import parse_options
 from finback.server.native import Generate
-from finback.server.service import Service
+from finback.server.service import Service, is_batch
 
 T = TypeVar("T")
-Translate = Callable[[Service, bytearray], Translation]
 
 
 class _RaisingParser(argparse.ArgumentParser):
@@ -211,8 +210,7 @@ def _generate_calls(prompt: Any, params: Json | None, fields: Json) -> tuple[Tra
             **fields,
         }
 
-    single = isinstance(prompt, str) or (prompt and isinstance(prompt[0], int))
-    return Generate, body(prompt) if single else list(map(body, prompt))
+    return Generate, list(map(body, prompt)) if is_batch(prompt) or prompt == [] else body(prompt)
 
 
 def _chat_calls(messages: list[Any], fields: Json) -> tuple[Translate, Any]:

@@ -48,6 +48,9 @@ class Translation(ABC):
         return b"data: %b\n\n" % msgspec.json.encode(chunk)
 
 
+Translate = Callable[[Service, bytearray], Translation]
+
+
 def json_response(body: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(body), status, media_type="application/json")
 
@@ -79,9 +82,7 @@ async def parse(request: Request, service: Service, read: Callable[[Service, byt
         raise ApiError.from_validation(error) from None
 
 
-async def answer(
-    request: Request, service: Service, translate: Callable[[Service, bytearray], Translation]
-) -> Response:
+async def answer(request: Request, service: Service, translate: Translate) -> Response:
     translation = await parse(request, service, translate)
     return Reply(service.start(translation.jobs, translation.streamed), translation)
 

@@ -9,7 +9,7 @@ from finback.server.errors import ApiError
 from finback.server.exchange import Json, Translation
 from finback.server.generation import Choice, Delta, Generation
 from finback.server.schemas import GenerateRequest
-from finback.server.service import Service
+from finback.server.service import Service, is_batch
 
 
 class Generate(Translation):
@@ -31,8 +31,7 @@ class Generate(Translation):
         scored = request.return_logprob and request.logprob_start_len >= 0
         score_from = min(request.logprob_start_len + 1, service.max_length) if scored else None
         self.jobs = service.jobs(prompts, params, 128, top, score_from)
-        batch = isinstance(given, list) and not isinstance(given[0], int)
-        self._many = batch or len(self.jobs) > 1
+        self._many = is_batch(given) or len(self.jobs) > 1
 
     def reply(self, generation: Generation) -> Any:
         states = [self._state(choice) for choice in generation.choices]

@@ -1,6 +1,7 @@
 """Request bodies. Unknown fields are ignored, and null means unset."""
 
 import json
+from functools import cached_property
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -162,7 +163,7 @@ class ChatRequest(OpenAIRequest):
     tools: Many[Tool] = Field(default_factory=list)
     tool_choice: Any = "auto"
 
-    @property
+    @cached_property
     def offered_tools(self) -> list[dict[str, Any]]:
         tools = [] if self.tool_choice == "none" else self.tools
         return [tool.model_dump(exclude_none=True) for tool in tools]

@@ -25,6 +25,11 @@ NEAR_ZERO = 1e-5  # a temperature or top-p below this is greedy
 MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
+def is_batch(given: Any) -> bool:
+    """Several prompts, rather than one text or one list of ids."""
+    return not isinstance(given, str) and bool(given) and not isinstance(given[0], int)
+
+
 class Service:
     def __init__(self, options: Options, shape: ModelShape, engine: EngineClient) -> None:
         self.options, self.vocab, self.engine = options, shape.vocab, engine
@@ -57,12 +62,10 @@ class Service:
 
     def prompts(self, given: Any, field: str, offsets: bool = False) -> list[Encoded]:
         """From a text, a list of ids, or a batch of either."""
-        single = isinstance(given, str) or not given or isinstance(given[0], int)
-        if not single and len(given) > MAX_CHOICES:
+        batch = given if is_batch(given) else [given]
+        if len(batch) > MAX_CHOICES:
             raise ApiError(f"{field}: at most {MAX_CHOICES} prompts", field)
-        return [
-            self.prompt(each, field, offsets=offsets) for each in ([given] if single else given)
-        ]
+        return [self.prompt(each, field, offsets=offsets) for each in batch]
 
     def prompt(self, given: str | list[int], field: str, **how: bool) -> Encoded:
         most = self.max_length - 1
@@ -96,10 +99,8 @@ class Service:
         """`n` jobs for each prompt in turn."""
         if sum(each.n for each in params) > MAX_CHOICES:
             raise ApiError(f"n: at most {MAX_CHOICES} choices over all prompts", "n")
-        if (
-            sum(p.n * len(t.tokens) for t, p in zip(prompts, params, strict=True))
-            > MAX_PROMPT_TOKENS
-        ):
+        tokens = sum(p.n * len(each.tokens) for each, p in zip(prompts, params, strict=True))
+        if tokens > MAX_PROMPT_TOKENS:
             raise ApiError(f"n: at most {MAX_PROMPT_TOKENS} prompt tokens over all choices", "n")
         jobs, tokenizer = [], self.tokenizer
         for prompt, p in zip(prompts, params, strict=True):
@@ -109,11 +110,10 @@ class Service:
             pieces = tokenizer.plain_pieces if p.skip_special_tokens else tokenizer.pieces
             stops = [stop for stop in ([p.stop] if isinstance(p.stop, str) else p.stop) if stop]
             for sample in range(p.n):
-                sampling, scoring = (
-                    self._sampling(p, max_tokens, sample),
-                    (top_logprobs, score_from),
+                sampling = self._sampling(p, max_tokens, sample)
+                submit = Submit(
+                    next(self._ids), prompt.tokens, sampling, top_logprobs, score_from, p.cache_salt
                 )
-                submit = Submit(next(self._ids), prompt.tokens, sampling, *scoring, p.cache_salt)
                 jobs.append(Job(submit, prompt, sample, pieces, stops, p.no_stop_trim))
         return jobs
 
