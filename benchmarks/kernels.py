@@ -15,9 +15,9 @@ import numpy as np
 import torch
 
 from finback.config import PAGE, Routing
+from finback.kernels.attention_tiling import Heads, attention_tiling
 from finback.kernels.batch import Batch, Layout, Sequences
-from finback.kernels.decode_attention import decode_attention, decode_tiling
-from finback.kernels.decode_plan import DecodeTiling
+from finback.kernels.decode_attention import decode_attention
 from finback.kernels.expand import expand
 from finback.kernels.experts import experts
 from finback.kernels.prefill_attention import prefill_attention
@@ -56,10 +56,11 @@ def microseconds(calls: list[Callable[[], object]]) -> float:
     return sorted(times)[4]
 
 
-def shuffled_batch(count: int, cached: int, new: int, tiling: DecodeTiling) -> Batch:
+def shuffled_batch(count: int, cached: int, new: int, heads: Heads) -> Batch:
+    tiling = attention_tiling(heads)
     pages = np.random.default_rng(0).permutation(count * -(-(cached + new) // PAGE))
     sequences = Sequences(np.full(count, cached), np.full(count, new), pages)
-    layout = Layout(count * new, sequences.prefill_pages, tiling)
+    layout = Layout(count * new, sequences.prefill_pages(tiling), tiling)
     buffer = np.zeros(layout.size(len(pages)), np.int32)
     layout.write(buffer, np.zeros(count * new), sequences)
     return layout.view(torch.tensor(buffer))
@@ -71,7 +72,7 @@ def cold_caches(batch: Batch, heads: int, width: int) -> torch.Tensor:
 
 
 def mla_case(heads: int, count: int, length: int) -> Case:
-    batch = shuffled_batch(count, length - 1, 1, decode_tiling(heads, 1, 576))
+    batch = shuffled_batch(count, length - 1, 1, Heads(heads, 1, 576, 256))
     q, rope, out = (randn(count, heads, width) for width in (512, 64, 512))
     caches = cold_caches(batch, 1, 576)
     calls = [partial(decode_attention, q, rope, cache, None, out, batch, 0.1) for cache in caches]
@@ -80,7 +81,7 @@ def mla_case(heads: int, count: int, length: int) -> Case:
 
 
 def gqa_case(count: int, length: int) -> Case:
-    batch = shuffled_batch(count, length - 1, 1, decode_tiling(32, 8, 128))
+    batch = shuffled_batch(count, length - 1, 1, Heads(32, 8, 128))
     q, out = randn(2, count, 32, 128)
     pairs = zip(cold_caches(batch, 8, 128), cold_caches(batch, 8, 128), strict=True)
     calls = [partial(decode_attention, q, None, k, v, out, batch, 0.1) for k, v in pairs]
@@ -88,14 +89,14 @@ def gqa_case(count: int, length: int) -> Case:
 
 
 def gqa_prefill_case(count: int, length: int) -> Case:
-    batch = shuffled_batch(count, 0, length, decode_tiling(32, 8, 128))
+    batch = shuffled_batch(count, 0, length, Heads(32, 8, 128))
     (q, out), (k, v) = randn(2, count * length, 32, 128), randn(2, len(batch.pages), 8, PAGE, 128)
     call = partial(prefill_attention, q, k, v, None, out, batch, 0.1)
     return Case(f"GQA prefill, {count} x {length}", [call], flops=count * length**2 * 32 * 256)
 
 
 def mla_prefill_case(count: int, length: int) -> Case:
-    batch = shuffled_batch(count, 0, length, decode_tiling(16, 1, 576))
+    batch = shuffled_batch(count, 0, length, Heads(16, 1, 576, 256))
     q, out = randn(count * length, 16, 192), randn(count * length, 16, 128)
     cache, weight = randn(len(batch.pages), 1, PAGE, 576), randn(16, 256, 512) / 512**0.5
 

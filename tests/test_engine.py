@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from finback.engine.messages import Sampling, Submit
-from finback.models import deepseek
+from finback.kernels import attention_tiling
 from tests.checkpoints import oracle, oracle_logprobs, random_prompt
 from tests.offline import pipeline_of, run, start_runner
 
@@ -34,7 +34,9 @@ def test_the_same_answer_alone_batched_chunked_cached_and_retracted(checkpoint, 
     folder = checkpoint(name)
     plain = start(folder, reuse=False)
     alone = {s.id: run(plain, {0: [s]})[s.id] for s in submits()}
-    monkeypatch.setattr(deepseek, "EXPANDED_ELEMENTS", 1)  # and with one head expanded at a time
+    monkeypatch.setattr(
+        attention_tiling, "EXPANDED_ELEMENTS", 1
+    )  # and with one head expanded at a time
     tight = start(folder, max_total_tokens=640, reuse=False)
     runs = {
         "batched": run(plain, {0: submits()}),

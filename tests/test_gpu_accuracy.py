@@ -36,7 +36,7 @@ CASES = {
     "v2-lite": ("DeepSeek-V2-Lite", {}, "bfloat16"),
 }
 # Prompt lengths by the step they arrive at: they meet running decodes in graphs and outside
-# them, and the last pair is more than one step's budget.
+# them, and the last pair is more than one step's budget, which leaves a short chunk to be split.
 ARRIVALS = {0: [1], 3: [9], 6: [64], 9: [65, 300], 12: [1100], 15: [1500, 7288]}
 NEW, TOP, ALLOWED = 256, 64, 1.5
 
@@ -67,10 +67,10 @@ def with_a_dropped_page(runner):
     plan, spare = batch._plan, runner.cache.shape[2] - 1
     runner.cache[:, :, spare] = 0
 
-    def faulty(sequences, tiling):
+    def faulty(sequences, layout):
         pages, counts = sequences.pages.copy(), sequences.page_counts
         pages[starts_of(counts)[counts > 2] + 1] = spare
-        return plan(sequences, tiling) | {"pages": pages}
+        return plan(sequences, layout) | {"pages": pages}
 
     with mock.patch.object(batch, "_plan", faulty):
         return generate(runner)

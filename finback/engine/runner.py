@@ -10,6 +10,7 @@ from finback.engine.sampler import Pending, Sampler
 from finback.engine.scheduler import Limits
 from finback.engine.sizes import DECODE_SIZES, MIXED_SIZES, covering, padded
 from finback.engine.step import Step
+from finback.kernels.attention_tiling import attention_tiling
 from finback.kernels.batch import Layout, Sequences
 from finback.kernels.device import runs_triton
 from finback.models.decoder import Decoder
@@ -25,13 +26,13 @@ class Graph(NamedTuple):
 class Runner:
     def __init__(self, model: Decoder, limits: Limits) -> None:
         embedding = model.vocabulary.embedding
-        self.model, self.limits = model, limits
+        self.model, self.limits, self.tiling = model, limits, attention_tiling(model.heads)
         self.device, self.dtype = embedding.device, embedding.dtype
         self._pad = padded if runs_triton(self.device, self.dtype) else int
         self.sampler = Sampler(model.vocabulary, limits.running, self._pad)
         self.most_tokens = self._pad(limits.step_tokens)
         sequences = limits.running * -(-limits.max_length // PAGE)
-        size = Layout(max(self.most_tokens, MIXED_SIZES[-1]), 0, model.tiling).size(sequences)
+        size = Layout(max(self.most_tokens, MIXED_SIZES[-1]), 0, self.tiling).size(sequences)
         # Graphs hold the addresses of these two, and of the cache.
         self._batch = torch.zeros(size, dtype=torch.int32, device=self.device)
         self._hidden = embedding.new_empty(MIXED_SIZES[-1], embedding.shape[1])
@@ -39,7 +40,8 @@ class Runner:
         self.allocate_cache(pages=1)
 
     def allocate_cache(self, pages: int) -> None:
-        tensors, heads, width = self.model.cache_shape
+        _, heads, width, latent = self.model.heads
+        tensors = 1 if latent else 2  # a latent row is both key and value
         shape = (len(self.model.layers), tensors, pages, heads, PAGE, width)
         self.cache = torch.empty(shape, dtype=self.dtype, device=self.device)
 
@@ -47,7 +49,7 @@ class Runner:
         """In the order in which a step tries them."""
         sizes = [(size, 0) for size in covering(DECODE_SIZES, self.most_tokens)]
         sizes += [(size, GRAPH_PREFILL_PAGES) for size in covering(MIXED_SIZES, self.most_tokens)]
-        return [Layout(*size, self.model.tiling) for size in sorted(sizes)]
+        return [Layout(*size, self.tiling) for size in sorted(sizes)]
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:
@@ -69,7 +71,9 @@ class Runner:
     def launch(self, step: Step, layout: Layout | None = None) -> Pending:
         """A `layout` forces the step to run without a graph, padded to it."""
         sequences = Sequences(step.starts, step.counts, step.pages)
-        needed = Layout(self._pad(len(step.tokens)), sequences.prefill_pages, self.model.tiling)
+        needed = Layout(
+            self._pad(len(step.tokens)), sequences.prefill_pages(self.tiling), self.tiling
+        )
         graph = None if layout else next((g for g in self.graphs if g.layout.holds(needed)), None)
         layout = graph.layout if graph else layout or needed
         # The pinned allocator does not reuse this block until the copy from it has finished.

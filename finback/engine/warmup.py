@@ -47,7 +47,7 @@ def demanding_step(runner: Runner, tokens: int) -> Step:
 
 
 def largest_layout(runner: Runner) -> Layout:
-    return Layout(runner.most_tokens, runner.limits.chunk_pages, runner.model.tiling)
+    return Layout(runner.most_tokens, runner.limits.chunk_pages, runner.tiling)
 
 
 def _with_distinct_layers(runner: Runner) -> Runner:
@@ -65,7 +65,7 @@ def _run_every_size(runner: Runner, logprobs: bool) -> None:
         step = demanding_step(runner, tokens)
         if not logprobs or tokens > SCORED_TOGETHER:
             step.logprob_samples = step.score_at = step.score_at[:0]
-        runner.launch(step, Layout(tokens, GRAPH_PREFILL_PAGES, runner.model.tiling))
+        runner.launch(step, Layout(tokens, GRAPH_PREFILL_PAGES, runner.tiling))
 
 
 def compile_kernels(runner: Runner) -> list[Any]:

@@ -17,8 +17,8 @@ def swiglu_reference(x: Tensor) -> Tensor:
 
 @triton.jit
 def _swiglu(x: tl.tensor, out: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr,
-            EARLY: tl.constexpr) -> None:  # fmt: skip
-    await_inputs(EARLY)
+            HOPPER: tl.constexpr) -> None:  # fmt: skip
+    await_inputs(HOPPER)
     token = (tl.program_id(0) // tl.cdiv(N, BLOCK)).to(tl.int64)
     n = tl.program_id(0) % tl.cdiv(N, BLOCK) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(x + token * 2 * N + n, n < N).to(tl.float32)

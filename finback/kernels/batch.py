@@ -16,10 +16,9 @@ from torch import Tensor
 
 from finback.arrays import Array, ragged_range, starts_of
 from finback.config import PAGE
-from finback.kernels.decode_plan import ITEM_FIELDS, DecodeTiling, plan_decode
-
-SHORT_CHUNK = 16  # up to here a chunk's tokens attend as decodes, which split a long context
-PREFILL_TILE = 128  # queries of one prefill program
+from finback.kernels.attention_tiling import Tiling
+from finback.kernels.decode_plan import ITEM_FIELDS, plan_decode
+from finback.kernels.prefill_plan import PREFILL_TILE, TILE_FIELDS, most_pieces, plan_prefill
 
 
 class Sequences(NamedTuple):
@@ -33,29 +32,41 @@ class Sequences(NamedTuple):
     def page_counts(self) -> Array:
         return -(-(self.starts + self.counts) // PAGE)
 
-    @property
-    def prefill_pages(self) -> int:
-        return int(self.page_counts[self.counts > SHORT_CHUNK].sum())
+    def prefill_pages(self, tiling: Tiling) -> int:
+        return int(self.page_counts[self.counts > tiling.short_chunk].sum())
 
 
 @dataclass(frozen=True)
 class Layout:
     tokens: int
     prefill_pages: int  # room for the contexts of long chunks; 0 leaves the prefill kernel out
-    tiling: DecodeTiling
+    tiling: Tiling
+
+    @property
+    def prefill_heads(self) -> int:
+        return self.tiling.prefill_heads(self.prefill_pages)
+
+    @property
+    def prefill_pieces(self) -> int:
+        return most_pieces(self.tiling.sms, self.prefill_heads)
+
+    @property
+    def prefill_part_slots(self) -> int:
+        return self.prefill_pieces * min(self.tokens, PREFILL_TILE)
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        tokens, programs = self.tokens, self.tiling.programs
-        shapes: dict[str, tuple[int, ...]] = {}
-        shapes |= dict.fromkeys(("count", "decodes", "split_count", "tile_count"), (1,))
-        shapes |= dict.fromkeys(("tokens", "positions", "slots", "bases", "splits"), (tokens,))
+        tokens, programs = self.tokens, self.tiling.decode.programs
+        counts = ("count", "decodes", "decode_split_count", "prefill_split_count", "tile_count")
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(counts, (1,))
+        shapes |= {"prefill_range": (2,), "shares": (programs + 1,)}
+        shapes |= dict.fromkeys(("tokens", "positions", "bases", "slots"), (tokens,))
+        for kernel in ("decode", "prefill"):
+            shapes |= {f"{kernel}_starts": (tokens + 1,), f"{kernel}_splits": (tokens,)}
+        tiles = tokens // self.tiling.short_chunk + most_pieces(self.tiling.sms, heads=1)
         return shapes | {
-            "prefill_range": (2,),
-            "part_starts": (tokens + 1,),
-            "shares": (programs + 1,),
             "items": (2 * tokens + programs, ITEM_FIELDS),
-            "tiles": (tokens // SHORT_CHUNK + 1, 4),
+            "tiles": (tiles, TILE_FIELDS),
         }
 
     @cached_property
@@ -72,9 +83,9 @@ class Layout:
 
     def write(self, buffer: Array, tokens: Array, sequences: Sequences) -> None:
         slots = self.offsets["slots"]
-        buffer[: self.offsets["part_starts"]] = 0
+        buffer[:slots] = 0
         buffer[slots : slots + self.tokens] = -1
-        for name, array in (_plan(sequences, self.tiling) | {"tokens": tokens}).items():
+        for name, array in (_plan(sequences, self) | {"tokens": tokens}).items():
             buffer[self.offsets[name] :][: np.size(array)] = np.ravel(array)
 
     def view(self, buffer: Tensor) -> "Batch":
@@ -82,12 +93,26 @@ class Layout:
             name: buffer[self.offsets[name] :][: math.prod(shape)].view(shape)
             for name, shape in self.shapes.items()
         }
-        return Batch(self, pages=buffer[self.offsets["pages"] :], **arrays)
+        decode, prefill = (
+            Parts(*(arrays.pop(f"{kernel}_{name}") for name in Parts._fields))
+            for kernel in ("decode", "prefill")
+        )
+        return Batch(self, decode, prefill, pages=buffer[self.offsets["pages"] :], **arrays)
+
+
+class Parts(NamedTuple):
+    """Where an attention kernel leaves partial results. A query that has one has no slots."""
+
+    starts: Tensor  # each query's first slot
+    splits: Tensor  # the queries that have slots
+    split_count: Tensor
 
 
 @dataclass(frozen=True)
 class Batch:
     layout: Layout
+    decode_parts: Parts
+    prefill_parts: Parts
     count: Tensor  # tokens that are not padding
     tokens: Tensor
     positions: Tensor
@@ -95,23 +120,20 @@ class Batch:
     bases: Tensor  # where each token's sequence begins in `pages`
     pages: Tensor
 
-    decodes: Tensor  # tokens for the decode kernel; `plan_decode` explains the next five
+    decodes: Tensor  # tokens for the decode kernel; `plan_decode` explains the next two
     shares: Tensor
     items: Tensor
-    part_starts: Tensor
-    splits: Tensor
-    split_count: Tensor
 
-    tiles: Tensor  # of the prefill kernel: first token, tokens, first position, base in `pages`
+    tiles: Tensor  # of the prefill kernel: see `plan_prefill`
     tile_count: Tensor
     prefill_range: Tensor  # the part of `pages` that the tiles use
 
 
-def _plan(sequences: Sequences, tiling: DecodeTiling) -> dict[str, Array | int]:
-    starts, counts, pages = sequences
+def _plan(sequences: Sequences, layout: Layout) -> dict[str, Array | int]:
+    (starts, counts, pages), tiling = sequences, layout.tiling
     bases = starts_of(sequences.page_counts)
     positions, token_bases = ragged_range(starts, counts), np.repeat(bases, counts)
-    short = int((counts <= SHORT_CHUNK).sum())
+    short = int((counts <= tiling.short_chunk).sum())
     decodes = int(counts[:short].sum())
     plan: dict[str, Array | int] = {
         "count": len(positions),
@@ -120,20 +142,10 @@ def _plan(sequences: Sequences, tiling: DecodeTiling) -> dict[str, Array | int]:
         "bases": token_bases,
         "pages": pages,
         "decodes": decodes,
-        **plan_decode(token_bases[:decodes], positions[:decodes] + 1, pages, tiling),
+        **plan_decode(token_bases[:decodes], positions[:decodes] + 1, pages, tiling.decode),
     }
     if short < len(counts):
-        tiles = _prefill_tiles(decodes, starts[short:], counts[short:], bases[short:])
-        pages_used = np.array([bases[short], len(pages)])
-        return plan | {"tiles": tiles, "tile_count": len(tiles), "prefill_range": pages_used}
-    return plan | {"prefill_range": np.zeros(2, int)}
-
-
-def _prefill_tiles(first_token: int, starts: Array, counts: Array, bases: Array) -> Array:
-    per_chunk = -(-counts // PREFILL_TILE)
-    chunk = np.repeat(np.arange(len(counts)), per_chunk)
-    offset = ragged_range(np.zeros_like(counts), per_chunk) * PREFILL_TILE
-    first = first_token + starts_of(counts)[chunk] + offset
-    sizes, positions = np.minimum(counts[chunk] - offset, PREFILL_TILE), starts[chunk] + offset
-    # The longest start first, so that no SM is left with one at the end.
-    return np.stack([first, sizes, positions, bases[chunk]], 1)[np.argsort(-positions)]
+        chunks = (starts[short:], counts[short:], bases[short:])
+        plan |= plan_prefill(decodes, *chunks, layout.prefill_pieces)
+        plan["prefill_range"] = np.array([bases[short], len(pages)])
+    return plan

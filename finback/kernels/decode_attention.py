@@ -16,13 +16,13 @@ from torch import Tensor
 
 from finback.config import PAGE
 from finback.kernels import device
+from finback.kernels.attention_tiling import WIDE_ROWS
 from finback.kernels.batch import Batch
-from finback.kernels.decode_plan import DecodeTiling
+from finback.kernels.decode_plan import ITEM_FIELDS
 from finback.kernels.device import await_inputs
-from finback.kernels.merge import merge_parts
-from finback.kernels.wide_decode import WIDE_HEADS, wide_decode
+from finback.kernels.merge import merge_parts, part_buffers
+from finback.kernels.wide_decode import wide_decode
 
-ROWS = 16  # of the tile of queries: the fewest that a tensor core takes
 REFERENCE_ELEMENTS = 2**24  # of cache that the reference gathers at once
 
 
@@ -57,13 +57,13 @@ def decode_attention_reference(
 
 @triton.jit
 def _attend(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor, pages: tl.tensor,
-            page: tl.tensor, start: tl.tensor, end: tl.tensor, SCALE: tl.constexpr,
+            page: tl.tensor, start: tl.tensor, ends: tl.tensor, SCALE: tl.constexpr,
             KV_HEADS: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr
             ) -> tl.tensor:  # fmt: skip
-    """Attention over the tokens from `start` to `end`, and the log2 of its softmax's sum."""
+    """Attention over the tokens from `start` to each row's end, and the log2 of its sum."""
     WIDTH: tl.constexpr = q.shape[1]
-    n, d = tl.arange(0, BLOCK), tl.arange(0, WIDTH)[None, :]
-    top = tl.full((q.shape[0],), -float("inf"), tl.float32)
+    n, d, end = tl.arange(0, BLOCK), tl.arange(0, WIDTH)[None, :], tl.max(ends)
+    top = tl.full((q.shape[0],), -1e30, tl.float32)  # finite, as a row may have no token here
     total, acc = tl.zeros(top.shape, tl.float32), tl.zeros(q.shape, tl.float32)
     for first in range(start, end, BLOCK):
         row = (page.to(tl.int64) * KV_HEADS * PAGE + first % PAGE) * (WIDTH + ROPE)
@@ -76,22 +76,23 @@ def _attend(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
         if ROPE:
             r = tl.load(keys + row + (rows + WIDTH + tl.arange(0, ROPE)), live[:, None], 0.0)
             s = tl.dot(q_rope, tl.trans(r), s)
-        s = tl.where(live[None, :], s * SCALE, -float("inf"))
+        s = tl.where(first + n[None, :] < ends[:, None], s * SCALE, -float("inf"))
         new_top = tl.maximum(top, tl.max(s, 1))
         p, fade = tl.exp2(s - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * fade + tl.sum(p, 1)
         acc = tl.dot(p.to(v.dtype), v, acc * fade[:, None])
+    total = tl.maximum(total, 1e-30)
     return (acc * (1 / total)[:, None]).to(q.dtype), top + tl.log2(total)
 
 
 @triton.jit
 def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor,
             parts: tl.tensor, part_sums: tl.tensor, pages: tl.tensor, shares: tl.tensor,
-            items: tl.tensor, part_starts: tl.tensor, SCALE: tl.constexpr, Q_ROW: tl.constexpr,
-            ROPE_ROW: tl.constexpr, ROPE_HEAD: tl.constexpr, HEADS: tl.constexpr,
-            KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr,
-            BLOCK_H: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-            EARLY: tl.constexpr) -> None:  # fmt: skip
+            items: tl.tensor, part_starts: tl.tensor, positions: tl.tensor, SCALE: tl.constexpr,
+            Q_ROW: tl.constexpr, ROPE_ROW: tl.constexpr, ROPE_HEAD: tl.constexpr,
+            HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr,
+            PAGE: tl.constexpr, FIELDS: tl.constexpr, BLOCK_H: tl.constexpr, ROWS: tl.constexpr,
+            BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     r, d = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     head = tl.program_id(0) * BLOCK_H + r % BLOCK_H
     kv_head = tl.program_id(0) * BLOCK_H // (HEADS // KV_HEADS) * PAGE * (WIDTH + ROPE)
@@ -100,60 +101,46 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
     share = shares + tl.program_id(1)
     # A program with no items ends at once, and leaves its SM to the kernels that start early.
     for index in range(tl.load(share), tl.load(share + 1)):
-        item = items + 6 * index
+        item = items + FIELDS * index
         query, live = tl.load(item) + r // BLOCK_H, r // BLOCK_H < tl.load(item + 1)
-        base, start, end = tl.load(item + 2), tl.load(item + 3), tl.load(item + 4)
+        base, start = tl.load(item + 2), tl.load(item + 3)
+        ends = tl.minimum(tl.load(positions + query, live, -1) + 1, tl.load(item + 4))
         first_part = tl.load(part_starts + query, live, 0)
         whole = tl.load(part_starts + query + 1, live, 0) == first_part
         part = (first_part + tl.load(item + 5)) * HEADS + head
         query, page = query.to(tl.int64), tl.load(pages + base + start // PAGE)
-        await_inputs(EARLY)
+        await_inputs(HOPPER)
         main = tl.load(q + (query * Q_ROW + head * WIDTH)[:, None] + d, live[:, None], 0.0)
         rope = main
         if ROPE:
             ropes = q_rope + (query * ROPE_ROW + head * ROPE_HEAD)[:, None] + tl.arange(0, ROPE)
             rope = tl.load(ropes, live[:, None], 0.0)
         result, log_sum = _attend(main, rope, keys + kv_head, values, pages + base, page, start,
-                                  end, SCALE, KV_HEADS, ROPE, PAGE, BLOCK)  # fmt: skip
+                                  ends, SCALE, KV_HEADS, ROPE, PAGE, BLOCK)  # fmt: skip
         tl.store(out + (query * HEADS + head)[:, None] * WIDTH + d, result, (live & whole)[:, None])
         tl.store(parts + part[:, None] * WIDTH + d, result, (live & ~whole)[:, None])
         tl.store(part_sums + part, log_sum, live & ~whole)
     if tl.program_id(1) == 0:
-        await_inputs(EARLY)
-
-
-def decode_tiling(heads: int, kv_heads: int, width: int) -> DecodeTiling:
-    """`width` is that of a cached key."""
-    card, group, latent = device.card(), heads // kv_heads, width > 256
-    if card.hopper and width == 576 and group % WIDE_HEADS == 0:
-        programs = card.sms // (heads // WIDE_HEADS)
-        return DecodeTiling(programs, WIDE_HEADS, 1, PAGE, warps=8, stages=2)
-    block_heads, block = max(n for n in range(1, ROWS + 1) if group % n == 0), 32 if latent else 64
-    # Two programs on each SM hide each other's stalls. Each keeps up to three rounds in flight.
-    programs = max(2 * card.sms // (heads // block_heads), 1)
-    room, round_bytes = card.shared_bytes // 2 - 48 * width, 2 * block * width * (2 - latent)
-    stages = 1 + min(max(room // round_bytes, 1), 3)
-    return DecodeTiling(programs, block_heads, ROWS // block_heads, block, warps=4, stages=stages)
+        await_inputs(HOPPER)
 
 
 def decode_attention_triton(
     q: Tensor, q_rope: Tensor | None, keys: Tensor, values: Tensor | None,
     out: Tensor, batch: Batch, scale: float,
 ) -> None:  # fmt: skip
-    (tokens, heads, width), tiling = q.shape, batch.layout.tiling
-    parts = q.new_empty(tiling.part_slots(tokens), heads, width)
-    part_sums = q.new_empty(parts.shape[:2], dtype=torch.float32)
+    (tokens, heads, width), tiling = q.shape, batch.layout.tiling.decode
+    parts = part_buffers(out, tiling.part_slots(tokens))
     device.launch(
-        wide_decode if tiling.heads == WIDE_HEADS else _decode,
+        wide_decode if q_rope is not None and tiling.rows == WIDE_ROWS else _decode,
         (heads // tiling.heads, tiling.programs),
-        q, q_rope, keys, values, out, parts, part_sums,
-        batch.pages, batch.shares, batch.items, batch.part_starts,
+        q, q_rope, keys, values, out, *parts,
+        batch.pages, batch.shares, batch.items, batch.decode_parts.starts, batch.positions,
         scale / math.log(2), q.stride(0), *((0, 0) if q_rope is None else q_rope.stride()[:2]),
-        heads, keys.shape[1], width, keys.shape[3] - width, PAGE,
-        tiling.heads, max(tiling.heads, ROWS), tiling.block,
+        heads, keys.shape[1], width, keys.shape[3] - width, PAGE, ITEM_FIELDS,
+        tiling.heads, tiling.rows, tiling.block,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
-    merge_parts(parts, part_sums, out, batch)
+    merge_parts(*parts, out, batch.decode_parts)
 
 
 decode_attention = device.dispatch(decode_attention_triton, decode_attention_reference)

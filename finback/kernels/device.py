@@ -67,8 +67,7 @@ _compiled: list[Any] | None = None
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Launch a kernel, on Hopper while the one before it still runs (see `await_inputs`)."""
-    early = card().hopper
-    options |= {"EARLY": early, "launch_pdl": early}
+    options |= dict.fromkeys(("HOPPER", "launch_pdl"), card().hopper)
     if _compiled is None:
         kernel[grid](*args, **options)
     else:
@@ -90,12 +89,12 @@ def compile_only() -> Iterator[list[Any]]:
 
 
 @triton.jit
-def await_inputs(EARLY: tl.constexpr) -> None:
+def await_inputs(HOPPER: tl.constexpr) -> None:
     """Let the next kernel start, then wait until all earlier ones have finished.
 
     Before this a program may only read weights and the step's plan. At least one program of each
     launch must call it, as the next kernel waits only for this one.
     """
-    if EARLY:
+    if HOPPER:
         gdc_launch_dependents()
         gdc_wait()

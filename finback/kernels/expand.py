@@ -27,12 +27,12 @@ def expand_reference(cache: Tensor, weight: Tensor, batch: Batch) -> Tensor:
 def _expand(cache: tl.tensor, weight: tl.tensor, out: tl.tensor, pages: tl.tensor,
             prefill_range: tl.tensor, head_step: tl.tensor, ROW: tl.constexpr, N: tl.constexpr,
             K: tl.constexpr, PAGE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-            BLOCK_K: tl.constexpr, EARLY: tl.constexpr) -> None:  # fmt: skip
+            BLOCK_K: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     block, head = tl.program_id(0), tl.program_id(1)
     first_page = tl.load(prefill_range)
     tokens = (tl.load(prefill_range + 1) - first_page) * PAGE
     w_rows = weight + (head * N + weight_rows(block, N, BLOCK_N, False)) * K
-    await_inputs(EARLY)
+    await_inputs(HOPPER)
     for first in range(tl.program_id(2) * BLOCK_M, tokens, tl.num_programs(2) * BLOCK_M):
         m = first + tl.arange(0, BLOCK_M)
         page = tl.load(pages + first_page + m // PAGE, m < tokens, 0).to(tl.int64)

@@ -35,10 +35,10 @@ def experts_reference(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _sort(ids: tl.tensor, lists: tl.tensor, counts: tl.tensor, tokens: tl.tensor,
-          PER_TOKEN: tl.constexpr, PLACES: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+          PER_TOKEN: tl.constexpr, PLACES: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr
           ) -> None:  # fmt: skip
     """One program for each expert lists and counts its pairs."""
-    await_inputs(EARLY)
+    await_inputs(HOPPER)
     expert, place, count = tl.program_id(0), tl.arange(0, PLACES)[None, :], 0
     for start in range(0, tokens, BLOCK):
         token = start + tl.arange(0, BLOCK)[:, None]
@@ -68,7 +68,7 @@ def _find_tile(counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, BINS: 
 def _grouped(x: tl.tensor, bank: tl.tensor, out: tl.tensor, weights: tl.tensor, lists: tl.tensor,
              counts: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr, BINS: tl.constexpr,
              PER_TOKEN: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr,
-             BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EARLY: tl.constexpr
+             BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, HOPPER: tl.constexpr
              ) -> None:  # fmt: skip
     """Without `weights`: from tokens to sorted pairs, gated. With: from those back to pairs.
 
@@ -77,7 +77,7 @@ def _grouped(x: tl.tensor, bank: tl.tensor, out: tl.tensor, weights: tl.tensor, 
     GATED: tl.constexpr = weights is None
     ROWS: tl.constexpr = 2 * N if GATED else N
     BLOCKS: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N
-    await_inputs(EARLY)
+    await_inputs(HOPPER)
     tile, block, m = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS, tl.arange(0, BLOCK_M)
     if counts is None:
         expert, place = tl.load(lists + tile), tile

@@ -36,10 +36,10 @@ def head_linear_reference(x: Tensor, weight: Tensor, out: Tensor, count: Tensor)
 def _linear(x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor,
             X_ROW: tl.constexpr, N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr,
             BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-            BLOCK_K: tl.constexpr, EARLY: tl.constexpr) -> None:  # fmt: skip
+            BLOCK_K: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     block, m = tl.program_id(0), tl.arange(0, BLOCK_M)
     n = weight_rows(block, N, BLOCK_N, GATED)
-    await_inputs(EARLY)
+    await_inputs(HOPPER)
     acc = product(x + m * X_ROW, m < tokens, weight + n.to(tl.int64) * K, K, 1, BLOCK_K)
     if bias is not None:
         acc += tl.load(bias + n).to(tl.float32)[None, :]
@@ -82,11 +82,11 @@ def _head_linear(x: tl.tensor, weight: tl.tensor, out: tl.tensor, count: tl.tens
                  X_ROW: tl.constexpr, X_HEAD: tl.constexpr, W_HEAD: tl.constexpr,
                  W_ROW: tl.constexpr, W_STEP: tl.constexpr, HEADS: tl.constexpr, N: tl.constexpr,
                  K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-                 BLOCK_K: tl.constexpr, EARLY: tl.constexpr) -> None:  # fmt: skip
+                 BLOCK_K: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     block, head, tokens = tl.program_id(0), tl.program_id(1), tl.load(count)
     # Wrapped, not clamped: the compiler must see that rows are adjacent in a transposed weight.
     w_rows = weight + head * W_HEAD + (block * BLOCK_N + tl.arange(0, BLOCK_N)) % N * W_ROW
-    await_inputs(EARLY)
+    await_inputs(HOPPER)
     if tl.program_id(2) * BLOCK_M < tokens:
         m = tl.program_id(2) * BLOCK_M + tl.arange(0, BLOCK_M).to(tl.int64)
         acc = product(x + m * X_ROW + head * X_HEAD, m < tokens, w_rows, K, W_STEP, BLOCK_K)

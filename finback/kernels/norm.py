@@ -26,10 +26,10 @@ def rms_norm_reference(
 @triton.jit
 def _rms_norm(x: tl.tensor, weight: tl.tensor, residual: tl.tensor, out: tl.tensor,
               EPS: tl.constexpr, X_ROW: tl.constexpr, PARTS: tl.constexpr, N: tl.constexpr,
-              BLOCK: tl.constexpr, EARLY: tl.constexpr) -> None:  # fmt: skip
+              BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     token, n = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     gain = tl.load(weight + n, n < N)
-    await_inputs(EARLY)
+    await_inputs(HOPPER)
     total = tl.zeros((BLOCK,), tl.float32)
     for part in tl.static_range(PARTS):
         total += tl.load(x + token * X_ROW + part * N + n, n < N, 0.0).to(tl.float32)

@@ -15,9 +15,11 @@ from torch import Tensor
 
 from finback.config import PAGE
 from finback.kernels import device
-from finback.kernels.batch import PREFILL_TILE, Batch
+from finback.kernels.batch import Batch
 from finback.kernels.decode_attention import gather_pages
 from finback.kernels.device import await_inputs
+from finback.kernels.merge import merge_parts, part_buffers
+from finback.kernels.prefill_plan import PREFILL_TILE, TILE_FIELDS
 
 
 def prefill_attention_reference(
@@ -25,7 +27,8 @@ def prefill_attention_reference(
     out: Tensor, batch: Batch, scale: float,
 ) -> None:  # fmt: skip
     """Fill the rows of `out` that the batch's tiles cover."""
-    for first, count, position, base in batch.tiles[: int(batch.tile_count)].tolist():
+    tiles = batch.tiles[: int(batch.tile_count)]
+    for first, count, position, base in tiles[tiles[:, -1] == 0, :4].tolist():
         tokens = torch.arange(position + count, device=q.device)
         index = base + tokens[None, ::PAGE] // PAGE
         pages, length = batch.pages[index], tokens[-1:] + 1
@@ -54,7 +57,7 @@ def _attend(state: tl.tensor, q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, 
     """Take the pages from token `start` to `end` into the running softmax."""
     acc, top, total = state
     n = tl.arange(0, PAGE)
-    page = tl.load(pages + start // PAGE)
+    page = tl.load(pages + start // PAGE, start < end, 0)
     for first in range(start, end, PAGE):
         cached = page.to(tl.int64)
         offset = cached * PAGE_STEP if LATENT_ROW == 0 else first // PAGE * PAGE_STEP
@@ -75,17 +78,18 @@ def _attend(state: tl.tensor, q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, 
 
 @triton.jit(do_not_specialize=["group"])
 def _prefill(q: tl.tensor, keys: tl.tensor, values: tl.tensor, latent: tl.tensor, out: tl.tensor,
-             pages: tl.tensor, tiles: tl.tensor, tile_count: tl.tensor, prefill_range: tl.tensor,
-             group: tl.tensor, kv_head_step: tl.tensor, SCALE: tl.constexpr, Q_ROW: tl.constexpr,
+             parts: tl.tensor, part_sums: tl.tensor, part_starts: tl.tensor, pages: tl.tensor,
+             tiles: tl.tensor, tile_count: tl.tensor, prefill_range: tl.tensor, group: tl.tensor,
+             kv_head_step: tl.tensor, SCALE: tl.constexpr, Q_ROW: tl.constexpr,
              OUT_ROW: tl.constexpr, PAGE_STEP: tl.constexpr, KV_ROW: tl.constexpr,
              LATENT_ROW: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr,
-             VALUE: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr, EARLY: tl.constexpr
-             ) -> None:  # fmt: skip
+             VALUE: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr, FIELDS: tl.constexpr,
+             HOPPER: tl.constexpr) -> None:  # fmt: skip
     head, m, n = tl.program_id(0), tl.arange(0, TILE), tl.arange(0, PAGE)[:, None]
     count = tl.load(tile_count)
-    await_inputs(EARLY)
+    await_inputs(HOPPER)
     for index in range(tl.program_id(1), count, tl.num_programs(1)):
-        tile = tiles + 4 * index
+        tile = tiles + FIELDS * index
         token, size = tl.load(tile).to(tl.int64) + m[:, None], tl.load(tile + 1)
         position, base = tl.load(tile + 2), tl.load(tile + 3)
         queries, live = q + token * Q_ROW + head * (WIDTH + ROPE), m[:, None] < size
@@ -101,34 +105,40 @@ def _prefill(q: tl.tensor, keys: tl.tensor, values: tl.tensor, latent: tl.tensor
         top = tl.full((TILE,), -float("inf"), tl.float32)
         state = (tl.zeros((TILE, VALUE), tl.float32), top, tl.zeros((TILE,), tl.float32))
         # Every query sees all of the pages before the first query's, so those need no mask.
-        edge = position // PAGE * PAGE
-        state = _attend(state, main, rope, ks, vs, ropes, pages + base, 0, edge, position + m,
-                        PAGE_STEP, LATENT_ROW, SCALE, PAGE, False)  # fmt: skip
-        acc, _, total = _attend(state, main, rope, ks, vs, ropes, pages + base, edge,
-                                position + size, position + m, PAGE_STEP, LATENT_ROW, SCALE, PAGE,
-                                True)  # fmt: skip
-        outs = out + token * OUT_ROW + head * VALUE + tl.arange(0, VALUE)
-        tl.store(outs, acc * (1 / total)[:, None], live)
-
-
-def prefill_options(latent: bool) -> dict[str, int]:
-    roomy = device.card().shared_bytes > 128 * 1024
-    return {"num_warps": 8, "num_stages": 3 if roomy else 2}
+        start, end, edge = tl.load(tile + 4), tl.load(tile + 5), position // PAGE * PAGE
+        state = _attend(state, main, rope, ks, vs, ropes, pages + base, start,
+                        tl.minimum(edge, end), position + m, PAGE_STEP, LATENT_ROW, SCALE, PAGE,
+                        False)  # fmt: skip
+        acc, top, total = _attend(state, main, rope, ks, vs, ropes, pages + base, edge, end,
+                                  position + m, PAGE_STEP, LATENT_ROW, SCALE, PAGE,
+                                  True)  # fmt: skip
+        result, d = (acc * (1 / total)[:, None]).to(main.dtype), tl.arange(0, VALUE)
+        slots = part_starts + tl.load(tile)
+        cuts = tl.load(slots + 1) - tl.load(slots)
+        if cuts == 0:
+            tl.store(out + token * OUT_ROW + head * VALUE + d, result, live)
+        else:
+            part = (tl.load(slots) + m * cuts + tl.load(tile + 6)) * tl.num_programs(0) + head
+            tl.store(parts + part[:, None] * VALUE + d, result, live)
+            tl.store(part_sums + part, top + tl.log2(total), m < size)
 
 
 def prefill_attention_triton(
     q: Tensor, keys: Tensor, values: Tensor, latent: Tensor | None,
     out: Tensor, batch: Batch, scale: float,
 ) -> None:  # fmt: skip
-    (tokens, heads, width), page_step = q.shape, keys.stride(0)
+    (tokens, heads, width), card = q.shape, device.card()
+    parts = part_buffers(out, batch.layout.prefill_part_slots)
     device.launch(
-        _prefill, (heads, tokens // PREFILL_TILE + 4),
-        q, keys, values, latent, out, batch.pages, batch.tiles, batch.tile_count,
-        batch.prefill_range, heads // keys.shape[1], keys.stride(1),
-        scale / math.log(2), q.stride(0), out.stride(0), page_step, keys.stride(2),
+        _prefill, (heads, max(tokens // PREFILL_TILE + 4, card.sms // heads)),
+        q, keys, values, latent, out, *parts, batch.prefill_parts.starts, batch.pages, batch.tiles,
+        batch.tile_count, batch.prefill_range, heads // keys.shape[1], keys.stride(1),
+        scale / math.log(2), q.stride(0), out.stride(0), keys.stride(0), keys.stride(2),
         0 if latent is None else latent.shape[3], keys.shape[3], width - keys.shape[3],
-        values.shape[3], PAGE, PREFILL_TILE, **prefill_options(latent is not None),
+        values.shape[3], PAGE, PREFILL_TILE, TILE_FIELDS,
+        num_warps=8, num_stages=3 if card.shared_bytes > 128 * 1024 else 2,
     )  # fmt: skip
+    merge_parts(*parts, out, batch.prefill_parts)
 
 
 prefill_attention = device.dispatch(prefill_attention_triton, prefill_attention_reference)

@@ -59,11 +59,11 @@ def _load_angles(angles: tl.tensor, position: tl.tensor, WIDTH: tl.constexpr) ->
 def _rope_and_cache(qkv: tl.tensor, angles: tl.tensor, positions: tl.tensor, slots: tl.tensor,
                     keys: tl.tensor, values: tl.tensor, HEADS: tl.constexpr,
                     KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
-                    BLOCK_H: tl.constexpr, EARLY: tl.constexpr) -> None:  # fmt: skip
+                    BLOCK_H: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
     cos, sin = _load_angles(angles, tl.load(positions + token), WIDTH)
-    await_inputs(EARLY)
+    await_inputs(HOPPER)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     i = tl.arange(0, WIDTH // 2)[None, :]
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * WIDTH
@@ -104,14 +104,14 @@ def _rope_and_cache_latent(q_rope: tl.tensor, kv: tl.tensor, gain: tl.tensor, an
                            positions: tl.tensor, slots: tl.tensor, cache: tl.tensor,
                            EPS: tl.constexpr, Q_ROW: tl.constexpr, Q_HEAD: tl.constexpr,
                            KV_ROW: tl.constexpr, HEADS: tl.constexpr, RANK: tl.constexpr,
-                           ROPE: tl.constexpr, BLOCK_H: tl.constexpr, EARLY: tl.constexpr
+                           ROPE: tl.constexpr, BLOCK_H: tl.constexpr, HOPPER: tl.constexpr
                            ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
     cos, sin = _load_angles(angles, tl.load(positions + token), ROPE)
     head, i, r = tl.arange(0, BLOCK_H)[:, None], tl.arange(0, ROPE)[None, :], tl.arange(0, RANK)
     gains = tl.load(gain + r).to(tl.float32)
-    await_inputs(EARLY)
+    await_inputs(HOPPER)
     queries = q_rope + token * Q_ROW + head * Q_HEAD + i
     q = tl.load(queries, head < HEADS)
     key = tl.load(kv + token * KV_ROW + RANK + i)

@@ -66,13 +66,13 @@ def _route(logits: tl.tensor, bias: tl.tensor, count: tl.tensor, ids: tl.tensor,
            weights: tl.tensor, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr,
            GROUPS: tl.constexpr, KEPT: tl.constexpr, SIGMOID: tl.constexpr,
            NORMALISE: tl.constexpr, SCALE: tl.constexpr, BLOCK_G: tl.constexpr,
-           BLOCK_E: tl.constexpr, EARLY: tl.constexpr) -> None:  # fmt: skip
+           BLOCK_E: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     token, lane = tl.program_id(0), tl.arange(0, BLOCK_G * BLOCK_E)
     real = (lane // BLOCK_E < GROUPS) & (lane % BLOCK_E < EXPERTS // GROUPS)
     expert = lane // BLOCK_E * (EXPERTS // GROUPS) + lane % BLOCK_E
     live = token < tl.load(count)
     offsets = tl.load(bias + expert, real) if bias is not None else 0.0
-    await_inputs(EARLY)
+    await_inputs(HOPPER)
     z = tl.load(logits + token * EXPERTS + expert, real, -float("inf"))
     if SIGMOID:
         scores = tl.sigmoid(z)

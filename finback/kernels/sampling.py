@@ -67,9 +67,9 @@ def _gumbel(key: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _scan(logits: tl.tensor, settings: tl.tensor, keys: tl.tensor, summaries: tl.tensor,
-          VOCAB: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr) -> None:  # fmt: skip
+          VOCAB: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     """Summarise one block of one row: its winner's score and id, its maximum and its mass."""
-    await_inputs(EARLY)
+    await_inputs(HOPPER)
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token, temperature = block * BLOCK + tl.arange(0, BLOCK), tl.load(settings + 4 * row)
     z = tl.load(logits + row * VOCAB + token, token < VOCAB, -float("inf"))
@@ -105,8 +105,8 @@ def _likelier(row: tl.tensor, key: tl.tensor, temperature: tl.tensor, logit: tl.
 @triton.jit
 def _pick(logits: tl.tensor, settings: tl.tensor, keys: tl.tensor, summaries: tl.tensor,
           tokens: tl.tensor, VOCAB: tl.constexpr, BLOCKS: tl.constexpr, LANES: tl.constexpr,
-          BLOCK: tl.constexpr, EARLY: tl.constexpr) -> None:  # fmt: skip
-    await_inputs(EARLY)
+          BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+    await_inputs(HOPPER)
     row, block = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     summary, real = summaries + 4 * (row * BLOCKS + block), block < BLOCKS
     scores, winners = tl.load(summary, real, -float("inf")), tl.load(summary + 1, real, VOCAB)

@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from finback.config import ModelShape
+from finback.kernels.attention_tiling import Heads
 from finback.kernels.batch import Batch
-from finback.kernels.decode_plan import DecodeTiling
 from finback.models.layers import Norm, Vocabulary
 from finback.models.rotary import rotary_angles
 from finback.models.weights import Weights
 
 
 class Attention(Protocol):
-    cache_shape: tuple[int, int, int]  # tensors, heads and width that are cached for a token
-    tiling: DecodeTiling
+    heads: Heads
 
     def __call__(self, x: Tensor, batch: Batch, angles: Tensor, cache: Tensor) -> Tensor: ...
 
@@ -39,7 +38,7 @@ class Decoder:
         self.vocabulary = Vocabulary(weights, shape)
         self.norm = Norm(weights, "model.norm", shape.hidden, shape.eps)
         self.angles = rotary_angles(shape, weights.device)
-        self.cache_shape, self.tiling = layers[0].attention.cache_shape, layers[0].attention.tiling
+        self.heads = layers[0].attention.heads
 
     def __call__(self, tokens: Tensor, batch: Batch, caches: Tensor) -> Tensor:
         """Final hidden states. `caches` is [layers, tensors, pages, heads, PAGE, width]."""

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from finback.config import PAGE, Latent, ModelShape, MoE
+from finback.config import Latent, ModelShape, MoE
+from finback.kernels.attention_tiling import Heads
 from finback.kernels.batch import Batch
-from finback.kernels.decode_attention import decode_attention, decode_tiling
+from finback.kernels.decode_attention import decode_attention
 from finback.kernels.expand import expand
 from finback.kernels.experts import experts
 from finback.kernels.linear import head_linear
@@ -18,7 +19,6 @@ from finback.models.rotary import yarn_gain
 from finback.models.weights import Part, Weights
 
 LATENT_EPS = 1e-6  # DeepSeek's own code does not pass rms_norm_eps to the two latent norms
-EXPANDED_ELEMENTS = 2**28  # of keys and values that exist at one time
 
 
 class LatentAttention:
@@ -26,7 +26,8 @@ class LatentAttention:
 
     def __init__(self, weights: Weights, name: str, shape: ModelShape, latent: Latent) -> None:
         hidden, query, row = shape.hidden, latent.nope + shape.rotary, latent.kv_rank + shape.rotary
-        self.latent, self.heads = latent, shape.heads // weights.group.size
+        self.latent = latent
+        self.heads = Heads(shape.heads // weights.group.size, 1, row, latent.nope + latent.value)
         if latent.q_rank:
             q = Part.whole(f"{name}.q_a_proj.weight", latent.q_rank, hidden)
             q_b = weights.rows(f"{name}.q_b_proj", shape.heads * query, latent.q_rank)
@@ -38,12 +39,11 @@ class LatentAttention:
         self.kv_norm = Norm(weights, f"{name}.kv_a_layernorm", latent.kv_rank, LATENT_EPS)
         expanded = shape.heads * (latent.nope + latent.value)
         kv_b = weights.stack(weights.rows(f"{name}.kv_b_proj", expanded, latent.kv_rank))
-        self.kv_b = kv_b.view(self.heads, -1, latent.kv_rank)
+        self.kv_b = kv_b.view(self.heads.query, -1, latent.kv_rank)
         self.key_up, self.value_up = self.kv_b.split([latent.nope, latent.value], dim=1)
         o = weights.columns(f"{name}.o_proj", hidden, shape.heads * latent.value)
         self.o = Linear(weights, o)
         self.scale = query**-0.5 * yarn_gain(shape.rope, shape.rope.mscale_all_dim) ** 2
-        self.cache_shape, self.tiling = (1, 1, row), decode_tiling(self.heads, 1, row)
 
     def __call__(self, x: Tensor, batch: Batch, angles: Tensor, cache: Tensor) -> Tensor:
         (cache,), row = cache, cache.shape[-1]
@@ -51,11 +51,11 @@ class LatentAttention:
         q, kv = q_kv[:, :-row], q_kv[:, -row:]
         if self.latent.q_rank:
             q = self.q_b(self.q_norm(q))
-        q = q.unflatten(1, (self.heads, -1))
+        q = q.unflatten(1, (self.heads.query, -1))
         q_nope, q_rope = q[..., : self.latent.nope], q[..., self.latent.nope :]
         gain, eps = self.kv_norm.gain, self.kv_norm.eps
         rope_and_cache_latent(q_rope, kv, gain, eps, angles, batch.positions, batch.slots, cache)
-        out = x.new_empty(len(x), self.heads, self.latent.value)
+        out = q.new_empty(*q.shape[:2], self.latent.value)
         self._absorbed(q_nope, q_rope, cache, out, batch)
         if batch.layout.prefill_pages:
             self._expanded(q, cache, out, batch)
@@ -65,16 +65,15 @@ class LatentAttention:
         self, q_nope: Tensor, q_rope: Tensor, cache: Tensor, out: Tensor, batch: Batch
     ) -> None:
         """Decodes bring the query to the latent's space, and the result back."""
-        q_latent, mixed = out.new_empty(2, len(out), self.heads, self.latent.kv_rank)
+        q_latent, mixed = out.new_empty(2, *out.shape[:2], self.latent.kv_rank)
         head_linear(q_nope, self.key_up.mT, q_latent, batch.decodes)
         decode_attention(q_latent, q_rope, cache, None, mixed, batch, self.scale)
         head_linear(mixed, self.value_up, out, batch.decodes)
 
     def _expanded(self, q: Tensor, cache: Tensor, out: Tensor, batch: Batch) -> None:
         """Prompt chunks rebuild their context's keys and values, a few heads at a time."""
-        per_head = batch.layout.prefill_pages * PAGE * self.kv_b.shape[1]
-        together = max(EXPANDED_ELEMENTS // per_head, 1)
-        for first in range(0, self.heads, together):
+        together = batch.layout.prefill_heads
+        for first in range(0, self.heads.query, together):
             heads = slice(first, first + together)
             keys, values = expand(cache, self.kv_b[heads], batch).tensor_split(
                 [self.latent.nope], 3

@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from finback.config import ModelShape
+from finback.kernels.attention_tiling import Heads
 from finback.kernels.batch import Batch
-from finback.kernels.decode_attention import decode_attention, decode_tiling
+from finback.kernels.decode_attention import decode_attention
 from finback.kernels.prefill_attention import prefill_attention
 from finback.kernels.rope import rope_and_cache
 from finback.models.decoder import Decoder, Layer
@@ -25,15 +26,15 @@ class GroupedAttention:
         )
         self.qkv = Linear(weights, q, k, v, bias=shape.qkv_bias)
         self.o = Linear(weights, weights.columns(f"{name}.o_proj", shape.hidden, q.shape[0]))
-        self.heads, self.width, self.scale = q.length // width, width, width**-0.5
-        self.cache_shape = (2, k.length // width, width)
-        self.tiling = decode_tiling(self.heads, k.length // width, width)
+        self.heads = Heads(q.length // width, k.length // width, width)
+        self.scale = width**-0.5
 
     def __call__(self, x: Tensor, batch: Batch, angles: Tensor, cache: Tensor) -> Tensor:
         keys, values = cache
-        qkv = self.qkv(x).view(len(x), -1, self.width)
+        qkv = self.qkv(x).view(len(x), -1, self.heads.width)
         rope_and_cache(qkv, angles, batch.positions, batch.slots, keys, values)
-        q, out = qkv[:, : self.heads], x.new_empty(len(x), self.heads, self.width)
+        q = qkv[:, : self.heads.query]
+        out = q.new_empty(q.shape)
         decode_attention(q, None, keys, values, out, batch, self.scale)
         if batch.layout.prefill_pages:
             prefill_attention(q, keys, values, None, out, batch, self.scale)

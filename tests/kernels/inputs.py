@@ -62,7 +62,7 @@ def filled_cache(sequences, heads, width):
 
 def batch_of(sequences, tiling, padding=3):
     tokens = int(sequences.counts.sum())
-    layout = Layout(tokens + padding, sequences.prefill_pages + padding, tiling)
+    layout = Layout(tokens + padding, sequences.prefill_pages(tiling) + padding, tiling)
     buffer = np.full(layout.size(len(sequences.pages)), 2**30, np.int32)
     layout.write(buffer, np.zeros(tokens, int), sequences)
     return layout.view(torch.from_numpy(buffer).to(DEVICE))

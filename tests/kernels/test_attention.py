@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from finback.config import PAGE
 from finback.kernels import decode_attention as decode
 from finback.kernels import expand, prefill_attention
-from finback.kernels.decode_plan import DecodeTiling
+from finback.kernels.attention_tiling import DecodeTiling, Heads, attention_tiling
 from tests.kernels.inputs import (
     GPU,
     assert_close,
@@ -25,7 +25,16 @@ DECODES = {
     "short chunks": ([(5, 1), (0, 3), (315, 9), (10, 40)], 0),
     "shared prefix": ([(n, 1) for n in (LONG, 383, 320, 450, 256, 70, 400, 401)], 6),
 }
+SPLIT = [(9, 1), (70, 20), (20_000 if GPU else 2100, 140 if GPU else 40)]
 PREFILLS = [(9, 1), (0, 17), (0, 129), (64, 64), (LONG - 300, 260), (37, 50)]
+
+
+def tiling_of(heads, kv_heads, width, queries=1):
+    return attention_tiling(Heads(heads, kv_heads, width, 256 * (width == 576)), queries)
+
+
+def with_decode(tiling):
+    return tiling_of(1, 1, 64)._replace(decode=tiling)
 
 
 @pytest.mark.parametrize("case", DECODES)
@@ -35,8 +44,20 @@ PREFILLS = [(9, 1), (0, 17), (0, 129), (64, 64), (LONG - 300, 260), (37, 50)]
      (128 if GPU else 32, 1, 512, 64), (8, 1, 512, 64)],
 )  # fmt: skip
 def test_decode(case, heads, kv_heads, width, rope):
-    sequences = paged(*DECODES[case])
-    batch = batch_of(sequences, decode.decode_tiling(heads, kv_heads, width + rope), padding=2)
+    check_decode(paged(*DECODES[case]), heads, kv_heads, width, rope)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "rope"),
+    [(8, 2, 128, 0), (8, 1, 64, 0), (8, 1, 512, 64), (16, 1, 512, 64)],
+)
+def test_decode_of_several_tokens_a_sequence(heads, kv_heads, width, rope):
+    sequences = paged([(70, 1), (63, 2), (LONG, 4), (126, 4), (0, 7)])
+    check_decode(sequences, heads, kv_heads, width, rope, queries=4)
+
+
+def check_decode(sequences, heads, kv_heads, width, rope, queries=1):
+    batch = batch_of(sequences, tiling_of(heads, kv_heads, width + rope, queries), padding=2)
     tokens = batch.layout.tokens
     q = randn(tokens, heads + 2, width)[:, :heads]
     q_rope = randn(tokens, heads, 128 + rope)[..., 128:] if rope else None
@@ -59,19 +80,25 @@ def check_prefill(q, keys, values, latent, batch):
     assert_close(arguments[4], wanted[4])
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(4, 2, 128), (9, 3, 64)])
-@pytest.mark.parametrize("chunks", [PREFILLS, [(3, 17)] * 9], ids=["ragged", "many"])
+@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(4, 2, 128), (3, 1, 64)])
+@pytest.mark.parametrize(
+    "chunks", [PREFILLS, [(3, 17)] * 9, SPLIT], ids=["ragged", "many", "split"]
+)
 def test_prefill(chunks, heads, kv_heads, width):
     sequences = paged(chunks)
-    batch = batch_of(sequences, decode.decode_tiling(heads, kv_heads, width))
+    batch = batch_of(sequences, tiling_of(heads, kv_heads, width))
+    assert (batch.prefill_parts.split_count > 0) == (
+        chunks is SPLIT or (GPU and chunks is PREFILLS)
+    )
     q = randn(batch.layout.tokens, heads + 2, width)[:, :heads]
     keys, values = (filled_cache(sequences, kv_heads, width) for _ in range(2))
     check_prefill(q, keys, values, None, batch)
 
 
-def test_latent_prefill():
-    heads, sequences = 16 if GPU else 2, paged(PREFILLS)
-    batch = batch_of(sequences, decode.decode_tiling(heads, 1, 576))
+@pytest.mark.parametrize("chunks", [PREFILLS, SPLIT], ids=["ragged", "split"])
+def test_latent_prefill(chunks):
+    heads, sequences = 16 if GPU else 2, paged(chunks)
+    batch = batch_of(sequences, tiling_of(heads, 1, 576))
     cache, weight = filled_cache(sequences, 1, 576), randn(heads, 256, 512, scale=512**-0.5)
     expanded = expand.expand_triton(cache, weight, batch)
     wanted = expand.expand_reference(*exact(cache, weight, batch))
@@ -89,8 +116,8 @@ def test_latent_prefill():
 )
 def test_decode_plan_covers_each_context_once(chunks, shared, programs, queries):
     tiling = DecodeTiling(programs, 1, queries, PAGE, 4, 2)
-    batch = batch_of(paged(chunks, shared), tiling)
-    pages, part_starts = batch.pages.cpu().numpy(), batch.part_starts.tolist()
+    batch = batch_of(paged(chunks, shared), with_decode(tiling))
+    pages, part_starts = batch.pages.cpu().numpy(), batch.decode_parts.starts.tolist()
 
     def slots(base, start, end):
         tokens = np.arange(start, end)
@@ -101,17 +128,34 @@ def test_decode_plan_covers_each_context_once(chunks, shared, programs, queries)
         assert start < end and start % PAGE == 0 and count <= queries
         for query in range(first, first + count):
             assert part not in seen[query]
-            seen[query][part] = slots(base, start, end)
+            seen[query][part] = slots(base, start, min(end, int(batch.positions[query]) + 1))
     for query, parts in enumerate(seen):
         found = [slot for part in range(len(parts)) for slot in parts[part]]
         assert found == slots(int(batch.bases[query]), 0, int(batch.positions[query]) + 1)
         assert part_starts[query + 1] - part_starts[query] == (len(parts) > 1) * len(parts)
     splits = [query for query, parts in enumerate(seen) if len(parts) > 1]
-    assert batch.splits[: batch.split_count].tolist() == splits
+    assert batch.decode_parts.splits[: batch.decode_parts.split_count].tolist() == splits
     assert part_starts[len(seen)] <= tiling.part_slots(len(seen))
 
 
-def test_a_common_prefix_is_read_once():
-    batch = batch_of(paged([(10 * PAGE, 1)] * 4, shared=10), DecodeTiling(3, 4, 4, PAGE, 4, 2))
+@pytest.mark.parametrize("chunks", [[(10 * PAGE, 1)] * 4, [(10 * PAGE, 4)]], ids=["four", "one"])
+def test_common_pages_are_read_once(chunks):
+    batch = batch_of(paged(chunks, shared=10), with_decode(DecodeTiling(3, 4, 16, PAGE, 4, 2)))
     items = batch.items[: batch.shares[-1]]
     assert (items[:, 4] - items[:, 3]).sum() == 10 * PAGE + 4
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.lists(st.tuples(st.integers(0, 131_000), st.integers(17, 700)), min_size=1, max_size=4),
+    st.sampled_from([1, 4, 32]),
+)
+def test_prefill_plan_covers_each_context_once(chunks, heads):
+    batch = batch_of(paged(chunks), tiling_of(heads, 1, 576)._replace(sms=132))
+    reached, starts = np.zeros(int(batch.count), int), batch.prefill_parts.starts.tolist()
+    for first, count, _, _, start, end, part in sorted(batch.tiles[: batch.tile_count].tolist()):
+        assert (reached[first : first + count] == start).all() and start < end
+        assert part < max(starts[first + 1] - starts[first], 1)
+        reached[first : first + count] = end
+    assert (reached > batch.positions[: len(reached)].cpu().numpy()).all()
+    assert starts[len(reached)] <= batch.layout.prefill_part_slots
