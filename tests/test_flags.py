@@ -16,7 +16,7 @@ def test_aliases_and_units():
 
 
 def test_another_engines_internals_are_accepted_with_one_line(capsys):
-    assert parse("--enable-mla --cuda-graph-max-bs 256") == parse("")
+    assert parse("--enable-mla --cuda-graph-max-bs 256 --attention-backend fa3") == parse("")
     (line,) = capsys.readouterr().err.splitlines()
     assert "--enable-mla" in line and "--cuda-graph-max-bs" in line
 

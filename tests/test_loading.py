@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -114,3 +115,9 @@ def test_a_failed_start_is_one_message_and_a_failing_status(folder, flags, cause
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and line.startswith("finback: ") and cause in line
+
+
+def test_flashinfer_without_the_package_says_what_to_install(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    with pytest.raises(StartupError, match=r"install finback\[flashinfer\]"):
+        answer(folder, attention_backend="flashinfer")

@@ -1,6 +1,7 @@
 """The server's options. Each field is the flag of the same name; None means "work it out"."""
 
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ class Options:
     device: str | None = None
     tp_size: int = 1
     base_gpu_id: int = 0
+    attention_backend: str = "triton"
 
     host: str = "127.0.0.1"
     port: int = 30000
@@ -57,5 +59,10 @@ class Options:
         if self.context_length and self.context_length > shape.context:
             raise StartupError(
                 f"--context-length {self.context_length} is more than the model's {shape.context}"
+            )
+        if self.attention_backend == "flashinfer" and not find_spec("flashinfer"):
+            raise StartupError(
+                "--attention-backend flashinfer needs FlashInfer: install finback[flashinfer], "
+                "or leave the flag out to use finback's own kernels"
             )
         return shape

@@ -1,7 +1,9 @@
 """Runs steps on one rank: through a CUDA graph if one fits, and never waiting for the device."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,11 +13,12 @@ from finback.engine.scheduler import Limits
 from finback.engine.sizes import DECODE_SIZES, MIXED_SIZES, covering, padded
 from finback.engine.step import Step
 from finback.kernels.attention_tiling import attention_tiling
-from finback.kernels.batch import Layout, Sequences
+from finback.kernels.batch import DecodeKernel, Layout, Sequences
 from finback.kernels.device import runs_triton
 from finback.models.decoder import Decoder
 
 GRAPH_PREFILL_PAGES = 512  # a step whose chunks attend to more runs without a graph
+NO_SEQUENCES = Sequences(*np.zeros((3, 0), int))
 
 
 class Graph(NamedTuple):
@@ -37,7 +40,21 @@ class Runner:
         self._batch = torch.zeros(size, dtype=torch.int32, device=self.device)
         self._hidden = embedding.new_empty(MIXED_SIZES[-1], embedding.shape[1])
         self.graphs: list[Graph] = []
+        self._other_decode: Callable[[int, Sequences], DecodeKernel] | None = None
         self.allocate_cache(pages=1)
+
+    def use_flashinfer(self) -> None:
+        from finback.kernels.flashinfer_decode import FlashInfer
+
+        scale = self.model.layers[0].attention.scale
+        pages = MIXED_SIZES[-1] * -(-self.limits.max_length // PAGE)
+        self._other_decode = FlashInfer(self.tiling, scale, self._hidden, pages).plan
+
+    def _plan_other(self, layout: Layout, sequences: Sequences) -> DecodeKernel | None:
+        """Larger steps are nearly all prompt, and keep our kernel for their few decodes."""
+        if self._other_decode and layout.tokens <= MIXED_SIZES[-1]:
+            return self._other_decode(layout.tokens, sequences)
+        return None
 
     def allocate_cache(self, pages: int) -> None:
         _, heads, width, latent = self.model.heads
@@ -60,9 +77,9 @@ class Runner:
             layouts = self.graph_layouts()
             self.forward_nothing(layouts[-1])  # cuBLAS sets up a stream on first use
             for layout in reversed(layouts):
-                graph = torch.cuda.CUDAGraph()
+                graph, other = torch.cuda.CUDAGraph(), self._plan_other(layout, NO_SEQUENCES)
                 graph.capture_begin(pool, capture_error_mode="thread_local")
-                self._hidden[: layout.tokens] = self._forward(layout)
+                self._hidden[: layout.tokens] = self._forward(layout, other)
                 graph.capture_end()
                 self.graphs.insert(0, Graph(layout, graph))
         torch.cuda.synchronize()
@@ -81,16 +98,17 @@ class Runner:
         staged = torch.empty(size, dtype=torch.int32, pin_memory=pinned)
         layout.write(staged.numpy(), step.tokens, sequences)
         self._batch[:size].copy_(staged, non_blocking=True)
+        other = self._plan_other(layout, sequences)
         if graph:
             graph.graph.replay()
-        return self.sampler(self._hidden if graph else self._forward(layout), step)
+        return self.sampler(self._hidden if graph else self._forward(layout, other), step)
 
     @torch.inference_mode()
     def forward_nothing(self, layout: Layout) -> None:
         """Launch the body's kernels for a step that is all padding."""
         self._batch.zero_()
-        self._forward(layout)
+        self._forward(layout, self._plan_other(layout, NO_SEQUENCES))
 
-    def _forward(self, layout: Layout) -> Tensor:
-        batch = layout.view(self._batch)
+    def _forward(self, layout: Layout, other: DecodeKernel | None) -> Tensor:
+        batch = layout.view(self._batch, other)
         return self.model(self.sampler.resolve(batch.tokens), batch, self.cache)

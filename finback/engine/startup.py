@@ -108,6 +108,10 @@ def start_rank(options: Options, rank: int, meeting_place: Path) -> Runner:
     graphs = on_triton and not options.disable_cuda_graph
     weights = Weights(device, dtype, Group.join(rank, options.tp_size, device, meeting_place))
     runner = _allocate(options, shape, weights)
+    if options.attention_backend == "flashinfer":
+        if not on_triton:
+            raise StartupError("--attention-backend flashinfer needs a GPU and a 16-bit --dtype")
+        runner.use_flashinfer()
     log.info(
         "%s in %s on %d x %s, with %s; %d tokens a step, up to %d running requests",
         shape.model_type, str(dtype).removeprefix("torch."), options.tp_size,

@@ -6,6 +6,7 @@ kernel, then padding.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -19,6 +20,9 @@ from finback.config import PAGE
 from finback.kernels.attention_tiling import Tiling
 from finback.kernels.decode_plan import ITEM_FIELDS, plan_decode
 from finback.kernels.prefill_plan import PREFILL_TILE, TILE_FIELDS, most_pieces, plan_prefill
+
+# Takes q, q_rope, keys, values and out, as `decode_attention` does.
+DecodeKernel = Callable[[Tensor, Tensor | None, Tensor, Tensor | None, Tensor], None]
 
 
 class Sequences(NamedTuple):
@@ -88,7 +92,7 @@ class Layout:
         for name, array in (_plan(sequences, self) | {"tokens": tokens}).items():
             buffer[self.offsets[name] :][: np.size(array)] = np.ravel(array)
 
-    def view(self, buffer: Tensor) -> "Batch":
+    def view(self, buffer: Tensor, other_decode: DecodeKernel | None = None) -> "Batch":
         arrays = {
             name: buffer[self.offsets[name] :][: math.prod(shape)].view(shape)
             for name, shape in self.shapes.items()
@@ -97,7 +101,9 @@ class Layout:
             Parts(*(arrays.pop(f"{kernel}_{name}") for name in Parts._fields))
             for kernel in ("decode", "prefill")
         )
-        return Batch(self, decode, prefill, pages=buffer[self.offsets["pages"] :], **arrays)
+        return Batch(
+            self, other_decode, decode, prefill, pages=buffer[self.offsets["pages"] :], **arrays
+        )
 
 
 class Parts(NamedTuple):
@@ -111,6 +117,7 @@ class Parts(NamedTuple):
 @dataclass(frozen=True)
 class Batch:
     layout: Layout
+    other_decode: DecodeKernel | None  # another library's, already planned for this step
     decode_parts: Parts
     prefill_parts: Parts
     count: Tensor  # tokens that are not padding

@@ -128,6 +128,8 @@ def decode_attention_triton(
     q: Tensor, q_rope: Tensor | None, keys: Tensor, values: Tensor | None,
     out: Tensor, batch: Batch, scale: float,
 ) -> None:  # fmt: skip
+    if batch.other_decode:
+        return batch.other_decode(q, q_rope, keys, values, out)
     (tokens, heads, width), tiling = q.shape, batch.layout.tiling.decode
     parts = part_buffers(out, tiling.part_slots(tokens))
     device.launch(

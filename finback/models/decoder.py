@@ -16,6 +16,7 @@ from finback.models.weights import Weights
 
 class Attention(Protocol):
     heads: Heads
+    scale: float  # of the scores
 
     def __call__(self, x: Tensor, batch: Batch, angles: Tensor, cache: Tensor) -> Tensor: ...
 

@@ -22,7 +22,7 @@ IDLE_SWITCHES = [
     "--enable-symm-mem", "--skip-server-warmup",
 ]  # fmt: skip
 IDLE_SETTINGS = [
-    "--attention-backend", "--moe-runner-backend", "--grammar-backend", "--cuda-graph-max-bs",
+    "--moe-runner-backend", "--grammar-backend", "--cuda-graph-max-bs",
     "--cuda-graph-max-bs-decode", "--page-size", "--schedule-policy", "--stream-interval",
 ]  # fmt: skip
 # Scripts often spell out these defaults. Any other value is refused.
@@ -76,6 +76,7 @@ def _model_flags(add: Callable[..., Any]) -> None:
     tp = ("--tp-size", "--tp", "--tensor-parallel-size")
     add(*tp, type=_number(int, 1), help="ranks that split each layer (1)")
     add("--base-gpu-id", type=_number(int, 0), help="the first GPU to use (0)")
+    add("--attention-backend", help="for decodes: triton or flashinfer (triton)")
 
 
 def _http_flags(add: Callable[..., Any]) -> None:
@@ -124,6 +125,9 @@ def parse_options(
     for names, value in ONLY_VALUES.items():
         parser.add_argument(*names, choices=[value], help=argparse.SUPPRESS)
     given = vars(parser.parse_args(arguments))
-    if idle := [name for name in given if name.startswith("--")]:
+    idle = [name for name in given if name.startswith("--")]
+    if given.get("attention_backend", "triton") not in ("triton", "flashinfer"):
+        idle.append(f"--attention-backend {given.pop('attention_backend')}")
+    if idle:
         print(f"Accepted, with no effect here: {' '.join(idle)}", file=sys.stderr)
     return Options(**{f.name: given[f.name] for f in fields(Options) if f.name in given})

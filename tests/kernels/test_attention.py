@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -56,9 +58,10 @@ def test_decode_of_several_tokens_a_sequence(heads, kv_heads, width, rope):
     check_decode(sequences, heads, kv_heads, width, rope, queries=4)
 
 
-def check_decode(sequences, heads, kv_heads, width, rope, queries=1):
+def check_decode(sequences, heads, kv_heads, width, rope, queries=1, other=None):
     batch = batch_of(sequences, tiling_of(heads, kv_heads, width + rope, queries), padding=2)
-    tokens = batch.layout.tokens
+    tokens, decodes = batch.layout.tokens, int(batch.decodes)
+    batch = replace(batch, other_decode=other and other(tokens, sequences))
     q = randn(tokens, heads + 2, width)[:, :heads]
     q_rope = randn(tokens, heads, 128 + rope)[..., 128:] if rope else None
     keys = filled_cache(sequences, kv_heads, width + rope)
@@ -67,8 +70,9 @@ def check_decode(sequences, heads, kv_heads, width, rope, queries=1):
     wanted = exact(*arguments)
     decode.decode_attention_reference(*wanted)
     decode.decode_attention_triton(*arguments)
-    assert not wanted[4][: int(batch.decodes)].isnan().any()
-    assert_close(arguments[4], wanted[4])
+    assert not wanted[4][:decodes].isnan().any()
+    written = decodes if other else tokens  # ours must leave the other rows alone
+    assert_close(arguments[4][:written], wanted[4][:written])
 
 
 def check_prefill(q, keys, values, latent, batch):
@@ -159,3 +163,15 @@ def test_prefill_plan_covers_each_context_once(chunks, heads):
         reached[first : first + count] = end
     assert (reached > batch.positions[: len(reached)].cpu().numpy()).all()
     assert starts[len(reached)] <= batch.layout.prefill_part_slots
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "rope"), [(32, 8, 128, 0), (16, 1, 512, 64)]
+)
+def test_flashinfer_in_place_of_our_decode(heads, kv_heads, width, rope):
+    library = pytest.importorskip("finback.kernels.flashinfer_decode")
+    tiling = tiling_of(heads, kv_heads, width + rope)
+    flashinfer = library.FlashInfer(tiling, 2 / width**0.5, randn(1), most_pages=10_000)
+    for case in DECODES.values():
+        check_decode(paged(*case), heads, kv_heads, width, rope, other=flashinfer.plan)
