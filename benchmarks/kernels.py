@@ -1,6 +1,6 @@
 """Time the kernels on a GPU.
 
-    python -m benchmarks.kernels [mla gqa prefill routing experts]
+    python -m benchmarks.kernels [mla gqa prefill routing experts quantised]
 
 Calls are replayed from a CUDA graph, over enough inputs that none stays in L2. Attention reads
 shuffled pages, and its planning on the host is not timed.
@@ -17,13 +17,26 @@ import torch
 from finback.config import PAGE, Routing
 from finback.kernels.attention_tiling import Heads, attention_tiling
 from finback.kernels.batch import Batch, Layout, Sequences
+from finback.kernels.combine import combine
 from finback.kernels.decode_attention import decode_attention
 from finback.kernels.expand import expand
 from finback.kernels.experts import experts
+from finback.kernels.fp8 import round_triton, rounding
+from finback.kernels.linear import linear
+from finback.kernels.matrix import FP8, Matrix
 from finback.kernels.prefill_attention import prefill_attention
 from finback.kernels.routing import route_triton
+from finback.models.formats import Format, Fp8Blocks, Nvfp4
+from finback.models.random_weights import randomise
 
 DECODES = [(1, 7288), (32, 4096), (128, 4096), (256, 512)]
+TOKENS = (1, 32, 256, 8192)
+EXPERTS = {  # format, experts, hidden size, channels, experts a token
+    "V2-Lite experts": (Format(), 64, 2048, 1408, 6),
+    "V3 experts at TP 8, FP8": (Fp8Blocks(), 256, 7168, 256, 8),
+    "V3 experts at TP 8, NVFP4": (Nvfp4(), 256, 7168, 256, 8),
+}
+V3_DENSE = [(2112, 7168), (24576, 1536), (7168, 16384), (36864, 7168), (7168, 18432)]
 COLD_BYTES = 200e6
 V3 = Routing(256, 8, 0, groups=8, kept_groups=4, sigmoid=True, normalise=True, scale=2.5)
 randn = partial(torch.randn, dtype=torch.bfloat16)
@@ -56,8 +69,8 @@ def microseconds(calls: list[Callable[[], object]]) -> float:
     return sorted(times)[4]
 
 
-def shuffled_batch(count: int, cached: int, new: int, heads: Heads) -> Batch:
-    tiling = attention_tiling(heads)
+def shuffled_batch(count: int, cached: int, new: int, heads: Heads, item_bytes: int = 2) -> Batch:
+    tiling = attention_tiling(heads, item_bytes=item_bytes)
     pages = np.random.default_rng(0).permutation(count * -(-(cached + new) // PAGE))
     sequences = Sequences(np.full(count, cached), np.full(count, new), pages)
     layout = Layout(count * new, sequences.prefill_pages(tiling), tiling)
@@ -71,13 +84,15 @@ def cold_caches(batch: Batch, heads: int, width: int) -> torch.Tensor:
     return randn(1 + int(COLD_BYTES / (2 * np.prod(shape))), *shape)
 
 
-def mla_case(heads: int, count: int, length: int) -> Case:
-    batch = shuffled_batch(count, length - 1, 1, Heads(heads, 1, 576, 256))
+def mla_case(heads: int, count: int, length: int, dtype: torch.dtype = torch.bfloat16) -> Case:
+    batch = shuffled_batch(count, length - 1, 1, Heads(heads, 1, 576, 256), dtype.itemsize)
     q, rope, out = (randn(count, heads, width) for width in (512, 64, 512))
-    caches = cold_caches(batch, 1, 576)
+    caches = cold_caches(batch, 1, 576).to(dtype)
     calls = [partial(decode_attention, q, rope, cache, None, out, batch, 0.1) for cache in caches]
     name, tokens = f"MLA decode, {heads} heads, {count} x {length}", count * length
-    return Case(name, calls, tokens * 1152, tokens * heads * 2176)
+    return Case(
+        name + ", FP8" * (dtype == FP8), calls, tokens * 576 * dtype.itemsize, tokens * heads * 2176
+    )
 
 
 def gqa_case(count: int, length: int) -> Case:
@@ -108,22 +123,46 @@ def mla_prefill_case(count: int, length: int) -> Case:
 
 
 def routing_case(tokens: int) -> Case:
-    count = torch.tensor([tokens], dtype=torch.int32)
-    call = partial(route_triton, torch.randn(tokens, 256), 0.1 * torch.randn(256), count, V3)
+    logits, slots = torch.randn(tokens, 256), torch.zeros(tokens, dtype=torch.int32)
+    call = partial(route_triton, logits, 0.1 * torch.randn(256), slots, V3, range(256))
     return Case(f"V3 routing, {tokens}", [call])
 
 
-def experts_case(tokens: int) -> Case:
-    """With the sum over each token's experts, which the model leaves to the next norm."""
-    x, gate_up, down = randn(tokens, 2048), randn(64, 2816, 2048) / 45, randn(64, 2048, 1408) / 38
-    picks = np.random.default_rng(0).random((10, tokens, 64)).argsort()[..., :6]
-    weights, used = torch.rand(tokens, 6), np.mean([len(np.unique(ids)) for ids in picks])
+def random_matrix(stored: Format, rows: int, depth: int) -> Matrix:
+    if stored == Format():
+        return Matrix.plain(randn(rows, depth) * depth**-0.5)
+    matrix = stored.allocate([rows], depth, torch.empty)
+    randomise(matrix, depth**-0.5, torch.Generator("cuda"))
+    return matrix
+
+
+def experts_case(name: str, tokens: int) -> Case:
+    """With the rounding of the input, and the sum over each token's experts."""
+    stored, count, hidden, inner, top = EXPERTS[name]
+    x, gate_up = randn(tokens, hidden), random_matrix(stored, count * 2 * inner, hidden)
+    down = random_matrix(stored, count * hidden, inner)
+    picks = np.random.default_rng(0).random((10, tokens, count)).argsort()[..., :top]
+    weights, used = torch.rand(tokens, top), np.mean([len(np.unique(ids)) for ids in picks])
     calls = [
-        lambda ids=ids: experts(x, gate_up, down, ids, weights).sum(1)
+        lambda ids=ids: combine(experts(x, gate_up, down, ids, weights), ids, None)
         for ids in (torch.tensor(each, dtype=torch.int32) for each in picks)
     ]
-    size = used * (gate_up[0].nbytes + down[0].nbytes)
-    return Case(f"V2-Lite experts, {tokens}", calls, size, 6 * tokens * 6 * 2048 * 1408)
+    size = used / count * sum(each.nbytes for each in gate_up.tensors + down.tensors)
+    return Case(f"{name}, {tokens}", calls, size, 6 * tokens * top * hidden * inner)
+
+
+def dense_case(rows: int, depth: int, tokens: int = 4096) -> Case:
+    """The input is rounded beforehand, as the kernel that makes it does that."""
+    weight = random_matrix(Fp8Blocks(), rows, depth)
+    call = partial(linear, round_triton(randn(tokens, depth), rounding(weight)), weight)
+    return Case(f"Block FP8, {tokens} x {rows} x {depth}", [call], flops=2 * tokens * rows * depth)
+
+
+def quantised_cases() -> Iterator[Case]:
+    for name in list(EXPERTS)[1:]:
+        yield from (experts_case(name, tokens) for tokens in TOKENS)
+    yield from (dense_case(*shape) for shape in V3_DENSE)
+    yield from (mla_case(heads, 128, 4096, FP8) for heads in (16, 128))
 
 
 SECTIONS: dict[str, Callable[[], Iterator[Case]]] = {
@@ -135,7 +174,8 @@ SECTIONS: dict[str, Callable[[], Iterator[Case]]] = {
         for size in ((1, 7288), (32, 256))
     ),
     "routing": lambda: map(routing_case, (1, 256, 8192)),
-    "experts": lambda: map(experts_case, (1, 32, 256, 8192)),
+    "experts": lambda: (experts_case("V2-Lite experts", tokens) for tokens in TOKENS),
+    "quantised": quantised_cases,
 }
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
     python -m benchmarks.steps benchmarks/configs/DeepSeek-V2-Lite 1x256 32x640 1x0+7288 [--profile]
 
-A step is REQUESTSxCACHED, one decode each, or REQUESTSxCACHED+NEW for prompt chunks.
+A step is REQUESTSxCACHED, one decode each, or REQUESTSxCACHED+NEW for prompt chunks. The
+server's flags may follow.
 """
 
 import argparse
@@ -15,11 +16,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from finback.config import PAGE, Options
+from finback.config import PAGE
 from finback.engine.runner import Runner
 from finback.engine.startup import start_rank
 from finback.engine.step import Step
 from finback.logs import set_up_logging
+from finback.server.flags import parse_options
 
 
 def make_step(runner: Runner, size: str) -> Step:
@@ -69,10 +71,12 @@ def profile(runner: Runner, step: Step) -> None:
         print(f"    {total / 2:9.0f} us  {calls[name] // 2:4} x {total / calls[name]:8.1f}  {name}")
 
 
-def start(model: str, **options: object) -> Runner:
-    runner = start_rank(Options(model, load_format="dummy", **options), 0, Path())
-    for layer in runner.cache:
-        layer.normal_(std=0.5)  # real values draw more power than zeros, which lowers the clock
+def start(model: str, *flags: str) -> Runner:
+    options = parse_options(["--model-path", model, "--load-format", "dummy", *flags])
+    runner = start_rank(options, 0, Path())
+    # Real values draw more power than zeros, which lowers the clock.
+    for piece in runner.cache.view(-1).split(2**27):
+        piece.copy_(torch.empty_like(piece, dtype=runner.dtype).normal_(std=0.5))
     return runner
 
 
@@ -81,9 +85,9 @@ if __name__ == "__main__":
     parser.add_argument("model")
     parser.add_argument("sizes", nargs="+")
     parser.add_argument("--profile", action="store_true", help="list the costliest kernels")
-    args = parser.parse_args()
+    args, flags = parser.parse_known_args()
     set_up_logging("info")
-    runner = start(args.model)
+    runner = start(args.model, *flags)
     for size in args.sizes:
         step = make_step(runner, size)
         print(f"{size:16} {milliseconds(runner, step):8.3f} ms", flush=True)

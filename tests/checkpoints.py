@@ -1,10 +1,12 @@
 """Small random checkpoints in the published layout, with the real routing and rope settings."""
 
 import json
+import shutil
 from functools import cache
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.make_checkpoint import write_tokenizer
@@ -32,10 +34,25 @@ ARCHITECTURES = {
     "v2": ("DeepSeek-V2", DEEPSEEK | {"q_lora_rank": 48}),
     "v3": ("DeepSeek-V3", DEEPSEEK | {"q_lora_rank": 48}),
 }
+# For quantising: two ranks get whole blocks of these, and the ragged ones end inside a block.
+WIDE = {"hidden_size": 192, "intermediate_size": 256, "head_dim": 128}
+WIDE_V3 = WIDE | DEEPSEEK | {
+    "q_lora_rank": 192, "kv_lora_rank": 64, "qk_nope_head_dim": 64, "v_head_dim": 64,
+    "moe_intermediate_size": 256, "n_routed_experts": 16, "n_group": 4, "topk_group": 2,
+    "num_experts_per_tok": 4,
+}  # fmt: skip
+VARIANTS = {
+    "wide-qwen2": ("Qwen2-72B-Instruct-AWQ", WIDE | {"hidden_size": 256}),
+    "wide-v3": ("DeepSeek-V3", WIDE_V3),
+    "ragged-v3": (
+        "DeepSeek-V3",
+        WIDE_V3 | {"intermediate_size": 320, "moe_intermediate_size": 192},
+    ),
+}
 
 
 def write_checkpoint(name, folder):
-    source, changes = ARCHITECTURES[name]
+    source, changes = (ARCHITECTURES | VARIANTS)[name]
     config = json.loads((CONFIGS / source / "config.json").read_text()) | SMALL | changes
     for key in ("quantization_config", "auto_map", *(k for k in changes if changes[k] is None)):
         config.pop(key, None)
@@ -55,6 +72,37 @@ def write_checkpoint(name, folder):
     (folder / "config.json").write_text(json.dumps(config))  # the published spelling
     write_tokenizer(config, folder)
     return folder
+
+
+def read_tensors(folder):
+    shards = sorted(folder.glob("*.safetensors"))
+    return {name: tensor for shard in shards for name, tensor in load_file(shard).items()}
+
+
+def write_copy(source, folder, tensors, config=None):
+    """The source's config and tokenizer around other tensors."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"), dirs_exist_ok=True)
+    save_file({k: t.contiguous().clone() for k, t in tensors.items()}, folder / "model.safetensors")
+    config = json.loads((source / "config.json").read_text()) | (config or {})
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_quantised(source, folder, packer, settings, skipped=()):
+    """Return a quantised copy of a checkpoint, and a plain one with the same values."""
+    torch.manual_seed(0)
+    stored, values = {}, read_tensors(source)
+    for name, tensor in sorted(values.items()):
+        if "_proj" in name and tensor.ndim == 2 and not any(part in name for part in skipped):
+            packed, values[name] = packer(tensor)
+            stored |= {name.removesuffix("weight") + suffix: t for suffix, t in packed.items()}
+        else:
+            stored[name] = tensor
+    config = {"quantization_config": settings} if "quant_method" in settings else None
+    quantised = write_copy(source, folder / "quantised", stored, config)
+    if "quant_algo" in settings:
+        (quantised / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    return quantised, write_copy(source, folder / "plain", values)
 
 
 @cache

@@ -23,7 +23,7 @@ def test_another_engines_internals_are_accepted_with_one_line(capsys):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--quantization fp8", "--dp-size 2", "--kv-cache-dtype fp8_e4m3", "--tp 0", "--context 5"],
+    ["--quantization gguf", "--dp-size 2", "--kv-cache-dtype fp8_e5m2", "--tp 0", "--context 5"],
 )
 def test_what_is_not_implemented_or_makes_no_sense_is_refused(flags, capsys):
     with pytest.raises(SystemExit, match="2"):

@@ -23,7 +23,7 @@ from benchmarks import make_checkpoint
 from finback.arrays import starts_of
 from finback.engine.messages import Sampling, Submit
 from finback.kernels import batch
-from finback.models import deepseek
+from finback.models import experts
 from tests.checkpoints import CONFIGS, random_prompt
 from tests.offline import pipeline_of, run, start_runner
 
@@ -83,7 +83,7 @@ def without_graphs(runner):
 
 def with_a_wrong_expert(runner):
     """Each token's best expert is replaced by the first that it did not choose."""
-    route = deepseek.route
+    route = experts.route
 
     def faulty(*arguments):
         ids, weights = route(*arguments)
@@ -91,7 +91,7 @@ def with_a_wrong_expert(runner):
         ids[:, 0] = chosen.any(1).int().argmin(1)
         return ids, weights
 
-    with mock.patch.object(deepseek, "route", faulty):
+    with mock.patch.object(experts, "route", faulty):
         return without_graphs(runner)
 
 
@@ -104,7 +104,7 @@ def finback_runs(folder, dtype):
     assert runner.graphs
     with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", refuse_to_compile):
         runs = {"finback": generate(runner), "dropped page": with_a_dropped_page(runner)}
-    if isinstance(runner.model.layers[-1].mlp, deepseek.Experts):
+    if isinstance(runner.model.layers[-1].mlp, experts.Experts):
         runs["finback without graphs"] = without_graphs(runner)
         runs["wrong expert"] = with_a_wrong_expert(runner)
     return runs

@@ -1,7 +1,6 @@
 """Configs and checkpoints: what loads, and how the rest is refused."""
 
 import json
-import shutil
 import subprocess
 import sys
 
@@ -14,7 +13,7 @@ from finback.config import StartupError, read_shape
 from finback.engine.messages import Sampling, Submit
 from finback.models import build_model
 from finback.models.weights import Weights
-from tests.checkpoints import CONFIGS
+from tests.checkpoints import CONFIGS, read_tensors, write_copy
 from tests.offline import pipeline_of, run, start_runner
 from tests.servers import LAUNCH
 
@@ -24,12 +23,7 @@ NORM = "model.norm.weight"
 @pytest.fixture
 def folder(checkpoint, tmp_path):
     """A checkpoint to spoil, in one file."""
-    shards = sorted(checkpoint("v2-lite").glob("*.safetensors"))
-    tensors = {name: tensor for shard in shards for name, tensor in load_file(shard).items()}
-    save_file(tensors, tmp_path / "model.safetensors")
-    for name in ("config.json", "tokenizer.json"):
-        shutil.copy(checkpoint("v2-lite") / name, tmp_path)
-    return tmp_path
+    return write_copy(checkpoint("v2-lite"), tmp_path, read_tensors(checkpoint("v2-lite")))
 
 
 def change_tensors(folder, changes):
@@ -66,7 +60,6 @@ def test_the_config_spelling_of_transformers_5_gives_the_same_shape(checkpoint, 
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"hidden_size": "big"}, "bad hidden_size"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
     ],
 )
 def test_settings_that_would_give_wrong_answers_are_refused(changes, cause):
@@ -104,7 +97,10 @@ def test_dummy_weights_need_no_files(folder):
     ("flags", "cause"),
     [
         (["--json-model-override-args", '{"model_type": "gpt2"}'], "not a supported architecture"),
-        (["--tp", "3"], "--tp 3 does not divide the 4 attention heads; sizes that work: 1, 2, 4"),
+        (
+            ["--tp", "3"],
+            "--tp 3 does not divide the 4 attention heads. These divide it: --tp 1; --tp 2",
+        ),
         (["--tp", "2", "--device", "cpu"], "model.safetensors is missing or damaged"),
     ],
 )

@@ -1,36 +1,11 @@
 """Each architecture gives transformers' tokens and logprobs, over HTTP, in float32."""
 
 import pytest
-import torch
 from huggingface_hub import snapshot_download
 
-from tests.checkpoints import ARCHITECTURES, VOCAB, oracle, oracle_logprobs, random_prompt
-from tests.servers import EXACT, SMOLLM, serve
-
-NEW = 12
-
-
-def check_against_transformers(folder, *flags, vocab=VOCAB):
-    prompts = [random_prompt(length, vocab=vocab) for length in (1, 9, 64, 250)]
-    with serve("--model-path", folder, *EXACT, "--chunked-prefill-size", 100, *flags) as server:
-        replies = server.call(
-            "/generate",
-            input_ids=prompts,
-            sampling_params={"temperature": 0, "max_new_tokens": NEW, "ignore_eos": True},
-            return_logprob=True,
-            logprob_start_len=0,
-            top_logprobs_num=5,
-        )
-    for prompt, reply in zip(prompts, replies, strict=True):
-        wanted, meta = (
-            oracle_logprobs(folder, prompt + reply["output_ids"])[:-1],
-            reply["meta_info"],
-        )
-        assert reply["output_ids"] == wanted[-NEW:].argmax(-1).tolist()
-        top = meta["input_top_logprobs"][1:] + meta["output_top_logprobs"]
-        values, ids = (torch.tensor([[entry[i] for entry in row] for row in top]) for i in (0, 1))
-        torch.testing.assert_close(values, wanted.gather(1, ids), atol=5e-4, rtol=0)
-        torch.testing.assert_close(values, wanted.topk(5).values, atol=5e-4, rtol=0)
+from tests.answers import check_against_transformers
+from tests.checkpoints import ARCHITECTURES, oracle
+from tests.servers import SMOLLM
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -3,6 +3,8 @@
 from finback.config.files import StartupError, model_folder, read_json, read_text
 from finback.config.model import Latent, ModelShape, MoE, Rope, Routing, read_shape
 from finback.config.options import Options
+from finback.config.quantisation import Quantisation
+from finback.config.split import Split
 
 PAGE = 64  # tokens in a page of the KV cache
 
@@ -12,8 +14,10 @@ __all__ = [
     "MoE",
     "ModelShape",
     "Options",
+    "Quantisation",
     "Rope",
     "Routing",
+    "Split",
     "StartupError",
     "model_folder",
     "read_json",

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import msgspec
-
 from finback.config.files import StartupError, read_json
+from finback.config.quantisation import Quantisation, read_quantisation
+from finback.config.settings import Settings
 
 MODEL_TYPES = ("llama", "qwen2", "deepseek_v2", "deepseek_v3")
 
@@ -76,50 +76,10 @@ class ModelShape:
     qkv_bias: bool
     latent: Latent | None
     moe: MoE | None
-
-    def check_split(self, ranks: int) -> None:
-        if cause := self._uneven(ranks):
-            sizes = ", ".join(str(n) for n in range(1, 33) if not self._uneven(n))
-            raise StartupError(f"--tp {ranks} does not divide {cause}; sizes that work: {sizes}")
-
-    def _uneven(self, ranks: int) -> str | None:
-        sizes = {"attention heads": self.heads, "MLP channels": self.inner}
-        if self.moe:
-            sizes["expert channels"] = self.moe.inner
-        if ranks % self.kv_heads:  # with more ranks than KV heads, the heads are copied
-            sizes["KV heads"] = self.kv_heads
-        return next((f"the {n} {name}" for name, n in sizes.items() if n % ranks), None)
+    quantisation: Quantisation | None
 
 
-class _Config:
-    """Typed access to `config.json`, with errors that name the key."""
-
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values = {key: value for key, value in values.items() if value is not None}
-
-    def get(self, key: str, kind: Any, default: Any = ...) -> Any:
-        if key not in self.values:
-            if default is ...:
-                raise StartupError(f"config.json lacks {key}")
-            return default
-        try:
-            return msgspec.convert(self.values[key], kind)
-        except msgspec.ValidationError as error:
-            raise StartupError(f"config.json has a bad {key}: {error}") from error
-
-    def size(self, key: str, default: Any = ...) -> int:
-        if (value := self.get(key, int, default)) < 1:
-            raise StartupError(f"config.json has a bad {key}: {value} is not positive")
-        return value
-
-    def require(self, key: str, *supported: Any) -> Any:
-        """The first of the supported values is the default."""
-        if (value := self.values.get(key, supported[0])) not in supported:
-            raise StartupError(f"config.json sets {key} to {value!r}, which is not supported")
-        return value
-
-
-def _rope(config: _Config) -> Rope:
+def _rope(config: Settings) -> Rope:
     found = config.get("rope_scaling", dict, None) or config.get("rope_parameters", dict, {})
     nested = config.get("rope_parameters", dict, {}).get("rope_theta", 10000.0)
     defaults = {
@@ -127,10 +87,10 @@ def _rope(config: _Config) -> Rope:
         "rope_type": found.get("type", "default"),
         "original_max_position_embeddings": config.size("max_position_embeddings"),
     }
-    return _Config({"rope setting": defaults | _Config(found).values}).get("rope setting", Rope)
+    return Settings({"rope setting": defaults | Settings(found).values}).get("rope setting", Rope)
 
 
-def _moe(config: _Config, v3: bool) -> MoE:
+def _moe(config: Settings, v3: bool) -> MoE:
     config.require("moe_layer_freq", 1)
     config.require("scoring_func", "sigmoid" if v3 else "softmax")
     methods = ("noaux_tc",) if v3 else ("greedy", "group_limited_greedy")
@@ -150,13 +110,13 @@ def _moe(config: _Config, v3: bool) -> MoE:
     return MoE(routing, config.size("moe_intermediate_size"), first_layer)
 
 
-def _latent(config: _Config) -> Latent:
+def _latent(config: Settings) -> Latent:
     config.require("rope_interleave", True)
     sizes = map(config.size, ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim"))
     return Latent(config.get("q_lora_rank", int, None), *sizes)
 
 
-def _check_supported(config: _Config, folder: Path) -> str:
+def _check_supported(config: Settings) -> str:
     kind = config.get("model_type", str)
     architecture = (config.get("architectures", list[str], None) or ["ForCausalLM"])[0]
     if kind not in MODEL_TYPES or not architecture.endswith("ForCausalLM"):
@@ -164,8 +124,6 @@ def _check_supported(config: _Config, folder: Path) -> str:
             f"{kind} ({architecture}) is not a supported architecture; "
             f"finback serves the causal language models of {', '.join(MODEL_TYPES)}"
         )
-    if "quantization_config" in config.values or (folder / "hf_quant_config.json").exists():
-        raise StartupError("this checkpoint is quantised; finback loads only unquantised weights")
     config.require("hidden_act", "silu")
     config.require("partial_rotary_factor", 1)
     for key in ("attention_bias", "mlp_bias", "use_sliding_window"):
@@ -174,8 +132,8 @@ def _check_supported(config: _Config, folder: Path) -> str:
 
 
 def read_shape(folder: Path, overrides: dict[str, Any] | None = None) -> ModelShape:
-    config = _Config(read_json(folder / "config.json") | (overrides or {}))
-    kind = _check_supported(config, folder)
+    config = Settings(read_json(folder / "config.json") | (overrides or {}))
+    kind = _check_supported(config)
     deepseek, rope = kind.startswith("deepseek"), _rope(config)
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     context = config.size("max_position_embeddings")
@@ -198,4 +156,5 @@ def read_shape(folder: Path, overrides: dict[str, Any] | None = None) -> ModelSh
         qkv_bias=kind == "qwen2",
         latent=_latent(config) if deepseek else None,
         moe=_moe(config, v3=kind == "deepseek_v3") if deepseek else None,
+        quantisation=read_quantisation(folder, config),
     )

@@ -1,12 +1,14 @@
 """The server's options. Each field is the flag of the same name; None means "work it out"."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from finback.config.files import StartupError, model_folder
 from finback.config.model import ModelShape, read_shape
+from finback.config.quantisation import with_flag
+from finback.config.split import Split
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Options:
     json_model_override_args: dict[str, Any] = field(default_factory=dict)
     load_format: str = "auto"
     dtype: str = "auto"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
     device: str | None = None
     tp_size: int = 1
     base_gpu_id: int = 0
@@ -52,10 +56,15 @@ class Options:
     def folder(self, weights: bool = False) -> Path:
         return model_folder(self.model_path, self.revision, self.download_dir, weights)
 
+    @property
+    def split(self) -> Split:
+        return Split(self.tp_size)
+
     def shape(self) -> ModelShape:
         """The model's shape, checked against these options."""
         shape = read_shape(self.folder(), self.json_model_override_args)
-        shape.check_split(self.tp_size)
+        shape = replace(shape, quantisation=with_flag(shape.quantisation, self.quantization))
+        self.split.check(shape)
         if self.context_length and self.context_length > shape.context:
             raise StartupError(
                 f"--context-length {self.context_length} is more than the model's {shape.context}"
@@ -65,4 +74,6 @@ class Options:
                 "--attention-backend flashinfer needs FlashInfer: install finback[flashinfer], "
                 "or leave the flag out to use finback's own kernels"
             )
+        if self.attention_backend == "flashinfer" and self.kv_cache_dtype != "auto":
+            raise StartupError("--kv-cache-dtype fp8_e4m3 needs --attention-backend triton")
         return shape

@@ -57,7 +57,7 @@ def pool_pages(runner: Runner, options: Options, graphs: bool) -> int:
         if options.max_total_tokens // PAGE > pages:
             log.warning("--max-total-tokens is more than memory holds: using less")
         pages = min(pages, options.max_total_tokens // PAGE)
-    pages = runner.model.group.least(pages, runner.device)
+    pages = runner.model.groups.all.least(pages, runner.device)
     if pages < 1:
         raise StartupError(
             f"no room for a KV page of {PAGE} tokens: raise --mem-fraction-static, "

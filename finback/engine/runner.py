@@ -27,10 +27,14 @@ class Graph(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: Decoder, limits: Limits) -> None:
+    def __init__(
+        self, model: Decoder, limits: Limits, cache_dtype: torch.dtype | None = None
+    ) -> None:
         embedding = model.vocabulary.embedding
-        self.model, self.limits, self.tiling = model, limits, attention_tiling(model.heads)
+        self.model, self.limits = model, limits
         self.device, self.dtype = embedding.device, embedding.dtype
+        self._cache_dtype = cache_dtype or self.dtype
+        self.tiling = attention_tiling(model.heads, item_bytes=min(self._cache_dtype.itemsize, 2))
         self._pad = padded if runs_triton(self.device, self.dtype) else int
         self.sampler = Sampler(model.vocabulary, limits.running, self._pad)
         self.most_tokens = self._pad(limits.step_tokens)
@@ -60,7 +64,7 @@ class Runner:
         _, heads, width, latent = self.model.heads
         tensors = 1 if latent else 2  # a latent row is both key and value
         shape = (len(self.model.layers), tensors, pages, heads, PAGE, width)
-        self.cache = torch.empty(shape, dtype=self.dtype, device=self.device)
+        self.cache = torch.empty(shape, dtype=self._cache_dtype, device=self.device)
 
     def graph_layouts(self) -> list[Layout]:
         """In the order in which a step tries them."""

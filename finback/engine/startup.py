@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,9 +18,11 @@ from finback.engine.memory import GIB, pool_pages
 from finback.engine.runner import Runner
 from finback.engine.scheduler import Limits
 from finback.kernels.device import card, runs_triton
+from finback.kernels.matrix import FP8
 from finback.models import build_model
-from finback.models.checkpoint import load_checkpoint, load_random
-from finback.models.parallel import Group
+from finback.models.checkpoint import load_checkpoint, open_checkpoint
+from finback.models.parallel import Group, Groups
+from finback.models.random_weights import load_random
 from finback.models.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -77,25 +79,24 @@ def choose_limits(options: Options, shape: ModelShape, device: torch.device) -> 
     return Limits(shape.vocab, context, options.max_running_requests, chunk)
 
 
-def _load_weights(options: Options, shape: ModelShape, weights: Weights) -> None:
+def _load_weights(loading: Iterator[None], weights: Weights) -> None:
     if weights.device.type == "cuda":
         torch.cuda.set_device(weights.device)  # each thread has its own
-    if options.load_format == "dummy":
-        loading = load_random(weights)
-    else:
-        loading = load_checkpoint(options.folder(weights=True), weights, shape)
-    total, done, shown = weights.nbytes, 0, time.monotonic()
-    with _timed(f"Loaded {total / GIB:.1f} GiB of weights"):
-        for size in loading:
-            done += size
+    shown = time.monotonic()
+    with _timed(f"Loaded {weights.nbytes / GIB:.1f} GiB of weights"):
+        for done, _ in enumerate(loading):
             if time.monotonic() > shown + 2:
                 shown = time.monotonic()
-                log.info("Loading weights: %d%%", 100 * done // total)
+                log.info("Loading weights: %d%%", 100 * done // len(weights.fills))
 
 
-def _allocate(options: Options, shape: ModelShape, weights: Weights) -> Runner:
+def _allocate(options: Options, shape: ModelShape, weights: Weights, groups: Groups) -> Runner:
     try:
-        return Runner(build_model(shape, weights), choose_limits(options, shape, weights.device))
+        model, limits = (
+            build_model(shape, weights, groups),
+            choose_limits(options, shape, weights.device),
+        )
+        return Runner(model, limits, FP8 if options.kv_cache_dtype == "fp8_e4m3" else None)
     except torch.OutOfMemoryError as error:
         raise StartupError("the weights do not fit in GPU memory: raise --tp") from error
 
@@ -106,8 +107,11 @@ def start_rank(options: Options, rank: int, meeting_place: Path) -> Runner:
     if on_triton := runs_triton(device, dtype):
         _check_tileable(shape)
     graphs = on_triton and not options.disable_cuda_graph
-    weights = Weights(device, dtype, Group.join(rank, options.tp_size, device, meeting_place))
-    runner = _allocate(options, shape, weights)
+    group, files = Group.join(rank, options.tp_size, device, meeting_place), ExitStack()
+    dummy = options.load_format == "dummy"
+    shards = None if dummy else open_checkpoint(options.folder(weights=True), files)
+    weights = Weights(device, dtype, shape.quantisation, shards)
+    runner = _allocate(options, shape, weights, Groups(group, group, Group(), group))
     if options.attention_backend == "flashinfer":
         if not on_triton:
             raise StartupError("--attention-backend flashinfer needs a GPU and a 16-bit --dtype")
@@ -119,8 +123,11 @@ def start_rank(options: Options, rank: int, meeting_place: Path) -> Runner:
         "Triton kernels" if on_triton else "torch references",
         runner.limits.chunk_tokens, runner.limits.running,
     )  # fmt: skip
-    with ThreadPoolExecutor(1) as pool:
-        loading = pool.submit(_load_weights, options, shape, weights)
+    parts = (
+        load_random(weights) if shards is None else load_checkpoint(shards, weights, shape, False)
+    )
+    with files, ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(_load_weights, parts, weights)
         if on_triton:
             with _timed("Prepared the kernels"):
                 warmup.load_kernels(runner, warmup.compile_kernels(runner))

@@ -50,7 +50,7 @@ class Tiling(NamedTuple):
         return min(max(EXPANDED_ELEMENTS // per_head, 1), self.heads.query)
 
 
-def _decode_tiling(heads: Heads, queries: int) -> DecodeTiling:
+def _decode_tiling(heads: Heads, queries: int, item_bytes: int) -> DecodeTiling:
     card, group, latent = device.card(), heads.query // heads.kv, bool(heads.expanded)
 
     def tiling(most_heads: int, rows: int, per_sm: int, *rest: int) -> DecodeTiling:
@@ -61,16 +61,18 @@ def _decode_tiling(heads: Heads, queries: int) -> DecodeTiling:
     if card.hopper and heads.width == 576 and group * queries > WIDE_ROWS // 2:
         return tiling(WIDE_ROWS, WIDE_ROWS, 1, PAGE, 8, 2)
     rows = triton.next_power_of_2(min(group, LEAST_ROWS) * queries)
-    rows, block = min(max(rows, LEAST_ROWS), 32 if latent else 64), 32 if latent else 64
+    rows = min(max(rows, LEAST_ROWS), 32 if latent else 64)
+    block = 32 if latent and item_bytes == 2 else PAGE
     # Two programs on each SM hide each other's stalls. Each keeps up to three rounds in flight.
-    room = card.shared_bytes // 2 - 3 * rows * heads.width
-    rounds = room // (2 * block * heads.width * (2 - latent))
+    room = card.shared_bytes // 2 - 2 * rows * heads.width - 3072
+    rounds = room // (item_bytes * block * heads.width * (2 - latent))
     return tiling(LEAST_ROWS, rows, 2, block, 4, 1 + min(max(rounds, 1), 3))
 
 
-def attention_tiling(heads: Heads, queries: int = 1) -> Tiling:
-    """`queries` is how many tokens a decoding sequence may bring to a step."""
+def attention_tiling(heads: Heads, queries: int = 1, item_bytes: int = 2) -> Tiling:
+    """`queries` is how many tokens a decoding sequence may bring to a step, and `item_bytes` the
+    size of a cached value."""
     # Where a long context costs about the same absorbed as expanded. Few heads are bound by
     # reading it once for each query, so their turn comes sooner.
     short_chunk = 96 if heads.expanded and heads.query >= WIDE_ROWS else 16
-    return Tiling(heads, _decode_tiling(heads, queries), short_chunk, device.card().sms)
+    return Tiling(heads, _decode_tiling(heads, queries, item_bytes), short_chunk, device.card().sms)

@@ -5,6 +5,8 @@ byte for each head, so below about 128 heads the time is that of reading the cac
 
 For MLA `values` is None and a key is a latent row followed by its rotary part: the latent is also
 the value, and `q_rope` meets the rest. `scale` multiplies the scores.
+
+An FP8 cache is read as 16-bit words, whose even and odd channels are multiplied apart, in float16.
 """
 
 import math
@@ -20,6 +22,8 @@ from finback.kernels.attention_tiling import WIDE_ROWS
 from finback.kernels.batch import Batch
 from finback.kernels.decode_plan import ITEM_FIELDS
 from finback.kernels.device import await_inputs
+from finback.kernels.fp8 import widen_pairs
+from finback.kernels.matrix import FP8
 from finback.kernels.merge import merge_parts, part_buffers
 from finback.kernels.wide_decode import wide_decode
 
@@ -56,31 +60,62 @@ def decode_attention_reference(
 
 
 @triton.jit
+def _channels(q: tl.tensor, PAIRED: tl.constexpr) -> tl.tensor:
+    if PAIRED:
+        return tl.split(tl.reshape(q.to(tl.float16), (q.shape[0], q.shape[1] // 2, 2)))
+    else:
+        return (q,)
+
+
+@triton.jit
+def _operands(cached: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
+    if cached.dtype == tl.int16:
+        return widen_pairs(cached, HOPPER)
+    else:
+        return (cached,)
+
+
+@triton.jit
+def _add_scores(s: tl.tensor, q: tl.tensor, k: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
+    k = _operands(tl.trans(k), HOPPER)
+    for half in tl.static_range(len(q)):
+        s = tl.dot(q[half], k[half], s)
+    return s
+
+
+@triton.jit
 def _attend(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor, pages: tl.tensor,
             page: tl.tensor, start: tl.tensor, ends: tl.tensor, SCALE: tl.constexpr,
-            KV_HEADS: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr
-            ) -> tl.tensor:  # fmt: skip
+            PAGE_STEP: tl.constexpr, ROW: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
+            HOPPER: tl.constexpr) -> tl.tensor:  # fmt: skip
     """Attention over the tokens from `start` to each row's end, and the log2 of its sum."""
-    WIDTH: tl.constexpr = q.shape[1]
+    PAIRED: tl.constexpr = keys.dtype.element_ty == tl.int16
+    WIDTH: tl.constexpr = q.shape[1] // (1 + PAIRED)
+    qs, ropes = _channels(q, PAIRED), _channels(q_rope, PAIRED)
     n, d, end = tl.arange(0, BLOCK), tl.arange(0, WIDTH)[None, :], tl.max(ends)
     top = tl.full((q.shape[0],), -1e30, tl.float32)  # finite, as a row may have no token here
-    total, acc = tl.zeros(top.shape, tl.float32), tl.zeros(q.shape, tl.float32)
+    total, acc = tl.zeros(top.shape, tl.float32), tl.zeros((q.shape[0], WIDTH), tl.float32)
+    odd = acc
     for first in range(start, end, BLOCK):
-        row = (page.to(tl.int64) * KV_HEADS * PAGE + first % PAGE) * (WIDTH + ROPE)
-        rows, live = n[:, None] * (WIDTH + ROPE), first + n < end
+        row = page.to(tl.int64) * PAGE_STEP + first % PAGE * ROW
+        rows, live = n[:, None] * ROW, (first + n < end)[:, None]
         # Fetched a round ahead, so that the pipeline spends its stages on keys and values.
         page = tl.load(pages + (first + BLOCK) // PAGE, first + BLOCK < end, 0)
-        k = tl.load(keys + row + (rows + d), live[:, None], 0.0)
-        v = k if values is None else tl.load(values + row + (rows + d), live[:, None], 0.0)
-        s = tl.dot(q, tl.trans(k))
-        if ROPE:
-            r = tl.load(keys + row + (rows + WIDTH + tl.arange(0, ROPE)), live[:, None], 0.0)
-            s = tl.dot(q_rope, tl.trans(r), s)
+        k = tl.load(keys + row + (rows + d), live, 0.0)
+        v = k if values is None else tl.load(values + row + (rows + d), live, 0.0)
+        s = _add_scores(tl.zeros((q.shape[0], BLOCK), tl.float32), qs, k, HOPPER)
+        if ROW > WIDTH:
+            r = tl.load(keys + row + (rows + WIDTH + tl.arange(0, ROW - WIDTH)), live, 0.0)
+            s = _add_scores(s, ropes, r, HOPPER)
         s = tl.where(first + n[None, :] < ends[:, None], s * SCALE, -float("inf"))
         new_top = tl.maximum(top, tl.max(s, 1))
         p, fade = tl.exp2(s - new_top[:, None]), tl.exp2(top - new_top)
-        top, total = new_top, total * fade + tl.sum(p, 1)
-        acc = tl.dot(p.to(v.dtype), v, acc * fade[:, None])
+        top, total, vs = new_top, total * fade + tl.sum(p, 1), _operands(v, HOPPER)
+        acc = tl.dot(p.to(vs[0].dtype), vs[0], acc * fade[:, None])
+        if PAIRED:
+            odd = tl.dot(p.to(vs[1].dtype), vs[1], odd * fade[:, None])
+    if PAIRED:
+        acc = tl.reshape(tl.join(acc, odd), q.shape)
     total = tl.maximum(total, 1e-30)
     return (acc * (1 / total)[:, None]).to(q.dtype), top + tl.log2(total)
 
@@ -91,11 +126,11 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
             items: tl.tensor, part_starts: tl.tensor, positions: tl.tensor, SCALE: tl.constexpr,
             Q_ROW: tl.constexpr, ROPE_ROW: tl.constexpr, ROPE_HEAD: tl.constexpr,
             HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr,
-            PAGE: tl.constexpr, FIELDS: tl.constexpr, BLOCK_H: tl.constexpr, ROWS: tl.constexpr,
-            BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+            ROW: tl.constexpr, PAGE: tl.constexpr, FIELDS: tl.constexpr, BLOCK_H: tl.constexpr,
+            ROWS: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     r, d = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     head = tl.program_id(0) * BLOCK_H + r % BLOCK_H
-    kv_head = tl.program_id(0) * BLOCK_H // (HEADS // KV_HEADS) * PAGE * (WIDTH + ROPE)
+    kv_head = tl.program_id(0) * BLOCK_H // (HEADS // KV_HEADS) * PAGE * ROW
     if values is not None:
         values += kv_head
     share = shares + tl.program_id(1)
@@ -116,7 +151,8 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
             ropes = q_rope + (query * ROPE_ROW + head * ROPE_HEAD)[:, None] + tl.arange(0, ROPE)
             rope = tl.load(ropes, live[:, None], 0.0)
         result, log_sum = _attend(main, rope, keys + kv_head, values, pages + base, page, start,
-                                  ends, SCALE, KV_HEADS, ROPE, PAGE, BLOCK)  # fmt: skip
+                                  ends, SCALE, KV_HEADS * PAGE * ROW, ROW, PAGE, BLOCK,
+                                  HOPPER)  # fmt: skip
         tl.store(out + (query * HEADS + head)[:, None] * WIDTH + d, result, (live & whole)[:, None])
         tl.store(parts + part[:, None] * WIDTH + d, result, (live & ~whole)[:, None])
         tl.store(part_sums + part, log_sum, live & ~whole)
@@ -131,14 +167,16 @@ def decode_attention_triton(
     if batch.other_decode:
         return batch.other_decode(q, q_rope, keys, values, out)
     (tokens, heads, width), tiling = q.shape, batch.layout.tiling.decode
-    parts = part_buffers(out, tiling.part_slots(tokens))
+    parts, rope = part_buffers(out, tiling.part_slots(tokens)), keys.shape[3] - width
+    if keys.dtype == FP8:
+        keys, values = keys.view(torch.int16), None if values is None else values.view(torch.int16)
     device.launch(
         wide_decode if q_rope is not None and tiling.rows == WIDE_ROWS else _decode,
         (heads // tiling.heads, tiling.programs),
         q, q_rope, keys, values, out, *parts,
         batch.pages, batch.shares, batch.items, batch.decode_parts.starts, batch.positions,
         scale / math.log(2), q.stride(0), *((0, 0) if q_rope is None else q_rope.stride()[:2]),
-        heads, keys.shape[1], width, keys.shape[3] - width, PAGE, ITEM_FIELDS,
+        heads, keys.shape[1], width, rope, keys.shape[3], PAGE, ITEM_FIELDS,
         tiling.heads, tiling.rows, tiling.block,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip

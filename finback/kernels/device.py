@@ -27,6 +27,10 @@ class Card:
     def hopper(self) -> bool:
         return self.capability == 90
 
+    @property
+    def multiplies_fp8(self) -> bool:
+        return self.hopper
+
 
 # Without a GPU, kernels run only under Triton's interpreter, where few programs are quicker.
 INTERPRETER = Card(capability=0, sms=4, shared_bytes=101_376)
@@ -49,13 +53,13 @@ def runs_triton(device: torch.device, dtype: torch.dtype) -> bool:
 def dispatch(
     fast: Callable[P, R], reference: Callable[P, R], float32: bool = False
 ) -> Callable[P, R]:
-    """The operation that models call. It picks a side by its first argument.
+    """The operation that models call. It picks a side by its first tensor.
 
     `float32` marks a kernel that is written for float32 input.
     """
 
     def operation(*args: P.args, **kwargs: P.kwargs) -> R:
-        x: Any = args[0]
+        x: Any = args[0][0] if isinstance(args[0], tuple) else args[0]
         on_triton = x.is_cuda if float32 else runs_triton(x.device, x.dtype)
         return (fast if on_triton else reference)(*args, **kwargs)
 

@@ -11,24 +11,31 @@ from torch import Tensor
 
 from finback.kernels import device
 from finback.kernels.device import await_inputs
-from finback.kernels.linear import gated_linear_reference
-from finback.kernels.tiles import Tile, finish, product, weight_rows
+from finback.kernels.fp8 import Activations, operand, plain
+from finback.kernels.linear import gated_linear_reference, linear_reference
+from finback.kernels.matrix import Matrix
+from finback.kernels.product_tiling import expert_tile, split_experts
+from finback.kernels.products import matrix_arguments, matrix_product
+from finback.kernels.tiles import finish, join_splits
 
 # So few tokens rarely meet at a routed expert, so each pair is a tile and nothing is sorted.
 UNSORTED_TOKENS = 2
 
 
 def experts_reference(
-    x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor
+    x: Activations, gate_up: Matrix, down: Matrix, ids: Tensor, weights: Tensor, spread: int = 1
 ) -> Tensor:
     """Each pair's weighted output, [tokens, experts a token, width].
 
-    A token's experts must differ. Expert -1 leaves its output unset.
+    A token's experts must differ. Expert -1 leaves its output unset. About one pair in `spread`
+    has an expert here.
     """
-    out = x.new_zeros(*ids.shape, x.shape[1])
+    x, width, rows = plain(x), gate_up.depth, 2 * down.depth
+    out = x.new_zeros(*ids.shape, width)
     for expert in ids[ids >= 0].unique().tolist():
         token, place = torch.where(ids == expert)
-        y = gated_linear_reference(x[token], gate_up[expert]) @ down[expert].T
+        hidden = gated_linear_reference(x[token], gate_up.slice(expert * rows, rows))
+        y = linear_reference(hidden, down.slice(expert * width, width))
         out[token, place] = (y * weights[token, place, None]).to(x.dtype)
     return out
 
@@ -65,10 +72,12 @@ def _find_tile(counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, BINS: 
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _grouped(x: tl.tensor, bank: tl.tensor, out: tl.tensor, weights: tl.tensor, lists: tl.tensor,
-             counts: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr, BINS: tl.constexpr,
-             PER_TOKEN: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr,
-             BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, HOPPER: tl.constexpr
+def _grouped(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor, gains: tl.tensor,
+             FORM: tl.constexpr, partials: tl.tensor, arrivals: tl.tensor, SPLITS: tl.constexpr,
+             out: tl.tensor, weights: tl.tensor, lists: tl.tensor, counts: tl.tensor,
+             tokens: tl.tensor, EXPERTS: tl.constexpr, BINS: tl.constexpr, PER_TOKEN: tl.constexpr,
+             N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+             STAGES: tl.constexpr, SPREAD: tl.constexpr, REPEAT: tl.constexpr, HOPPER: tl.constexpr
              ) -> None:  # fmt: skip
     """Without `weights`: from tokens to sorted pairs, gated. With: from those back to pairs.
 
@@ -76,38 +85,39 @@ def _grouped(x: tl.tensor, bank: tl.tensor, out: tl.tensor, weights: tl.tensor, 
     """
     GATED: tl.constexpr = weights is None
     ROWS: tl.constexpr = 2 * N if GATED else N
-    BLOCKS: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N
+    BLOCKS: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N // REPEAT
     await_inputs(HOPPER)
-    tile, block, m = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS, tl.arange(0, BLOCK_M)
-    if counts is None:
-        expert, place = tl.load(lists + tile), tile
-        left = (expert >= 0).to(tl.int32)
-    else:
-        expert, first, place, left = _find_tile(counts, tile, EXPERTS, BINS, BLOCK_M)
-    if left <= 0:
-        return
-    live, places = m < left, (place + m).to(tl.int64)
-    if counts is None:
-        pair = places
-    else:
-        pair = tl.load(lists + expert * tokens + first + m, live, 0).to(tl.int64)
-    w_rows = bank + expert.to(tl.int64) * ROWS * K + weight_rows(block, N, BLOCK_N, GATED) * K
-    if GATED:
-        acc = product(x + pair // PER_TOKEN * K, live, w_rows, K, 1, BLOCK_K)
-        finish(out + places * N, live, acc, block, N, True)
-    else:
-        weight = tl.load(weights + pair, live)
-        acc = product(x + places * K, live, w_rows, K, 1, BLOCK_K)
-        finish(out + pair * N, live, acc * weight[:, None], block, N, False)
-
-
-def expert_tile(pairs: int, experts: int) -> Tile:
-    """Tall enough that most experts' weights are read once."""
-    if pairs <= 8 * experts:
-        return Tile(16, 64, 128, warps=4, stages=4)
-    if pairs <= 64 * experts:
-        return Tile(64, 128, 64, warps=4, stages=3)
-    return Tile(128, 256 if device.card().hopper else 128, 64, warps=8, stages=4)
+    lane, split, m = tl.program_id(0) % BLOCKS, tl.program_id(1), tl.arange(0, BLOCK_M)
+    # The grid fits the expected share of the pairs. Further turns cover an unlucky one.
+    for turn in range(SPREAD):
+        tile = (tl.program_id(0) + turn * tl.num_programs(0)) // BLOCKS
+        if counts is None:
+            expert, place = tl.load(lists + tile), tile
+            left = (expert >= 0).to(tl.int32)
+        else:
+            expert, first, place, left = _find_tile(counts, tile, EXPERTS, BINS, BLOCK_M)
+        if left > 0:
+            live, places = m < left, (place + m).to(tl.int64)
+            if counts is None:
+                pair = places
+            else:
+                pair = tl.load(lists + expert * tokens + first + m, live, 0).to(tl.int64)
+            if GATED:
+                source, sources, target = pair // PER_TOKEN, tokens, places
+            else:
+                source, sources, target = places, tokens * PER_TOKEN, pair
+                weight = tl.load(weights + pair, live)
+            for step in tl.range(REPEAT, num_stages=STAGES):
+                block = lane * REPEAT + step
+                acc = matrix_product(x, x_scales, sources, source, live, w, scales, gains,
+                                     expert * ROWS, block * BLOCK_N, split, FORM, FORM.depth, N,
+                                     GATED, SPLITS, BLOCK_N, BLOCK_K, STAGES, HOPPER)  # fmt: skip
+                acc, done = join_splits(
+                    acc, live, partials, arrivals, tl.program_id(0), split, SPLITS
+                )
+                if not GATED:
+                    acc *= weight[:, None]
+                finish(out + target * N, done, acc, block, N, GATED)
 
 
 def _sorted(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
@@ -120,23 +130,27 @@ def _sorted(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 
 
 def experts_triton(
-    x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor
+    x: Activations, gate_up: Matrix, down: Matrix, ids: Tensor, weights: Tensor, spread: int = 1
 ) -> Tensor:
-    (tokens, per_token), (count, width, inner), pairs = ids.shape, down.shape, ids.numel()
-    tile = expert_tile(pairs, count)
-    order: tuple[Tensor, Tensor | None]
-    if tokens <= UNSORTED_TOKENS:
-        tiles, order = pairs, (ids, None)
-    else:
-        tiles, order = min(pairs, pairs // tile.m + count), _sorted(ids, count)
-    hidden, out = x.new_empty(pairs, inner), x.new_empty(tokens, per_token, width)
-    for source, bank, target, scales in (x, gate_up, hidden, None), (hidden, down, out, weights):
+    (tokens, per_token), pairs, count = ids.shape, ids.numel(), down.rows // gate_up.depth
+    unsorted = tokens <= UNSORTED_TOKENS
+    order = (ids, None) if unsorted else _sorted(ids, count)
+
+    def multiply(source: Activations, bank: Matrix, scales: Tensor | None, width: int) -> Tensor:
+        out, tile = plain(x).new_empty(pairs, width), expert_tile(pairs // spread, count, bank)
+        tiles = pairs if unsorted else min(pairs, pairs // (tile.m * spread) + count)
+        tiles *= triton.cdiv(bank.rows // count, tile.n * tile.repeat)
+        tile = split_experts(tile, max(tiles // spread, 1), bank) if unsorted else tile
         device.launch(
-            _grouped, (tiles * triton.cdiv(bank.shape[1], tile.n),),
-            source, bank, target, scales, *order, tokens, count, triton.next_power_of_2(count),
-            per_token, target.shape[-1], bank.shape[2], **tile.options(),
+            _grouped, (tiles, tile.splits),
+            *operand(source, bank), *matrix_arguments(bank), *tile.meeting(tiles, out),
+            out, scales, *order, tokens, count, triton.next_power_of_2(count), per_token, width,
+            SPREAD=1 if unsorted else spread, REPEAT=tile.repeat, **tile.options(bank),
         )  # fmt: skip
-    return out
+        return out
+
+    hidden = multiply(x, gate_up, None, down.depth)
+    return multiply(hidden, down, weights, gate_up.depth).view(tokens, per_token, -1)
 
 
 experts = device.dispatch(experts_triton, experts_reference)

@@ -1,5 +1,5 @@
 """Dense products. With few tokens they only stream the weight, which our kernel does with the
-activation fused and its launch overlapped; with more they go to cuBLAS."""
+activation fused and its launch overlapped. With more they go to cuBLAS, if it knows the format."""
 
 import torch
 import triton
@@ -9,106 +9,103 @@ from torch import Tensor
 from finback.kernels import device
 from finback.kernels.activation import swiglu_reference, swiglu_triton
 from finback.kernels.device import await_inputs
-from finback.kernels.tiles import Tile, finish, product, weight_rows
+from finback.kernels.fp8 import Activations, operand, plain, rounding
+from finback.kernels.matrix import RUN, Kind, Matrix
+from finback.kernels.product_tiling import dense_tile
+from finback.kernels.products import matrix_arguments, matrix_product
+from finback.kernels.tiles import finish, join_splits, weight_rows
 
 FEW_TOKENS = 32
+BAND = 8  # tiles of tokens that run side by side, so that both operands stay in L2
 
 
 def linear_reference(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    x: Activations, weight: Matrix, bias: Tensor | None = None, dtype: torch.dtype | None = None
 ) -> Tensor:
     """x @ weight.T + bias, in `dtype` if one is given."""
-    return torch.nn.functional.linear(x, weight, bias).to(dtype or x.dtype)
+    x = plain(x)
+    return torch.nn.functional.linear(x, weight.value(x.dtype), bias).to(dtype or x.dtype)
 
 
-def gated_linear_reference(x: Tensor, weight: Tensor) -> Tensor:
-    """silu(x @ gate.T) * (x @ up.T), where `weight` holds the gate's rows and then up's."""
-    return swiglu_reference(x @ weight.T)
+def gated_linear_reference(x: Activations, weight: Matrix, group: int = 0) -> Activations:
+    """silu(x @ gate.T) * (x @ up.T), where `weight` holds the gate's rows and then up's.
 
-
-def head_linear_reference(x: Tensor, weight: Tensor, out: Tensor, count: Tensor) -> None:
-    """out[t, h] = weight[h] @ x[t, h], for the first `count` tokens."""
-    live = int(count)
-    out[:live] = torch.einsum("thk,hnk->thn", x[:live], weight)
+    `group` is the `rounding` of the weight that comes next.
+    """
+    return swiglu_reference(linear_reference(x, weight))
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _linear(x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor,
-            X_ROW: tl.constexpr, N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr,
-            BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-            BLOCK_K: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
-    block, m = tl.program_id(0), tl.arange(0, BLOCK_M)
-    n = weight_rows(block, N, BLOCK_N, GATED)
+def _linear(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor, gains: tl.tensor,
+            FORM: tl.constexpr, partials: tl.tensor, arrivals: tl.tensor, SPLITS: tl.constexpr,
+            bias: tl.tensor, out: tl.tensor, tokens: tl.tensor, X_ROW: tl.constexpr,
+            N: tl.constexpr, GATED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+            BLOCK_K: tl.constexpr, STAGES: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+    block, split = tl.program_id(1) // SPLITS, tl.program_id(1) % SPLITS
+    tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
+    m = (tile * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
     await_inputs(HOPPER)
-    acc = product(x + m * X_ROW, m < tokens, weight + n.to(tl.int64) * K, K, 1, BLOCK_K)
-    if bias is not None:
-        acc += tl.load(bias + n).to(tl.float32)[None, :]
-    finish(out + m * N, m < tokens, acc, block, N, GATED)
+    if tile * BLOCK_M < tokens:
+        acc = matrix_product(x, x_scales, tokens, m, m < tokens, w, scales, gains, 0,
+                             block * BLOCK_N, split, FORM, X_ROW, N, GATED, SPLITS, BLOCK_N,
+                             BLOCK_K, STAGES, HOPPER)  # fmt: skip
+        acc, live = join_splits(acc, m < tokens, partials, arrivals, block, split, SPLITS)
+        if bias is not None:
+            n = weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), N, GATED)
+            acc += tl.load(bias + n).to(tl.float32)[None, :]
+        finish(out + m * N, live, acc, block, N, GATED)
 
 
-def streaming_tile(tokens: int, rows: int) -> Tile:
-    """Kernels that start early land on whichever SMs have room, often two on one. So unless there
-    are programs enough to even that out, each asks for most of an SM's shared memory."""
-    many = rows >= 128 * device.card().sms
-    return Tile(max(triton.next_power_of_2(tokens), 16), 64, 128, warps=4, stages=4 if many else 8)
-
-
-def _stream(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
-    rows, depth = weight.shape
-    tile, width = streaming_tile(len(x), rows), out.shape[1]
-    arguments = (x, weight, bias, out, len(x), x.stride(0), width, depth, width < rows)
-    device.launch(_linear, (triton.cdiv(rows, tile.n),), *arguments, **tile.options())
+def _ours(x: Activations, weight: Matrix, bias: Tensor | None, out: Tensor) -> Tensor:
+    (tokens, width), (data, scales) = out.shape, operand(x, weight)
+    tile = dense_tile(tokens, weight)
+    tiles, blocks = triton.cdiv(tokens, tile.m), triton.cdiv(weight.rows, tile.n)
+    device.launch(
+        _linear, (min(tiles, BAND), blocks * tile.splits, triton.cdiv(tiles, BAND)),
+        data, scales, *matrix_arguments(weight), *tile.meeting(blocks, out),
+        bias, out, tokens, data.stride(0), width, width < weight.rows, **tile.options(weight),
+    )  # fmt: skip
     return out
 
 
-def linear_triton(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
+def _suits_cublas(x: Tensor, weight: Matrix) -> bool:
+    if len(x) <= FEW_TOKENS * (2 if rounding(weight) else 1):
+        return False
+    if not rounding(weight):
+        return weight.kind == Kind.PLAIN
+    aligned = len(x) % 4 == weight.rows % 16 == weight.depth % 16 == 0
+    # It reads a row of block scales four at a time.
+    blocks = weight.scale_rows == RUN and weight.depth % (4 * RUN) == 0
+    return aligned and x.dtype == torch.bfloat16 and (weight.kind == Kind.FP8_ROWS or blocks)
+
+
+def _cublas(
+    x: Activations, weight: Matrix, bias: Tensor | None, dtype: torch.dtype | None
 ) -> Tensor:
-    if len(x) <= FEW_TOKENS:
-        return _stream(x, weight, bias, x.new_empty(len(x), len(weight), dtype=dtype))
-    if dtype is not None and bias is None:
-        return torch.mm(x, weight.T, out_dtype=dtype)
-    return linear_reference(x, weight, bias, dtype)
+    data, scales = operand(x, weight)
+    if scales is None:
+        if dtype is not None and bias is None:
+            return torch.mm(data, weight.data.T, out_dtype=dtype)
+        return linear_reference(data, weight, bias, dtype)
+    theirs = weight.tensors[1].T if weight.kind == Kind.FP8_BLOCKS else weight.tensors[1][None]
+    ours = scales.T if len(scales) > 1 else scales.view(-1, 1)
+    out = torch._scaled_mm(data, weight.data.T, ours, theirs, out_dtype=torch.bfloat16)
+    return (out if bias is None else out.add_(bias)).to(dtype)
 
 
-def gated_linear_triton(x: Tensor, weight: Tensor) -> Tensor:
-    if len(x) <= FEW_TOKENS:
-        return _stream(x, weight, None, x.new_empty(len(x), len(weight) // 2))
-    return swiglu_triton(x @ weight.T)
+def linear_triton(
+    x: Activations, weight: Matrix, bias: Tensor | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    if _suits_cublas(plain(x), weight):
+        return _cublas(x, weight, bias, dtype)
+    return _ours(x, weight, bias, plain(x).new_empty(len(plain(x)), weight.rows, dtype=dtype))
 
 
-@triton.jit
-def _head_linear(x: tl.tensor, weight: tl.tensor, out: tl.tensor, count: tl.tensor,
-                 X_ROW: tl.constexpr, X_HEAD: tl.constexpr, W_HEAD: tl.constexpr,
-                 W_ROW: tl.constexpr, W_STEP: tl.constexpr, HEADS: tl.constexpr, N: tl.constexpr,
-                 K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-                 BLOCK_K: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
-    block, head, tokens = tl.program_id(0), tl.program_id(1), tl.load(count)
-    # Wrapped, not clamped: the compiler must see that rows are adjacent in a transposed weight.
-    w_rows = weight + head * W_HEAD + (block * BLOCK_N + tl.arange(0, BLOCK_N)) % N * W_ROW
-    await_inputs(HOPPER)
-    if tl.program_id(2) * BLOCK_M < tokens:
-        m = tl.program_id(2) * BLOCK_M + tl.arange(0, BLOCK_M).to(tl.int64)
-        acc = product(x + m * X_ROW + head * X_HEAD, m < tokens, w_rows, K, W_STEP, BLOCK_K)
-        finish(out + (m * HEADS + head) * N, m < tokens, acc, block, N, False)
-
-
-def head_tile(tokens: int, depth: int) -> Tile:
-    if tokens <= 64:
-        return Tile(16, 32, min(triton.next_power_of_2(depth), 512), warps=4, stages=1)
-    if tokens <= 256:
-        return Tile(64, 64, 128, warps=4, stages=4)
-    return Tile(64, 128, 64, warps=4, stages=3)
-
-
-def head_linear_triton(x: Tensor, weight: Tensor, out: Tensor, count: Tensor) -> None:
-    heads, width, depth = weight.shape
-    tile = head_tile(len(x), depth)
-    grid = (triton.cdiv(width, tile.n), heads, triton.cdiv(len(x), tile.m))
-    sizes = (*x.stride()[:2], *weight.stride(), heads, width, depth)
-    device.launch(_head_linear, grid, x, weight, out, count, *sizes, **tile.options())
+def gated_linear_triton(x: Activations, weight: Matrix, group: int = 0) -> Activations:
+    if _suits_cublas(plain(x), weight):
+        return swiglu_triton(_cublas(x, weight, None, None), group)
+    return _ours(x, weight, None, plain(x).new_empty(len(plain(x)), weight.rows // 2))
 
 
 linear = device.dispatch(linear_triton, linear_reference)
 gated_linear = device.dispatch(gated_linear_triton, gated_linear_reference)
-head_linear = device.dispatch(head_linear_triton, head_linear_reference)

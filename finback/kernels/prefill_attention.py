@@ -18,6 +18,7 @@ from finback.kernels import device
 from finback.kernels.batch import Batch
 from finback.kernels.decode_attention import gather_pages
 from finback.kernels.device import await_inputs
+from finback.kernels.fp8 import as_bytes, widen
 from finback.kernels.merge import merge_parts, part_buffers
 from finback.kernels.prefill_plan import PREFILL_TILE, TILE_FIELDS
 
@@ -52,7 +53,7 @@ def prefill_attention_reference(
 def _attend(state: tl.tensor, q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
             ropes: tl.tensor, pages: tl.tensor, start: tl.tensor, end: tl.tensor,
             positions: tl.tensor, PAGE_STEP: tl.constexpr, LATENT_ROW: tl.constexpr,
-            SCALE: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr
+            SCALE: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr, HOPPER: tl.constexpr
             ) -> tl.tensor:  # fmt: skip
     """Take the pages from token `start` to `end` into the running softmax."""
     acc, top, total = state
@@ -64,15 +65,17 @@ def _attend(state: tl.tensor, q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, 
         # Fetched a round ahead, so that the pipeline spends its stages on keys and values.
         page = tl.load(pages + first // PAGE + 1, first + PAGE < end, 0)
         live = (first + n < end)[:, None] if CAUSAL else tl.full((PAGE, 1), 1, tl.int1)
-        s = tl.dot(q, tl.trans(tl.load(keys + offset, live, 0.0)))
+        s = tl.dot(q, tl.trans(widen(tl.load(keys + offset, live, 0.0), q.dtype, HOPPER)))
         if LATENT_ROW:
-            s = tl.dot(q_rope, tl.trans(tl.load(ropes + cached * PAGE * LATENT_ROW, live, 0.0)), s)
+            r = widen(tl.load(ropes + cached * PAGE * LATENT_ROW, live, 0.0), q.dtype, HOPPER)
+            s = tl.dot(q_rope, tl.trans(r), s)
         if CAUSAL:
             s = tl.where(first + n[None, :] <= positions[:, None], s, -float("inf"))
         new_top = tl.maximum(top, tl.max(s, 1) * SCALE)
         p, fade = tl.exp2(s * SCALE - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * fade + tl.sum(p, 1)
-        acc = tl.dot(p.to(q.dtype), tl.load(values + offset, live, 0.0), acc * fade[:, None])
+        v = widen(tl.load(values + offset, live, 0.0), q.dtype, HOPPER)
+        acc = tl.dot(p.to(q.dtype), v, acc * fade[:, None])
     return acc, top, total
 
 
@@ -108,10 +111,10 @@ def _prefill(q: tl.tensor, keys: tl.tensor, values: tl.tensor, latent: tl.tensor
         start, end, edge = tl.load(tile + 4), tl.load(tile + 5), position // PAGE * PAGE
         state = _attend(state, main, rope, ks, vs, ropes, pages + base, start,
                         tl.minimum(edge, end), position + m, PAGE_STEP, LATENT_ROW, SCALE, PAGE,
-                        False)  # fmt: skip
+                        False, HOPPER)  # fmt: skip
         acc, top, total = _attend(state, main, rope, ks, vs, ropes, pages + base, edge, end,
                                   position + m, PAGE_STEP, LATENT_ROW, SCALE, PAGE,
-                                  True)  # fmt: skip
+                                  True, HOPPER)  # fmt: skip
         result, d = (acc * (1 / total)[:, None]).to(main.dtype), tl.arange(0, VALUE)
         slots = part_starts + tl.load(tile)
         cuts = tl.load(slots + 1) - tl.load(slots)
@@ -131,7 +134,8 @@ def prefill_attention_triton(
     parts = part_buffers(out, batch.layout.prefill_part_slots)
     device.launch(
         _prefill, (heads, max(tokens // PREFILL_TILE + 4, card.sms // heads)),
-        q, keys, values, latent, out, *parts, batch.prefill_parts.starts, batch.pages, batch.tiles,
+        q, as_bytes(keys), as_bytes(values), None if latent is None else as_bytes(latent),
+        out, *parts, batch.prefill_parts.starts, batch.pages, batch.tiles,
         batch.tile_count, batch.prefill_range, heads // keys.shape[1], keys.stride(1),
         scale / math.log(2), q.stride(0), out.stride(0), keys.stride(0), keys.stride(2),
         0 if latent is None else latent.shape[3], keys.shape[3], width - keys.shape[3],

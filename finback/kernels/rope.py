@@ -12,6 +12,8 @@ from torch import Tensor
 from finback.config import PAGE
 from finback.kernels import device
 from finback.kernels.device import await_inputs
+from finback.kernels.fp8 import as_bytes, store_cached, to_fp8
+from finback.kernels.matrix import FP8
 from finback.kernels.norm import rms_norm_reference
 
 
@@ -24,7 +26,8 @@ def _rotate(x: Tensor, angles: Tensor, adjacent: bool) -> Tensor:
 
 def _write(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
     live = slots >= 0
-    cache[slots[live] // PAGE, :, slots[live] % PAGE] = rows[live]
+    rows = as_bytes(to_fp8(rows[live])) if cache.dtype == FP8 else rows[live]
+    as_bytes(cache)[slots[live] // PAGE, :, slots[live] % PAGE] = rows
 
 
 def rope_and_cache_reference(
@@ -73,15 +76,16 @@ def _rope_and_cache(qkv: tl.tensor, angles: tl.tensor, positions: tl.tensor, slo
     is_value = head >= HEADS + KV_HEADS
     a, b = tl.where(is_value, a, a * cos - b * sin), tl.where(is_value, b, b * cos + a * sin)
     cached = ((slot // PAGE * KV_HEADS + (head - HEADS) % KV_HEADS) * PAGE + slot % PAGE) * WIDTH
-    _store_halves(source + i, a, b, live & (head < HEADS))
-    _store_halves(keys + cached + i, a, b, live & (head >= HEADS) & ~is_value)
-    _store_halves(values + cached + i, a, b, live & is_value)
+    _store_halves(source + i, a, b, live & (head < HEADS), HOPPER)
+    _store_halves(keys + cached + i, a, b, live & (head >= HEADS) & ~is_value, HOPPER)
+    _store_halves(values + cached + i, a, b, live & is_value, HOPPER)
 
 
 @triton.jit
-def _store_halves(target: tl.tensor, a: tl.tensor, b: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(target, a, mask)
-    tl.store(target + a.shape[1], b, mask)
+def _store_halves(target: tl.tensor, a: tl.tensor, b: tl.tensor, mask: tl.tensor,
+                  HOPPER: tl.constexpr) -> None:  # fmt: skip
+    store_cached(target, a, mask, HOPPER)
+    store_cached(target + a.shape[1], b, mask, HOPPER)
 
 
 def rope_and_cache_triton(
@@ -90,7 +94,8 @@ def rope_and_cache_triton(
     (tokens, all_heads, width), kv_heads, block = qkv.shape, keys.shape[1], 16
     sizes = (all_heads - 2 * kv_heads, kv_heads, width, PAGE, block)
     grid = (tokens, triton.cdiv(all_heads, block))
-    device.launch(_rope_and_cache, grid, qkv, angles, positions, slots, keys, values, *sizes)
+    caches = map(as_bytes, (keys, values))
+    device.launch(_rope_and_cache, grid, qkv, angles, positions, slots, *caches, *sizes)
 
 
 @triton.jit
@@ -119,8 +124,9 @@ def _rope_and_cache_latent(q_rope: tl.tensor, kv: tl.tensor, gain: tl.tensor, an
     latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + EPS) * gains
     tl.debug_barrier()  # small tiles are held twice over, and the rotation is in place
     tl.store(queries, _rotate_adjacent(q, cos, sin), head < HEADS)
-    tl.store(cache + slot * (RANK + ROPE) + r, latent, slot >= 0)
-    tl.store(cache + slot * (RANK + ROPE) + RANK + i, _rotate_adjacent(key, cos, sin), slot >= 0)
+    row = cache + slot * (RANK + ROPE)
+    store_cached(row + r, latent, slot >= 0, HOPPER)
+    store_cached(row + RANK + i, _rotate_adjacent(key, cos, sin), slot >= 0, HOPPER)
 
 
 def rope_and_cache_latent_triton(
@@ -128,7 +134,7 @@ def rope_and_cache_latent_triton(
     angles: Tensor, positions: Tensor, slots: Tensor, cache: Tensor,
 ) -> None:  # fmt: skip
     tokens, heads, rope = q_rope.shape
-    tensors = (q_rope, kv, gain, angles, positions, slots, cache)
+    tensors = (q_rope, kv, gain, angles, positions, slots, as_bytes(cache))
     sizes = (*q_rope.stride()[:2], kv.stride(0), heads, len(gain), rope)
     block = triton.next_power_of_2(heads)
     device.launch(_rope_and_cache_latent, (tokens,), *tensors, eps, *sizes, block)

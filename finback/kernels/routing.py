@@ -1,7 +1,8 @@
 """DeepSeek's three routers in one launch: scores, bias, group limit, top-k and weights.
 
 Each token gets `top_k` routed experts, then the shared ones, which are numbered after the routed
-and weigh 1. Tokens from `count` on are padding and get expert -1.
+and weigh 1. A token whose `slots` entry is negative is padding, and gets expert -1. If a rank holds
+only some experts, it gets those numbered from 0, and the others as -1.
 """
 
 import torch
@@ -17,7 +18,7 @@ DROPPED = tl.constexpr(-(2**31))
 
 
 def route_reference(
-    logits: Tensor, bias: Tensor | None, count: Tensor, rule: Routing
+    logits: Tensor, bias: Tensor | None, slots: Tensor, rule: Routing, held: range
 ) -> tuple[Tensor, Tensor]:
     """Return expert ids and float32 weights, each [tokens, top_k + shared]."""
     scores = logits.sigmoid() if rule.sigmoid else logits.softmax(-1)
@@ -29,9 +30,10 @@ def route_reference(
     weights = scores.gather(1, ids)
     if rule.normalise:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    shared = (rule.experts + torch.arange(rule.shared, device=ids.device)).expand(len(ids), -1)
+    ids = torch.where((ids >= held.start) & (ids < held.stop), ids - held.start, -1)
+    shared = (len(held) + torch.arange(rule.shared, device=ids.device)).expand(len(ids), -1)
     ids = torch.cat([ids, shared], 1).int()
-    ids[int(count) :] = -1
+    ids[slots < 0] = -1
     return ids, torch.cat([weights * rule.scale, torch.ones_like(shared)], 1)
 
 
@@ -62,15 +64,16 @@ def _ranks(choice: tl.tensor, real: tl.tensor, expert: tl.tensor, TOP_K: tl.cons
 
 
 @triton.jit
-def _route(logits: tl.tensor, bias: tl.tensor, count: tl.tensor, ids: tl.tensor,
+def _route(logits: tl.tensor, bias: tl.tensor, slots: tl.tensor, ids: tl.tensor,
            weights: tl.tensor, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr,
            GROUPS: tl.constexpr, KEPT: tl.constexpr, SIGMOID: tl.constexpr,
-           NORMALISE: tl.constexpr, SCALE: tl.constexpr, BLOCK_G: tl.constexpr,
-           BLOCK_E: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+           NORMALISE: tl.constexpr, SCALE: tl.constexpr, FIRST: tl.constexpr, HELD: tl.constexpr,
+           BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr, HOPPER: tl.constexpr
+           ) -> None:  # fmt: skip
     token, lane = tl.program_id(0), tl.arange(0, BLOCK_G * BLOCK_E)
     real = (lane // BLOCK_E < GROUPS) & (lane % BLOCK_E < EXPERTS // GROUPS)
     expert = lane // BLOCK_E * (EXPERTS // GROUPS) + lane % BLOCK_E
-    live = token < tl.load(count)
+    live = tl.load(slots + token) >= 0
     offsets = tl.load(bias + expert, real) if bias is not None else 0.0
     await_inputs(HOPPER)
     z = tl.load(logits + token * EXPERTS + expert, real, -float("inf"))
@@ -87,22 +90,23 @@ def _route(logits: tl.tensor, bias: tl.tensor, count: tl.tensor, ids: tl.tensor,
     if NORMALISE:
         scores /= tl.sum(tl.where(ranks >= 0, scores, 0.0)) + 1e-20
     first = token * (TOP_K + SHARED)
-    tl.store(ids + first + ranks, tl.where(live, expert, -1), ranks >= 0)
+    here = live & (expert >= FIRST) & (expert < FIRST + HELD)
+    tl.store(ids + first + ranks, tl.where(here, expert - FIRST, -1), ranks >= 0)
     tl.store(weights + first + ranks, scores * SCALE, ranks >= 0)
     for shared in tl.static_range(SHARED):
-        tl.store(ids + first + TOP_K + shared, tl.where(live, EXPERTS + shared, -1))
+        tl.store(ids + first + TOP_K + shared, tl.where(live, HELD + shared, -1))
         tl.store(weights + first + TOP_K + shared, 1.0)
 
 
 def route_triton(
-    logits: Tensor, bias: Tensor | None, count: Tensor, rule: Routing
+    logits: Tensor, bias: Tensor | None, slots: Tensor, rule: Routing, held: range
 ) -> tuple[Tensor, Tensor]:
     weights = logits.new_empty(len(logits), rule.top_k + rule.shared)
     ids = torch.empty_like(weights, dtype=torch.int32)
     sizes = (rule.experts, rule.top_k, rule.shared, rule.groups, rule.kept_groups)
     blocks = map(triton.next_power_of_2, (rule.groups, rule.experts // rule.groups))
-    constants = (*sizes, rule.sigmoid, rule.normalise, rule.scale, *blocks)
-    tensors = (logits, bias, count, ids, weights)
+    constants = (*sizes, rule.sigmoid, rule.normalise, rule.scale, held.start, len(held), *blocks)
+    tensors = (logits, bias, slots, ids, weights)
     device.launch(_route, (len(logits),), *tensors, *constants, num_warps=1)
     return ids, weights
 

@@ -1,11 +1,16 @@
 """The tile of a matrix product, shared by the dense, expert and latent-expansion kernels."""
 
+from functools import cache
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from finback.kernels import device
+from finback.kernels.fp8 import rounding, widen
+from finback.kernels.matrix import Matrix
 
 
 class Tile(NamedTuple):
@@ -14,30 +19,53 @@ class Tile(NamedTuple):
     k: int
     warps: int
     stages: int
+    splits: int = 1  # programs that share its depth
+    repeat: int = 1  # tiles side by side that one program takes
 
-    def options(self) -> dict[str, int]:
+    def options(self, weight: Matrix | None = None) -> dict[str, int]:
         """Launch options, with as many of the stages as the card's shared memory holds."""
-        stage_bytes = 2 * (self.m + self.n) * self.k
+        x_bytes, w_bytes = 2, 2.0
+        if weight:
+            x_bytes = 1 if rounding(weight) else 2
+            w_bytes = sum(each.nbytes for each in weight.tensors) / (weight.rows * weight.depth)
+        stage_bytes = int((self.m * x_bytes + self.n * w_bytes) * self.k)
         stages = min(self.stages, device.card().shared_bytes // stage_bytes)
         sizes = {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
+        if weight:  # named in the loop, they also cover the loads of scales
+            sizes["STAGES"] = stages
         return sizes | {"num_warps": self.warps, "num_stages": stages}
+
+    def split(self, tiles: int, depth: int, per_sm: int = 1) -> "Tile":
+        """Cut the depth so that `tiles` of these give each SM about `per_sm` programs."""
+        most = min(per_sm * device.card().sms // tiles, depth // (2 * self.k), 8)
+        even = (n for n in range(2, most + 1) if depth % (n * self.k) == 0)
+        return self._replace(splits=max(even, default=1))
+
+    def meeting(self, tiles: int, like: Tensor) -> tuple[Tensor | None, Tensor | None, int]:
+        """The arguments of `join_splits`."""
+        if self.splits == 1:
+            return None, None, 1
+        partials = like.new_empty(tiles, self.splits, self.m, self.n, dtype=torch.float32)
+        return partials, _arrivals(like.device), self.splits
+
+
+@cache
+def _arrivals(where: torch.device) -> Tensor:
+    """A counter for each tile. Every launch leaves them at zero."""
+    return torch.zeros(2**14, dtype=torch.int32, device=where)
 
 
 @triton.jit
-def weight_rows(block: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr
-                ) -> tl.tensor:  # fmt: skip
-    """The weight rows behind a block of outputs. Gate and up rows alternate, for `finish`."""
-    n = block * BLOCK_N + tl.arange(0, BLOCK_N)
-    if GATED:
-        return tl.minimum(n // 2, N - 1) + n % 2 * N
-    else:
-        return tl.minimum(n, N - 1)
+def weight_rows(n: tl.tensor, N: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    """The weight rows behind a tile's columns. Gate and up rows alternate, for `finish`."""
+    return tl.minimum(n // 2, N - 1) + n % 2 * N if GATED else tl.minimum(n, N - 1)
 
 
 @triton.jit
 def product(x_rows: tl.tensor, live: tl.tensor, w_rows: tl.tensor, K: tl.constexpr,
-            W_STEP: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:  # fmt: skip
-    """x @ w.T in float32, from pointers to the starts of their rows."""
+            W_STEP: tl.constexpr, BLOCK_K: tl.constexpr, HOPPER: tl.constexpr = False
+            ) -> tl.tensor:  # fmt: skip
+    """x @ w.T in float32, from pointers to the starts of their rows. `x` may be FP8 bytes."""
     # Hopper's matrix instruction is 64 rows tall, so few tokens go on its short side.
     SWAP: tl.constexpr = x_rows.shape[0] < 64 and x_rows.shape[0] < w_rows.shape[0]
     k = tl.arange(0, BLOCK_K)[None, :]
@@ -51,12 +79,31 @@ def product(x_rows: tl.tensor, live: tl.tensor, w_rows: tl.tensor, K: tl.constex
         else:
             inside = k < K - start
             x, w = tl.load(xs, live[:, None] & inside, 0.0), tl.load(ws, inside, 0.0)
+        x = widen(x, w.dtype, HOPPER)
         acc = tl.dot(w, tl.trans(x), acc) if SWAP else tl.dot(x, tl.trans(w), acc)
         xs += BLOCK_K
         ws += BLOCK_K * W_STEP
     if SWAP:
         acc = tl.trans(acc)
     return acc
+
+
+@triton.jit
+def join_splits(acc: tl.tensor, live: tl.tensor, partials: tl.tensor, arrivals: tl.tensor,
+                tile: tl.tensor, split: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """The last of a tile's programs gets their sum, in a fixed order. The rest get no live row."""
+    if SPLITS > 1:
+        m, n = tl.arange(0, acc.shape[0])[:, None], tl.arange(0, acc.shape[1])[None, :]
+        places = partials + tile * SPLITS * acc.numel + m * acc.shape[1] + n
+        tl.store(places + split * acc.numel, acc, live[:, None])
+        tl.debug_barrier()
+        last = tl.atomic_add(arrivals + tile, 1) == SPLITS - 1
+        tl.store(arrivals + tile, 0, last)
+        live &= last
+        acc = tl.zeros(acc.shape, tl.float32)
+        for each in tl.static_range(SPLITS):
+            acc += tl.load(places + each * acc.numel, live[:, None], 0.0, cache_modifier=".cg")
+    return acc, live
 
 
 @triton.jit

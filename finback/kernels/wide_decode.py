@@ -2,7 +2,8 @@
 
 The accumulator of 64 x 512 needs two warpgroups. Plain Triton has both compute all of the scores;
 here, in Gluon, each computes half and they share the weights through shared memory. The queries
-and two pages fill that memory, so one page loads while the other is multiplied.
+and two pages fill that memory, so one page loads while the other is multiplied. Two pages in FP8
+leave room to widen one of them.
 
 It takes the arguments and the plan of the kernel in `decode_attention`.
 """
@@ -17,11 +18,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from finback.kernels.device import await_inputs
+from finback.kernels.fp8 import widen
 
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16]))
 RESULT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 256, 16]))
 SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
+BYTES = gl.constexpr(gl.SwizzledSharedLayout(16, 1, 1, [1, 0]))
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
 
 
@@ -49,13 +52,20 @@ def _fetch_page(latents: gl.tensor, ropes: gl.tensor, cache: gl.tensor, page: gl
 
 
 @gluon.jit
+def _widened(tile: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    return gl.allocate_shared_memory(DTYPE, tile.shape, SHARED, widen(tile.load(COPY), DTYPE, True))
+
+
+@gluon.jit
 def _attend(q: gl.tensor, q_rope: gl.tensor, cache: gl.tensor, pages: gl.tensor, length: gl.tensor,
             lengths: gl.tensor, SCALE: gl.constexpr, PAGE: gl.constexpr) -> gl.tensor:  # fmt: skip
     """`length` is the largest of the rows' `lengths`."""
     HEADS: gl.constexpr = q.shape[0]
     WIDTH: gl.constexpr = q.shape[1]
-    latents = gl.allocate_shared_memory(q.dtype, [2, PAGE, WIDTH], SHARED)
-    ropes = gl.allocate_shared_memory(q.dtype, [2, PAGE, q_rope.shape[1]], SHARED)
+    NARROW: gl.constexpr = cache.dtype.element_ty != q.dtype
+    LAYOUT: gl.constexpr = BYTES if NARROW else SHARED
+    latents = gl.allocate_shared_memory(cache.dtype.element_ty, [2, PAGE, WIDTH], LAYOUT)
+    ropes = gl.allocate_shared_memory(cache.dtype.element_ty, [2, PAGE, q_rope.shape[1]], LAYOUT)
     weights = gl.allocate_shared_memory(q.dtype, [HEADS, PAGE], SHARED)
     _fetch_page(latents.index(0), ropes.index(0), cache, gl.load(pages), length)
     n = gl.arange(0, PAGE, gl.SliceLayout(0, SCORES))[None, :]
@@ -63,14 +73,18 @@ def _attend(q: gl.tensor, q_rope: gl.tensor, cache: gl.tensor, pages: gl.tensor,
     totals = gl.zeros([HEADS, PAGE], gl.float32, SCORES)
     acc = gl.zeros([HEADS, WIDTH], gl.float32, RESULT)
     for i in range(gl.cdiv(length, PAGE)):
-        left, latent = length - i * PAGE, latents.index(i % 2)
+        left, latent, rope = length - i * PAGE, latents.index(i % 2), ropes.index(i % 2)
         following = gl.load(pages + i + 1, left > PAGE, 0)
         async_copy.wait_group(0)
         fence_async_shared()
         barrier()  # this page has landed, and nobody reads the other any more
+        if NARROW:
+            latent, rope = _widened(latent, q.dtype), _widened(rope, q.dtype)
+            fence_async_shared()
+            barrier()
         s = gl.zeros([HEADS, PAGE], gl.float32, SCORES)
         s = warpgroup_mma(q, latent.permute((1, 0)), s, use_acc=False, is_async=True)
-        s = warpgroup_mma(q_rope, ropes.index(i % 2).permute((1, 0)), s, is_async=True)
+        s = warpgroup_mma(q_rope, rope.permute((1, 0)), s, is_async=True)
         _fetch_page(latents.index(1 - i % 2), ropes.index(1 - i % 2), cache, following, left - PAGE)
         seen = n < (lengths - i * PAGE)[:, None]
         s = gl.where(seen, warpgroup_mma_wait(0, deps=[s]) * SCALE, -float("inf"))
@@ -107,8 +121,11 @@ def wide_decode(q: gl.tensor, q_rope: gl.tensor, keys: gl.tensor, values: gl.ten
                 items: gl.tensor, part_starts: gl.tensor, positions: gl.tensor, SCALE: gl.constexpr,
                 Q_ROW: gl.constexpr, ROPE_ROW: gl.constexpr, ROPE_HEAD: gl.constexpr,
                 HEADS: gl.constexpr, KV_HEADS: gl.constexpr, WIDTH: gl.constexpr,
-                ROPE: gl.constexpr, PAGE: gl.constexpr, FIELDS: gl.constexpr, BLOCK_H: gl.constexpr,
-                ROWS: gl.constexpr, BLOCK: gl.constexpr, HOPPER: gl.constexpr) -> None:  # fmt: skip
+                ROPE: gl.constexpr, ROW: gl.constexpr, PAGE: gl.constexpr, FIELDS: gl.constexpr,
+                BLOCK_H: gl.constexpr, ROWS: gl.constexpr, BLOCK: gl.constexpr,
+                HOPPER: gl.constexpr) -> None:  # fmt: skip
+    if keys.dtype.element_ty == gl.int16:
+        keys = keys.to(gl.pointer_type(gl.uint8))
     main = gl.allocate_shared_memory(q.dtype.element_ty, [ROWS, WIDTH], SHARED)
     rope = gl.allocate_shared_memory(q.dtype.element_ty, [ROWS, ROPE], SHARED)
     share = shares + gl.program_id(1)

@@ -13,11 +13,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from finback.config import ModelShape, StartupError, read_json
-from finback.models.weights import Part, Weights
+from finback.kernels.matrix import Matrix
+from finback.models.formats import Format
+from finback.models.parts import Stored
+from finback.models.weights import Fill, Weights
 
 READERS = 8
 PIECE_BYTES = 16 * 2**20  # bounds the pinned memory that a reader holds
-FLOAT_TYPES = ("BF16", "F16", "F32")
+# Published checkpoints also hold rope's frequencies, and scales that finback does without.
+UNUSED_ENDINGS = (".inv_freq", ".input_scale", ".k_scale", ".v_scale", ".kv_scale")
 
 
 def _shard_paths(folder: Path) -> list[Path]:
@@ -34,7 +38,8 @@ def _shard_paths(folder: Path) -> list[Path]:
     return paths
 
 
-def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
+def open_checkpoint(folder: Path, files: ExitStack) -> dict[str, Any]:
+    """The shard that holds each tensor."""
     tensors: dict[str, Any] = {}
     for path in _shard_paths(folder):
         try:
@@ -44,60 +49,72 @@ def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
         for name in shard.keys():  # noqa: SIM118 (a shard is not iterable)
             if name in tensors:
                 raise StartupError(f"{name} is stored twice, the second time in {path}")
-            tensors[name] = shard.get_slice(name)
+            tensors[name] = shard
     return tensors
 
 
-def _is_unused(name: str, shape: ModelShape) -> bool:
-    """Published checkpoints also hold a draft layer, rope's frequencies, or a tied head."""
+def _is_unused(name: str, shape: ModelShape, spread: bool) -> bool:
+    """Other ranks' experts, a draft layer and a tied head may be there too."""
     layer = re.match(r"model\.layers\.(\d+)\.", name)
     past_the_end = layer is not None and int(layer[1]) >= shape.layers
-    return past_the_end or name.endswith("inv_freq") or (shape.tied and name == "lm_head.weight")
+    tied = shape.tied and name == "lm_head.weight"
+    expert = re.search(r"\.experts\.(\d+)\.", name)
+    elsewhere = spread and expert and shape.moe and int(expert[1]) < shape.moe.routing.experts
+    return past_the_end or tied or bool(elsewhere) or name.endswith(UNUSED_ENDINGS)
 
 
-def _check(tensors: dict[str, Any], weights: Weights, shape: ModelShape) -> None:
-    wanted = {part.name: part.shape for part, _ in weights.targets}
-    for name, size in wanted.items():
-        if name not in tensors:
+def _check(shards: dict[str, Any], weights: Weights, shape: ModelShape, spread: bool) -> None:
+    wanted = {each.name: each for fill in weights.fills for each in fill.format.stored(fill.part)}
+    for name, stored in wanted.items():
+        if name not in shards:
             raise StartupError(f"the checkpoint lacks {name}")
-        if (found := tuple(tensors[name].get_shape())) != size:
-            raise StartupError(f"{name} has shape {found}, but config.json implies {size}")
-        if (dtype := tensors[name].get_dtype()) not in FLOAT_TYPES:
-            raise StartupError(f"{name} is stored as {dtype}, which finback cannot load")
-    for name in sorted(tensors.keys() - wanted.keys()):
-        if not _is_unused(name, shape):
+        header = shards[name].get_slice(name)
+        if (dtype := header.get_dtype()) not in stored.dtypes:
+            raise StartupError(f"{name} is stored as {dtype}, not {' or '.join(stored.dtypes)}")
+        if (found := tuple(header.get_shape())) not in stored.shapes:
+            implied = " or ".join(map(str, stored.shapes))
+            raise StartupError(f"{name} has shape {found}, but config.json implies {implied}")
+    for name in sorted(shards.keys() - wanted.keys()):
+        if not _is_unused(name, shape, spread):
             raise StartupError(f"the checkpoint holds {name}, which config.json gives no place")
 
 
-def _copy(stored: Any, part: Part, target: Tensor) -> int:
-    source = stored[(*[slice(None)] * part.axis, slice(part.start, part.start + part.length))]
+def _read(shards: dict[str, Any], stored: Stored) -> Tensor:
+    shard = shards[stored.name]
+    if not stored.where:
+        return shard.get_tensor(stored.name).reshape(-1)
+    return shard.get_slice(stored.name)[stored.where]
+
+
+def _copy(source: Tensor, target: Tensor) -> Tensor:
     rows = max(PIECE_BYTES // (source.element_size() * math.prod(source.shape[1:])), 1)
     for piece, place in zip(source.split(rows), target.split(rows), strict=True):
         if place.is_cuda:  # threads fill pinned memory side by side; plain copies take turns
             piece = torch.empty(piece.shape, dtype=piece.dtype, pin_memory=True).copy_(piece)
         place.copy_(piece)
-    return target.nbytes
+    return target
 
 
-def load_checkpoint(folder: Path, weights: Weights, shape: ModelShape) -> Iterator[int]:
-    """Check the files against the model, then fill it. Yields byte counts as they land."""
-    with ExitStack() as files:
-        tensors = _open_tensors(folder, files)
-        _check(tensors, weights, shape)
-        with ThreadPoolExecutor(READERS) as pool:
-            yield from pool.map(lambda job: _copy(tensors[job[0].name], *job), weights.targets)
+def _fill(shards: dict[str, Any], fill: Fill, device: torch.device) -> None:
+    sources, target = [_read(shards, each) for each in fill.format.stored(fill.part)], fill.target
+    if isinstance(target, Tensor) and fill.format == Format():
+        _copy(sources[0], target)
+        return
+    moved = (_copy(each, each.new_empty(each.shape, device=device)) for each in sources)
+    matrix = fill.format.convert(fill.part, *moved)
+    if isinstance(target, Matrix):
+        target.copy_from(matrix)
+    else:
+        target.copy_(matrix.value(target.dtype))
 
 
-def load_random(weights: Weights) -> Iterator[int]:
-    """Random weights whose embeddings dominate the residual, so routing uses every expert."""
-    generator = torch.Generator(weights.device).manual_seed(0)
-    for part, target in weights.targets:
-        if part.name.endswith("bias"):
-            target.zero_()
-        elif target.ndim == 1:
-            target.fill_(1)
-        else:
-            writes_residual = part.axis == 1
-            std = 1 if "embed" in part.name else part.shape[1] ** -0.5
-            target.normal_(std=std * (0.2 if writes_residual else 1), generator=generator)
-        yield target.nbytes
+def load_checkpoint(
+    shards: dict[str, Any], weights: Weights, shape: ModelShape, spread: bool
+) -> Iterator[None]:
+    """Check the files against the model, then fill it. Yields once for each part.
+
+    `spread` says that other ranks hold some of the experts.
+    """
+    _check(shards, weights, shape, spread)
+    with ThreadPoolExecutor(READERS) as pool:
+        yield from pool.map(lambda fill: _fill(shards, fill, weights.device), weights.fills)

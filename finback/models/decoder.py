@@ -1,6 +1,5 @@
 """The stack of pre-norm layers that Llama and DeepSeek share."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -9,7 +8,9 @@ from torch import Tensor
 from finback.config import ModelShape
 from finback.kernels.attention_tiling import Heads
 from finback.kernels.batch import Batch
+from finback.kernels.fp8 import Activations, plain
 from finback.models.layers import Norm, Vocabulary
+from finback.models.parallel import Groups
 from finback.models.rotary import rotary_angles
 from finback.models.weights import Weights
 
@@ -17,11 +18,16 @@ from finback.models.weights import Weights
 class Attention(Protocol):
     heads: Heads
     scale: float  # of the scores
+    rounding: int  # of its input: see `kernels.fp8`
 
-    def __call__(self, x: Tensor, batch: Batch, angles: Tensor, cache: Tensor) -> Tensor: ...
+    def __call__(self, x: Activations, batch: Batch, angles: Tensor, cache: Tensor) -> Tensor: ...
 
 
-FeedForward = Callable[[Tensor, Batch], Tensor]
+class FeedForward(Protocol):
+    rounding: int
+
+    def __call__(self, x: Activations, slots: Tensor) -> Tensor:
+        """Tokens with a negative slot are padding."""
 
 
 class Layer:
@@ -34,21 +40,29 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, weights: Weights, shape: ModelShape, layers: list[Layer]) -> None:
-        self.group, self.layers = weights.group, layers
-        self.vocabulary = Vocabulary(weights, shape)
+    def __init__(
+        self, weights: Weights, shape: ModelShape, groups: Groups, layers: list[Layer]
+    ) -> None:
+        self.groups, self.layers, self.heads = groups, layers, layers[0].attention.heads
+        self.vocabulary = Vocabulary(weights.over(groups.attention), shape)
         self.norm = Norm(weights, "model.norm", shape.hidden, shape.eps)
         self.angles = rotary_angles(shape, weights.device)
-        self.heads = layers[0].attention.heads
 
     def __call__(self, tokens: Tensor, batch: Batch, caches: Tensor) -> Tensor:
         """Final hidden states. `caches` is [layers, tensors, pages, heads, PAGE, width]."""
-        x = self.vocabulary.embed(tokens)
-        residual = torch.zeros_like(x)
-        for layer, cache in zip(self.layers, caches, strict=True):
+        return self.run(self.vocabulary.embed(tokens), self.layers, self.norm, batch, caches)
+
+    def run(
+        self, x: Tensor, layers: list[Layer], norm: Norm, batch: Batch, caches: Tensor
+    ) -> Tensor:
+        groups = self.groups
+        slots, residual = groups.peers.gather_rows(batch.slots), torch.zeros_like(x)
+        for layer, cache in zip(layers, caches, strict=False):
             # Each norm first adds the previous block's output to the residual, in place.
-            x = layer.attention_norm(x, residual)
-            x = self.group.sum(layer.attention(x, batch, self.angles, cache))
-            x = layer.mlp_norm(x, residual)
-            x = self.group.sum(layer.mlp(x, batch))
-        return self.norm(x, residual)
+            y = layer.attention_norm(x, residual, layer.attention.rounding)
+            x = groups.attention.sum(layer.attention(y, batch, self.angles, cache))
+            y = layer.mlp_norm(x, residual, layer.mlp.rounding)
+            if groups.peers.size > 1:  # every rank's MLP serves all attention groups
+                y = groups.peers.gather_rows(plain(y))
+            x = groups.attention.sum(groups.peers.sum_rows(layer.mlp(y, slots)))
+        return plain(norm(x, residual))

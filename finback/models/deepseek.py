@@ -1,22 +1,23 @@
 """DeepSeek-V2-Lite, V2, V3 and R1: multi-head latent attention and a mixture of experts."""
 
-import torch
 from torch import Tensor
 
-from finback.config import Latent, ModelShape, MoE
+from finback.config import Latent, ModelShape
 from finback.kernels.attention_tiling import Heads
 from finback.kernels.batch import Batch
 from finback.kernels.decode_attention import decode_attention
 from finback.kernels.expand import expand
-from finback.kernels.experts import experts
-from finback.kernels.linear import head_linear
+from finback.kernels.fp8 import Activations
+from finback.kernels.head_linear import head_linear
 from finback.kernels.prefill_attention import prefill_attention
 from finback.kernels.rope import rope_and_cache_latent
-from finback.kernels.routing import route
 from finback.models.decoder import Decoder, FeedForward, Layer
+from finback.models.experts import Experts
 from finback.models.layers import MLP, Linear, Norm
+from finback.models.parallel import Groups
+from finback.models.parts import Part
 from finback.models.rotary import yarn_gain
-from finback.models.weights import Part, Weights
+from finback.models.weights import Weights
 
 LATENT_EPS = 1e-6  # DeepSeek's own code does not pass rms_norm_eps to the two latent norms
 
@@ -38,19 +39,20 @@ class LatentAttention:
         self.q_kv = Linear(weights, q, Part.whole(f"{name}.kv_a_proj_with_mqa.weight", row, hidden))
         self.kv_norm = Norm(weights, f"{name}.kv_a_layernorm", latent.kv_rank, LATENT_EPS)
         expanded = shape.heads * (latent.nope + latent.value)
-        kv_b = weights.stack(weights.rows(f"{name}.kv_b_proj", expanded, latent.kv_rank))
+        kv_b = weights.dequantised(weights.rows(f"{name}.kv_b_proj", expanded, latent.kv_rank))
         self.kv_b = kv_b.view(self.heads.query, -1, latent.kv_rank)
         self.key_up, self.value_up = self.kv_b.split([latent.nope, latent.value], dim=1)
         o = weights.columns(f"{name}.o_proj", hidden, shape.heads * latent.value)
         self.o = Linear(weights, o)
         self.scale = query**-0.5 * yarn_gain(shape.rope, shape.rope.mscale_all_dim) ** 2
+        self.rounding = self.q_kv.rounding
 
-    def __call__(self, x: Tensor, batch: Batch, angles: Tensor, cache: Tensor) -> Tensor:
+    def __call__(self, x: Activations, batch: Batch, angles: Tensor, cache: Tensor) -> Tensor:
         (cache,), row = cache, cache.shape[-1]
         q_kv = self.q_kv(x)
         q, kv = q_kv[:, :-row], q_kv[:, -row:]
         if self.latent.q_rank:
-            q = self.q_b(self.q_norm(q))
+            q = self.q_b(self.q_norm(q, None, self.q_b.rounding))
         q = q.unflatten(1, (self.heads.query, -1))
         q_nope, q_rope = q[..., : self.latent.nope], q[..., self.latent.nope :]
         gain, eps = self.kv_norm.gain, self.kv_norm.eps
@@ -82,41 +84,18 @@ class LatentAttention:
             del keys, values
 
 
-class Experts:
-    """The shared MLP is cut into experts of the routed size, which every token uses."""
-
-    def __init__(self, weights: Weights, name: str, hidden: int, moe: MoE) -> None:
-        self.rule = rule = moe.routing
-        self.router = Linear(weights, Part.whole(f"{name}.gate.weight", rule.experts, hidden))
-        bias = Part.whole(f"{name}.gate.e_score_correction_bias", rule.experts)
-        self.bias = weights.stack(bias, dtype=torch.float32) if rule.sigmoid else None
-        mlps = [(f"{name}.experts.{i}", 1, 0) for i in range(rule.experts)]
-        mlps += [(f"{name}.shared_experts", rule.shared, i) for i in range(rule.shared)]
-        gate_up, down = [], []
-        for mlp, pieces, i in mlps:
-            for half in ("gate", "up"):
-                rows = weights.rows(f"{mlp}.{half}_proj", pieces * moe.inner, hidden)
-                gate_up.append(rows.split(pieces, i))
-            columns = weights.columns(f"{mlp}.down_proj", hidden, pieces * moe.inner)
-            down.append(columns.split(pieces, i))
-        self.gate_up = weights.stack(*gate_up).view(len(mlps), -1, hidden)
-        self.down = weights.stack(*down).view(len(mlps), hidden, -1)
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        ids, gains = route(self.router(x, torch.float32), self.bias, batch.count, self.rule)
-        return experts(x, self.gate_up, self.down, ids, gains)
+def build_layer(shape: ModelShape, weights: Weights, groups: Groups, index: int) -> Layer:
+    assert shape.latent and shape.moe
+    name, attending = f"model.layers.{index}", weights.over(groups.attention)
+    mlp: FeedForward
+    if index < shape.moe.first_layer:
+        mlp = MLP(weights.over(groups.all), f"{name}.mlp", shape.hidden, shape.inner)
+    else:
+        mlp = Experts(weights, groups, f"{name}.mlp", shape.hidden, shape.moe)
+    attention = LatentAttention(attending, f"{name}.self_attn", shape, shape.latent)
+    return Layer(weights, name, shape, attention, mlp)
 
 
-def build(shape: ModelShape, weights: Weights) -> Decoder:
-    def layer(index: int) -> Layer:
-        assert shape.latent and shape.moe
-        name = f"model.layers.{index}"
-        mlp: FeedForward
-        if index < shape.moe.first_layer:
-            mlp = MLP(weights, f"{name}.mlp", shape)
-        else:
-            mlp = Experts(weights, f"{name}.mlp", shape.hidden, shape.moe)
-        attention = LatentAttention(weights, f"{name}.self_attn", shape, shape.latent)
-        return Layer(weights, name, shape, attention, mlp)
-
-    return Decoder(weights, shape, [layer(index) for index in range(shape.layers)])
+def build(shape: ModelShape, weights: Weights, groups: Groups) -> Decoder:
+    layers = [build_layer(shape, weights, groups, index) for index in range(shape.layers)]
+    return Decoder(weights, shape, groups, layers)

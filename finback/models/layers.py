@@ -1,46 +1,52 @@
 """Layers that every model uses. Each returns its rank's share; the decoder adds the shares."""
 
+from itertools import groupby
+
 import torch
 from torch import Tensor
 
 from finback.config import ModelShape
-from finback.kernels.batch import Batch
+from finback.kernels.fp8 import Activations, rounding
 from finback.kernels.linear import gated_linear, linear
+from finback.kernels.matrix import Matrix
 from finback.kernels.norm import rms_norm
-from finback.models.weights import Part, Weights
+from finback.models.parts import Part
+from finback.models.weights import Weights
 
 
 class Norm:
     def __init__(self, weights: Weights, name: str, width: int, eps: float) -> None:
         self.gain, self.eps = weights.stack(Part.whole(f"{name}.weight", width)), eps
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return rms_norm(x, self.gain, self.eps, residual)
+    def __call__(self, x: Tensor, residual: Tensor | None = None, group: int = 0) -> Activations:
+        """`group` is the `rounding` of the layer that reads the result."""
+        return rms_norm(x, self.gain, self.eps, residual, group)
 
 
 class Linear:
-    """One product for all the projections of an input."""
+    """One product for all the projections of an input, or one for each format among them."""
 
     def __init__(self, weights: Weights, *parts: Part, bias: bool = False) -> None:
-        self.weight = weights.stack(*parts)
-        self.bias = weights.stack(*(part.bias() for part in parts)) if bias else None
+        self.products = [
+            (weights.matrix(*run), weights.stack(*map(Part.bias, run)) if bias else None)
+            for run in (list(run) for _, run in groupby(parts, weights.format))
+        ]
+        self.rounding = max(rounding(weight) for weight, _ in self.products)
 
-    def __call__(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return linear(x, self.weight, self.bias, dtype)
-
-    def gated(self, x: Tensor) -> Tensor:
-        return gated_linear(x, self.weight)
+    def __call__(self, x: Activations) -> Tensor:
+        outputs = [linear(x, weight, bias) for weight, bias in self.products]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
 
 class MLP:
-    def __init__(self, weights: Weights, name: str, shape: ModelShape) -> None:
-        size = (shape.inner, shape.hidden)
-        gate, up = (weights.rows(f"{name}.{half}_proj", *size) for half in ("gate", "up"))
-        self.gate_up = Linear(weights, gate, up)
-        self.down = Linear(weights, weights.columns(f"{name}.down_proj", shape.hidden, shape.inner))
+    def __init__(self, weights: Weights, name: str, hidden: int, inner: int) -> None:
+        halves = (weights.rows(f"{name}.{half}_proj", inner, hidden) for half in ("gate", "up"))
+        self.gate_up = weights.matrix(*halves)
+        self.down = Linear(weights, weights.columns(f"{name}.down_proj", hidden, inner))
+        self.rounding = rounding(self.gate_up)
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.down(self.gate_up.gated(x))
+    def __call__(self, x: Activations, slots: Tensor) -> Tensor:
+        return self.down(gated_linear(x, self.gate_up, self.down.rounding))
 
 
 class Vocabulary:
@@ -66,7 +72,7 @@ class Vocabulary:
         return self.group.sum(self.embedding.index_select(0, rows) * mine[:, None])
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = linear(hidden, self.head, None, torch.float32)
+        logits = linear(hidden, Matrix.plain(self.head), None, torch.float32)
         if len(self.head) < self.rows:
             logits = torch.nn.functional.pad(logits, (0, self.rows - len(self.head)))
         return self.group.gather_columns(logits)[:, : self.size].contiguous()

@@ -6,11 +6,14 @@ from finback.config import ModelShape
 from finback.kernels.attention_tiling import Heads
 from finback.kernels.batch import Batch
 from finback.kernels.decode_attention import decode_attention
+from finback.kernels.fp8 import Activations
 from finback.kernels.prefill_attention import prefill_attention
 from finback.kernels.rope import rope_and_cache
 from finback.models.decoder import Decoder, Layer
 from finback.models.layers import MLP, Linear
-from finback.models.weights import Part, Weights
+from finback.models.parallel import Groups
+from finback.models.parts import Part
+from finback.models.weights import Weights
 
 
 class GroupedAttention:
@@ -27,11 +30,11 @@ class GroupedAttention:
         self.qkv = Linear(weights, q, k, v, bias=shape.qkv_bias)
         self.o = Linear(weights, weights.columns(f"{name}.o_proj", shape.hidden, q.shape[0]))
         self.heads = Heads(q.length // width, k.length // width, width)
-        self.scale = width**-0.5
+        self.scale, self.rounding = width**-0.5, self.qkv.rounding
 
-    def __call__(self, x: Tensor, batch: Batch, angles: Tensor, cache: Tensor) -> Tensor:
+    def __call__(self, x: Activations, batch: Batch, angles: Tensor, cache: Tensor) -> Tensor:
         keys, values = cache
-        qkv = self.qkv(x).view(len(x), -1, self.heads.width)
+        qkv = self.qkv(x).unflatten(1, (-1, self.heads.width))
         rope_and_cache(qkv, angles, batch.positions, batch.slots, keys, values)
         q = qkv[:, : self.heads.query]
         out = q.new_empty(q.shape)
@@ -41,9 +44,12 @@ class GroupedAttention:
         return self.o(out.flatten(1))
 
 
-def build(shape: ModelShape, weights: Weights) -> Decoder:
+def build(shape: ModelShape, weights: Weights, groups: Groups) -> Decoder:
     def layer(name: str) -> Layer:
-        attention = GroupedAttention(weights, f"{name}.self_attn", shape)
-        return Layer(weights, name, shape, attention, MLP(weights, f"{name}.mlp", shape))
+        attention = GroupedAttention(weights.over(groups.attention), f"{name}.self_attn", shape)
+        mlp = MLP(weights.over(groups.all), f"{name}.mlp", shape.hidden, shape.inner)
+        return Layer(weights, name, shape, attention, mlp)
 
-    return Decoder(weights, shape, [layer(f"model.layers.{i}") for i in range(shape.layers)])
+    return Decoder(
+        weights, shape, groups, [layer(f"model.layers.{i}") for i in range(shape.layers)]
+    )

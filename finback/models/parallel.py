@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -26,13 +27,14 @@ class Group:
         return Group(rank, size)
 
     def sum(self, x: Tensor) -> Tensor:
-        """Add up the ranks' [tokens, width] or [tokens, parts, width].
-
-        Alone, the parts are left for the next norm, which sums them as it reads.
-        """
         if self.size > 1:
-            x = x.sum(1) if x.ndim == 3 else x
             dist.all_reduce(x)
+        return x
+
+    def gather_rows(self, x: Tensor) -> Tensor:
+        return x
+
+    def sum_rows(self, x: Tensor) -> Tensor:
         return x
 
     def gather_columns(self, x: Tensor) -> Tensor:
@@ -51,3 +53,13 @@ class Group:
         if self.size > 1:
             dist.all_reduce(found, dist.ReduceOp.MIN)
         return int(found)
+
+
+class Groups(NamedTuple):
+    all: Group = Group()
+    attention: Group = Group()
+    peers: Group = Group()
+    expert: Group = Group()
+
+
+ALONE = Groups()

@@ -1,41 +1,49 @@
-"""Allocating a rank's weights, and noting which part of which stored tensor fills each."""
+"""Allocating a rank's weights, and noting which part of which stored weight fills each."""
 
-from dataclasses import dataclass, field
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from finback.config import Quantisation, StartupError
+from finback.kernels.matrix import Matrix
+from finback.models.formats import Format, Fp8OnLoad, format_of
 from finback.models.parallel import Group
+from finback.models.parts import Part
 
 
-class Part(NamedTuple):
-    """`length` rows or columns, from `start`, of the stored tensor with this name and shape."""
+class Fill(NamedTuple):
+    """A part goes to the rows of `whole` from `first` on. A tensor gets its plain value."""
 
-    name: str
-    shape: tuple[int, ...]
-    axis: int
-    start: int
-    length: int
+    part: Part
+    format: Format
+    whole: Tensor | Matrix
+    first: int
 
-    @staticmethod
-    def whole(name: str, *shape: int) -> "Part":
-        return Part(name, shape, 0, 0, shape[0])
-
-    def split(self, pieces: int, index: int) -> "Part":
-        length = self.length // pieces
-        return self._replace(start=self.start + index * length, length=length)
-
-    def bias(self) -> "Part":
-        return self._replace(name=self.name.removesuffix("weight") + "bias", shape=self.shape[:1])
+    @property
+    def target(self) -> Tensor | Matrix:
+        if isinstance(self.whole, Matrix):
+            return self.whole.slice(self.first, self.part.size[0])
+        return self.whole[self.first :][: self.part.size[0]]
 
 
 @dataclass
 class Weights:
     device: torch.device
     dtype: torch.dtype
+    quantisation: Quantisation | None = None
+    names: Container[str] | None = None  # of the checkpoint's tensors
     group: Group = field(default_factory=Group)
-    targets: list[tuple[Part, Tensor]] = field(default_factory=list)
+    fills: list[Fill] = field(default_factory=list)
+    tensors: list[Tensor] = field(default_factory=list)
+
+    def over(self, group: Group) -> "Weights":
+        """The same store, for a layer that this group splits."""
+        return replace(self, group=group)
 
     def rows(self, name: str, rows: int, columns: int) -> Part:
         """This rank's share of a projection's outputs."""
@@ -46,15 +54,41 @@ class Weights:
         part = Part(f"{name}.weight", (rows, columns), 1, 0, columns)
         return part.split(self.group.size, self.group.rank)
 
+    def format(self, part: Part) -> Format:
+        return format_of(part.module, self.quantisation, self.names)
+
     def stack(self, *parts: Part, dtype: torch.dtype | None = None) -> Tensor:
-        """One tensor that holds the rows of each part in turn."""
-        shapes = [(*p.shape[: p.axis], p.length, *p.shape[p.axis + 1 :]) for p in parts]
-        heights = [shape[0] for shape in shapes]
-        size = (sum(heights), *shapes[0][1:])
-        tensor = torch.empty(size, dtype=dtype or self.dtype, device=self.device)
-        self.targets += zip(parts, tensor.split(heights), strict=True)
+        """One tensor that holds the rows of each part in turn. No format quantises them."""
+        size = (sum(part.size[0] for part in parts), *parts[0].size[1:])
+        tensor = self._empty(*size, dtype=dtype or self.dtype)
+        self._note(parts, Format(), tensor)
         return tensor
+
+    def dequantised(self, part: Part) -> Tensor:
+        tensor, stored = self._empty(*part.size, dtype=self.dtype), self.format(part)
+        self._note((part,), Format() if isinstance(stored, Fp8OnLoad) else stored, tensor)
+        return tensor
+
+    def matrix(self, *parts: Part) -> Matrix:
+        """The rows of each part in turn, in the checkpoint's format."""
+        stored = self.format(parts[0])
+        if other := next((part for part in parts if self.format(part) != stored), None):
+            raise StartupError(f"{parts[0].module} and {other.module} must have the same format")
+        heights, empty = [part.size[0] for part in parts], partial(self._empty, dtype=self.dtype)
+        matrix = stored.allocate(heights, parts[0].size[1], empty)
+        self._note(parts, stored, matrix.data if stored == Format() else matrix)
+        return matrix
+
+    def _empty(self, *size: int, dtype: torch.dtype) -> Tensor:
+        self.tensors.append(torch.empty(size, dtype=dtype, device=self.device))
+        return self.tensors[-1]
+
+    def _note(self, parts: tuple[Part, ...], stored: Format, whole: Tensor | Matrix) -> None:
+        firsts = accumulate((part.size[0] for part in parts), initial=0)
+        self.fills += (
+            Fill(p, stored, whole, first) for p, first in zip(parts, firsts, strict=False)
+        )
 
     @property
     def nbytes(self) -> int:
-        return sum(target.nbytes for _, target in self.targets)
+        return sum(tensor.nbytes for tensor in self.tensors)

@@ -10,11 +10,12 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
-from finback.config import Options
+from finback.config import Options, quantisation
 from finback.server.tool_formats import TOOL_FORMATS
 
 LEVELS = ["debug", "info", "warning", "error", "critical"]
 DTYPES = {"half": "float16", "float": "float32"}
+CACHE_DTYPES = {"fp8": "fp8_e4m3", "bf16": "auto", "bfloat16": "auto"}
 PARSER_NAMES = {"qwen": "hermes", "qwen25": "hermes", "llama3_json": "llama3"}
 # These ask for what finback always does, or pick among another engine's internals.
 IDLE_SWITCHES = [
@@ -31,7 +32,6 @@ ONLY_VALUES = {
     ("--ep-size", "--ep", "--expert-parallel-size"): "1",
     ("--nnodes",): "1",
     ("--node-rank",): "0",
-    ("--kv-cache-dtype",): "auto",
 }
 
 
@@ -72,6 +72,9 @@ def _model_flags(add: Callable[..., Any]) -> None:
     add("--load-format", choices=["auto", "safetensors", "dummy"], help="dummy: random weights")
     dtypes = ["auto", "bfloat16", "float16", "float32"]
     add("--dtype", type=lambda name: DTYPES.get(name, name), choices=dtypes)
+    add("--quantization", choices=quantisation.FLAGS, help="fp8 also rounds a 16-bit checkpoint")
+    caches = {"type": lambda name: CACHE_DTYPES.get(name, name), "choices": ["auto", "fp8_e4m3"]}
+    add("--kv-cache-dtype", **caches, help="auto: the model's type")
     add("--device", choices=["cuda", "cpu"], help="default: cuda if there is a GPU")
     tp = ("--tp-size", "--tp", "--tensor-parallel-size")
     add(*tp, type=_number(int, 1), help="ranks that split each layer (1)")

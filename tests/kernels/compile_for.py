@@ -14,14 +14,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from finback.config import read_shape
+from finback.config import Quantisation, read_shape
 from finback.engine import runner, sampler, warmup
 from finback.engine.scheduler import Limits
 from finback.kernels import device, routing, sampling
-from finback.models import build_model, deepseek
+from finback.kernels.matrix import FP8
+from finback.models import build_model, experts
 from finback.models.weights import Weights
 
 CONFIGS = Path(__file__).parents[2] / "benchmarks" / "configs"
+GROUPS = {"fp8": 1, "nvfp4": 16}
 CARDS = {
     "A100": device.Card(80, 108, 166_912),
     "A40": device.Card(86, 84, 101_376),
@@ -40,16 +42,20 @@ def pretend(card):
         )
     )
     device.card = lambda: card
+    torch._scaled_mm = lambda a, b, *_, out_dtype: a.new_empty(len(a), b.shape[1], dtype=out_dtype)
     device.runs_triton = runner.runs_triton = lambda *_: True
-    deepseek.route, sampler.sample = routing.route_triton, sampling.sample_triton
+    experts.route, sampler.sample = routing.route_triton, sampling.sample_triton
     sampler.Sampler.__call__ = sampler.Sampler._sample  # there is nothing to copy back
 
 
 def kernels_of(model):
-    few_layers = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "quantization_config": None}
-    shape = read_shape(CONFIGS / model, few_layers)
-    decoder = build_model(shape, Weights(torch.device("meta"), torch.bfloat16))
-    started = runner.Runner(decoder, Limits(shape.vocab, shape.context, 2048, 8192))
+    """A model is a config's name, then optionally a format and "cache", joined by colons."""
+    name, *extras = model.split(":")
+    shape = read_shape(CONFIGS / name, {"num_hidden_layers": 2, "first_k_dense_replace": 1})
+    form = Quantisation(extras[0], GROUPS.get(extras[0], 128)) if extras else None
+    decoder = build_model(shape, Weights(torch.device("meta"), torch.bfloat16, form))
+    limits = Limits(shape.vocab, shape.context, 2048, 8192)
+    started = runner.Runner(decoder, limits, FP8 if "cache" in extras else None)
     kernels = warmup.compile_kernels(started)
     with device.compile_only() as later:
         for tokens in (1, 3, 17, 33, 67, 255, 530, 2049, 5001):

@@ -5,6 +5,7 @@ import torch
 
 from finback.config import PAGE
 from finback.kernels.batch import Layout, Sequences
+from finback.kernels.matrix import Matrix
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -26,7 +27,12 @@ def ints(values):
 def exact(*values):
     """Float32 copies for a reference, so that only the kernel's rounding is measured."""
     return [
-        v.float().clone() if torch.is_tensor(v) and v.is_floating_point() else v for v in values
+        Matrix.plain(v.value(torch.float32))
+        if isinstance(v, Matrix)
+        else v.float().clone()
+        if torch.is_tensor(v) and v.is_floating_point()
+        else v
+        for v in values
     ]
 
 
@@ -50,14 +56,14 @@ def paged(chunks, shared=0):
     return Sequences(starts, counts, np.concatenate(tables))
 
 
-def filled_cache(sequences, heads, width):
+def filled_cache(sequences, heads, width, dtype=DTYPE):
     """Random values in the slots that the sequences use, and NaN in every other."""
     cache = poison(int(sequences.page_counts.sum()) + 3, heads, PAGE, width)
     tables = np.split(sequences.pages, sequences.page_counts.cumsum())[:-1]
     for table, length in zip(tables, sequences.starts + sequences.counts, strict=True):
         tokens = np.arange(length)
         cache[table[tokens // PAGE], :, tokens % PAGE] = randn(length, heads, width)
-    return cache
+    return cache.to(dtype)
 
 
 def batch_of(sequences, tiling, padding=3):

@@ -9,7 +9,9 @@ from finback.config import PAGE
 from finback.kernels import decode_attention as decode
 from finback.kernels import expand, prefill_attention
 from finback.kernels.attention_tiling import DecodeTiling, Heads, attention_tiling
+from finback.kernels.matrix import FP8
 from tests.kernels.inputs import (
+    DTYPE,
     GPU,
     assert_close,
     batch_of,
@@ -31,8 +33,8 @@ SPLIT = [(9, 1), (70, 20), (20_000 if GPU else 2100, 140 if GPU else 40)]
 PREFILLS = [(9, 1), (0, 17), (0, 129), (64, 64), (LONG - 300, 260), (37, 50)]
 
 
-def tiling_of(heads, kv_heads, width, queries=1):
-    return attention_tiling(Heads(heads, kv_heads, width, 256 * (width == 576)), queries)
+def tiling_of(heads, kv_heads, width, *rest):
+    return attention_tiling(Heads(heads, kv_heads, width, 256 * (width == 576)), *rest)
 
 
 def with_decode(tiling):
@@ -58,14 +60,24 @@ def test_decode_of_several_tokens_a_sequence(heads, kv_heads, width, rope):
     check_decode(sequences, heads, kv_heads, width, rope, queries=4)
 
 
-def check_decode(sequences, heads, kv_heads, width, rope, queries=1, other=None):
-    batch = batch_of(sequences, tiling_of(heads, kv_heads, width + rope, queries), padding=2)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "rope"),
+    [(8, 2, 128, 0), (16, 1, 512, 64), (128 if GPU else 3, 1, 512, 64)],
+)
+def test_decode_from_an_fp8_cache(form, heads, kv_heads, width, rope):
+    check_decode(paged([(0, 1), (LONG, 1), (63, 2)]), heads, kv_heads, width, rope, cache=FP8)
+
+
+def check_decode(sequences, heads, kv_heads, width, rope, queries=1, other=None, cache=DTYPE):
+    batch = batch_of(
+        sequences, tiling_of(heads, kv_heads, width + rope, queries, cache.itemsize), padding=2
+    )
     tokens, decodes = batch.layout.tokens, int(batch.decodes)
     batch = replace(batch, other_decode=other and other(tokens, sequences))
     q = randn(tokens, heads + 2, width)[:, :heads]
     q_rope = randn(tokens, heads, 128 + rope)[..., 128:] if rope else None
-    keys = filled_cache(sequences, kv_heads, width + rope)
-    values = None if rope else filled_cache(sequences, kv_heads, width)
+    keys = filled_cache(sequences, kv_heads, width + rope, cache)
+    values = None if rope else filled_cache(sequences, kv_heads, width, cache)
     arguments = (q, q_rope, keys, values, poison(*q.shape), batch, 2 / width**0.5)
     wanted = exact(*arguments)
     decode.decode_attention_reference(*wanted)
@@ -101,12 +113,25 @@ def test_prefill(chunks, heads, kv_heads, width):
 
 @pytest.mark.parametrize("chunks", [PREFILLS, SPLIT], ids=["ragged", "split"])
 def test_latent_prefill(chunks):
+    check_latent_prefill(chunks, DTYPE)
+
+
+def test_prefill_from_an_fp8_cache(form):
+    check_latent_prefill([(100, 40)], FP8)
+    sequences = paged([(100, 40)])
+    batch = batch_of(sequences, tiling_of(4, 2, 128))
+    keys, values = (filled_cache(sequences, 2, 128, FP8) for _ in range(2))
+    check_prefill(randn(batch.layout.tokens, 4, 128), keys, values, None, batch)
+
+
+def check_latent_prefill(chunks, dtype):
     heads, sequences = 16 if GPU else 2, paged(chunks)
     batch = batch_of(sequences, tiling_of(heads, 1, 576))
-    cache, weight = filled_cache(sequences, 1, 576), randn(heads, 256, 512, scale=512**-0.5)
+    cache, weight = filled_cache(sequences, 1, 576, dtype), randn(heads, 256, 512, scale=512**-0.5)
     expanded = expand.expand_triton(cache, weight, batch)
     wanted = expand.expand_reference(*exact(cache, weight, batch))
-    assert_close(expanded[: len(wanted)], wanted)
+    written = ~wanted.isnan()  # the bits of an FP8 NaN widen to a number
+    assert_close(expanded[: len(wanted)].where(written, wanted), wanted)
     q = randn(batch.layout.tokens, heads, 192)
     check_prefill(q, expanded[..., :128], expanded[..., 128:], cache, batch)
 

@@ -9,7 +9,10 @@ import pytest
 
 from tests.kernels.compile_for import CARDS, CONFIGS
 
-MODELS = ["DeepSeek-V2-Lite", "DeepSeek-V3", "Meta-Llama-3-8B", "SmolLM2-135M-Instruct"]
+MODELS = [
+    "DeepSeek-V2-Lite", "DeepSeek-V3:fp8_blocks:cache", "DeepSeek-V3:nvfp4", "Meta-Llama-3-8B",
+    "Meta-Llama-3-8B:fp8:cache", "Qwen2-72B-Instruct-AWQ:awq", "SmolLM2-135M-Instruct",
+]  # fmt: skip
 KERNELS = {
     "_decode", "_merge", "_prefill", "_expand", "_route", "_sort", "_grouped", "_linear",
     "_head_linear", "_rms_norm", "_swiglu", "_rope_and_cache", "_rope_and_cache_latent",
@@ -25,7 +28,9 @@ def test_kernels_compile_and_fit(card):
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )
     kernels = [json.loads(line) for line in output.splitlines()]
-    assert {k["name"] for k in kernels} == KERNELS | ({"wide_decode"} if card == "H100" else set())
+    assert {k["name"] for k in kernels} == KERNELS | (
+        {"wide_decode", "_round"} if card == "H100" else set()
+    )
     assert [k for k in kernels if k["shared"] > CARDS[card].shared_bytes] == []
     assert [k for k in kernels if k["stack"] > 128] == [], "registers spill"
     if card == "H100":

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from finback.config import PAGE
-from finback.kernels import activation, linear, norm, rope
+from finback.kernels import activation, combine, head_linear, linear, norm, rope
+from finback.kernels.matrix import FP8, Matrix
 from tests.kernels.inputs import assert_close, exact, ints, poison, randn
 
 POSITIONS, SLOTS = [0, 99, 7, 0, 63], [130, 5, 64, -1, 191]
@@ -53,11 +54,33 @@ def test_rope_and_cache_latent(heads):
     assert (~cache.isnan()).sum() == 4 * 576
 
 
+def test_rope_rounds_what_it_writes_to_an_fp8_cache(form):
+    where = (randn(100, 64, dtype=torch.float32), ints(POSITIONS), ints(SLOTS))
+    qkv, q, kv, gain = randn(5, 4, 64, scale=300), randn(5, 3, 64), randn(5, 576), randn(512)
+
+    def caches(dtype):
+        keys, values, latent = (poison(3, 1, PAGE, width).to(dtype) for width in (64, 64, 576))
+        rope.rope_and_cache_triton(qkv.clone(), *where, keys, values)
+        rope.rope_and_cache_latent_triton(q.clone(), kv, gain, 1e-6, *where, latent)
+        return torch.cat([keys.float(), values.float(), latent.float()], -1)
+
+    half_a_step = {"rtol": 2**-4 + torch.finfo(qkv.dtype).eps, "atol": 2**-10, "equal_nan": True}
+    torch.testing.assert_close(caches(FP8), caches(qkv.dtype).clamp(-448, 448), **half_a_step)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_combine_skips_the_pairs_of_other_ranks(shared):
+    pairs, ids = randn(3, 2, 1100), ints([[0, -1], [4, 2], [-1, -1]])
+    pairs[ids < 0] = torch.nan
+    arguments = (pairs, ids, randn(3, 1100) if shared else None)
+    assert_close(combine.combine_triton(*arguments), combine.combine_reference(*exact(*arguments)))
+
+
 @pytest.mark.parametrize("tokens", [1, 13, 30, 70])
-@pytest.mark.parametrize(("rows", "depth"), [(200, 576), (1056, 512)])
+@pytest.mark.parametrize(("rows", "depth"), [(200, 576), (1056, 512), (40, 2048)])
 def test_linear(tokens, rows, depth):
     x, weight = randn(tokens, depth + 64)[:, :depth], randn(rows, depth, scale=depth**-0.5)
-    bias = randn(rows)
+    bias, weight = randn(rows), Matrix.plain(weight)
     wanted = linear.linear_reference(*exact(x, weight, bias))
     assert_close(linear.linear_triton(x, weight, bias), wanted)
     wanted = linear.gated_linear_reference(*exact(x, weight))
@@ -66,7 +89,7 @@ def test_linear(tokens, rows, depth):
 
 def test_linear_into_float32_is_not_rounded():
     x, weight = randn(3, 512), randn(64, 512)
-    found = linear.linear_triton(x, weight, dtype=torch.float32)
+    found = linear.linear_triton(x, Matrix.plain(weight), dtype=torch.float32)
     torch.testing.assert_close(found, x.float() @ weight.float().T, atol=1e-3, rtol=0)
 
 
@@ -79,6 +102,6 @@ def test_head_linear(tokens, count):
     ]:
         arguments = (x, weight, poison(tokens, 3, weight.shape[1]), ints([count]))
         wanted = exact(*arguments)
-        linear.head_linear_reference(*wanted)
-        linear.head_linear_triton(*arguments)
+        head_linear.head_linear_reference(*wanted)
+        head_linear.head_linear_triton(*arguments)
         assert_close(arguments[2], wanted[2])

@@ -3,6 +3,7 @@ import torch
 
 from finback.config import Routing
 from finback.kernels import experts, routing
+from finback.kernels.matrix import Matrix
 from tests.kernels.inputs import DEVICE, GPU, assert_close, exact, ints, randn
 
 ROUTERS = {
@@ -13,13 +14,16 @@ ROUTERS = {
 
 
 @pytest.mark.parametrize("rule", ROUTERS.values(), ids=ROUTERS)
-def test_routing(rule):
+@pytest.mark.parametrize("share", [1, 4])
+def test_routing(rule, share):
     tokens = 1000 if GPU else 12
     logits = randn(tokens, rule.experts, dtype=torch.float32)
     # Near -1, so that a dropped group would win if it were masked with 0.
     bias = randn(rule.experts, scale=0.1, dtype=torch.float32) - 1 if rule.sigmoid else None
-    ids, weights = routing.route_triton(logits, bias, ints([tokens - 2]), rule)
-    wanted_ids, wanted_weights = routing.route_reference(logits, bias, ints([tokens - 2]), rule)
+    held = range(rule.experts)[-rule.experts // share :]
+    arguments = (logits, bias, ints([0] * (tokens - 2) + [-1] * 2), rule, held)
+    ids, weights = routing.route_triton(*arguments)
+    wanted_ids, wanted_weights = routing.route_reference(*arguments)
     assert torch.equal(ids, wanted_ids)
     assert (ids[-2:] == -1).all()
     torch.testing.assert_close(weights, wanted_weights)
@@ -30,13 +34,16 @@ def test_routing(rule):
 @pytest.mark.parametrize("value", [0.0, torch.nan, -torch.inf])
 def test_routing_picks_distinct_real_experts_from_any_logits(rule, value):
     logits = torch.full((1, rule.experts), value, device=DEVICE)
-    ids, _ = routing.route_triton(logits, None, ints([1]), rule)
+    ids, _ = routing.route_triton(logits, None, ints([1]), rule, range(rule.experts))
     chosen = set(ids[0, : rule.top_k].tolist())
     assert len(chosen) == rule.top_k and chosen <= set(range(rule.experts))
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 5, 40, 100, 300, 3000 if GPU else 400])
-def test_experts(tokens):
+@pytest.mark.parametrize(
+    ("tokens", "spread"),
+    [(1, 1), (2, 4), (5, 1), (40, 1), (100, 4), (300, 1), (3000 if GPU else 400, 1)],
+)
+def test_experts(tokens, spread):
     count, width, inner = (66, 2048, 1408) if GPU else (7, 192, 80)
     x, gate_up = randn(tokens, width), randn(count, 2 * inner, width, scale=width**-0.5)
     down = randn(count, width, inner, scale=inner**-0.5)
@@ -44,7 +51,8 @@ def test_experts(tokens):
     weights, ids = (torch.rand(tokens, count, device=DEVICE) + favour).topk(8 if GPU else 3)
     real = max(tokens - 1, 1)
     ids[real:] = -1
-    arguments = (x, gate_up, down, ids.int(), weights)
+    banks = (Matrix.plain(bank.flatten(0, 1)) for bank in (gate_up, down))
+    arguments = (x, *banks, ids.int(), weights, spread)
     found, wanted = (
         experts.experts_triton(*arguments),
         experts.experts_reference(*exact(*arguments)),

@@ -1,0 +1,37 @@
+"""Typed access to a checkpoint's JSON settings, with errors that name the key."""
+
+from typing import Any
+
+import msgspec
+
+from finback.config.files import StartupError
+
+
+class Settings:
+    def __init__(self, values: dict[str, Any], source: str = "config.json") -> None:
+        self.source = source
+        self.values = {key: value for key, value in values.items() if value is not None}
+
+    def get(self, key: str, kind: Any, default: Any = ...) -> Any:
+        if key not in self.values:
+            if default is ...:
+                raise StartupError(f"{self.source} lacks {key}")
+            return default
+        try:
+            return msgspec.convert(self.values[key], kind)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"{self.source} has a bad {key}: {error}") from error
+
+    def size(self, key: str, default: Any = ...) -> int:
+        if (value := self.get(key, int, default)) < 1:
+            raise StartupError(f"{self.source} has a bad {key}: {value} is not positive")
+        return value
+
+    def require(self, key: str, *supported: Any) -> Any:
+        """The first of the supported values is the default."""
+        if (value := self.values.get(key, supported[0])) not in supported:
+            raise StartupError(f"{self.source} sets {key} to {value!r}, which is not supported")
+        return value
+
+    def section(self, key: str) -> "Settings":
+        return Settings(self.get(key, dict), f"{self.source}'s {key}")

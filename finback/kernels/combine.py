@@ -1,0 +1,41 @@
+"""The sum of a token's experts, for when the next norm cannot take it as it reads them."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from finback.kernels import device
+from finback.kernels.device import await_inputs
+
+BLOCK = 1024
+
+
+def combine_reference(pairs: Tensor, ids: Tensor, shared: Tensor | None) -> Tensor:
+    """`shared`, plus those of a token's `pairs` whose expert is not -1."""
+    total = pairs.float().where(ids[..., None] >= 0, 0).sum(1)
+    return (total if shared is None else total + shared).to(pairs.dtype)
+
+
+@triton.jit
+def _combine(pairs: tl.tensor, ids: tl.tensor, shared: tl.tensor, out: tl.tensor,
+             PER_TOKEN: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr
+             ) -> None:  # fmt: skip
+    await_inputs(HOPPER)
+    token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    if shared is not None:
+        total += tl.load(shared + token * N + n, n < N, 0.0)
+    for place in tl.static_range(PER_TOKEN):
+        pair = token * PER_TOKEN + place
+        total += tl.load(pairs + pair * N + n, (n < N) & (tl.load(ids + pair) >= 0), 0.0)
+    tl.store(out + token * N + n, total, n < N)
+
+
+def combine_triton(pairs: Tensor, ids: Tensor, shared: Tensor | None) -> Tensor:
+    tokens, per_token, width = pairs.shape
+    out, grid = pairs.new_empty(tokens, width), (tokens, triton.cdiv(width, BLOCK))
+    device.launch(_combine, grid, pairs, ids, shared, out, per_token, width, BLOCK)
+    return out
+
+
+combine = device.dispatch(combine_triton, combine_reference)

@@ -1,0 +1,109 @@
+"""A weight as it lies in memory, in any format, and its plain value for the references.
+
+The 4-bit kinds pack each run of 128 inputs into 32 int16 words, in the order in which a tensor
+core's threads want them: input 32 i + 8 j + 2 q + h is nibble i of word 8 q + 2 j + h. Their
+scales are stored with rows adjacent, so that a tile reads them in one piece.
+"""
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+RUN = 128  # inputs that are packed together, or that share a block's scale
+E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+
+
+class Kind(IntEnum):
+    PLAIN = 0
+    FP8_ROWS = 1  # with `gains`
+    FP8_BLOCKS = 2  # with float32 `scales`
+    INT4 = 3  # a word of `scales` holds a float16 scale, and above it the zero point
+    FP4 = 4  # with `gains`; a word of `scales` holds four bytes of `fp4_scale_bytes`
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """[rows, depth]. A bank of experts is one matrix, with each expert's rows in turn."""
+
+    kind: Kind
+    data: Tensor
+    depth: int
+    gains: Tensor | None = None  # float32, one for each row
+    scales: Tensor | None = None  # [rows / scale_rows, depth / group]
+    scale_rows: int = 1
+    group: int = 0
+
+    @staticmethod
+    def plain(data: Tensor) -> "Matrix":
+        return Matrix(Kind.PLAIN, data, data.shape[1])
+
+    @property
+    def rows(self) -> int:
+        return len(self.data)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (self.data, self.gains, self.scales) if each is not None]
+
+    def slice(self, first: int, rows: int) -> "Matrix":
+        end, step = first + rows, self.scale_rows
+        gains = None if self.gains is None else self.gains[first:end]
+        scales = None if self.scales is None else self.scales[first // step : -(-end // step)]
+        return replace(self, data=self.data[first:end], gains=gains, scales=scales)
+
+    def copy_from(self, source: "Matrix") -> None:
+        """The source's grid of scales may be coarser."""
+        if source.scales is not None and self.scales is not None:
+            finer = source.scales.repeat_interleave(source.scale_rows // self.scale_rows, 0)
+            source = replace(source, scales=finer[: len(self.scales)])
+        for target, tensor in zip(self.tensors, source.tensors, strict=True):
+            target.copy_(tensor)
+
+    def value(self, dtype: torch.dtype) -> Tensor:
+        if self.kind == Kind.PLAIN:
+            return self.data.to(dtype)
+        value = self.data.float() if self.scales is None else self._scaled(self.scales)
+        value = value[:, : self.depth]
+        return (value if self.gains is None else value * self.gains[:, None]).to(dtype)
+
+    def _scaled(self, scales: Tensor) -> Tensor:
+        def spread(x: Tensor, inputs: int) -> Tensor:
+            return x.repeat_interleave(inputs, 1)
+
+        if self.kind == Kind.FP8_BLOCKS:
+            scales = scales.repeat_interleave(self.scale_rows, 0)[: self.rows]
+            return self.data.float() * spread(scales, self.group)[:, : self.depth]
+        words = self.data.view(self.rows, -1, 1, 4, 4, 2).transpose(3, 4)
+        codes = (words >> _shifts(words) & 15).flatten(1).int()
+        if self.kind == Kind.INT4:
+            steps = scales.short().view(torch.float16).float()
+            return (codes - spread(scales >> 16, self.group)) * spread(steps, self.group)
+        levels = torch.tensor(E2M1, device=codes.device)
+        stored = scales.flatten().view(torch.uint8).view(self.rows, -1)
+        steps = (stored.short() << 7).view(torch.float16).float() / 128
+        return torch.cat([levels, -levels])[codes] * spread(steps, 16)
+
+
+def _shifts(like: Tensor) -> Tensor:
+    return torch.arange(0, 16, 4, dtype=torch.int16, device=like.device).view(4, 1, 1, 1)
+
+
+def pad_columns(x: Tensor, multiple: int) -> Tensor:
+    return torch.nn.functional.pad(x, (0, -x.shape[1] % multiple))
+
+
+def pack_nibbles(codes: Tensor) -> Tensor:
+    """From codes of [rows, depth]."""
+    runs = pad_columns(codes.short(), RUN).reshape(len(codes), -1, 4, 4, 4, 2)
+    return (runs << _shifts(codes)).sum(2, dtype=torch.int16).transpose(2, 3).flatten(1)
+
+
+def fp4_scale_bytes(scales: Tensor) -> Tensor:
+    """E4M3 scales as the exponent and top three fraction bits of 128 times that in float16.
+
+    This loses nothing, and having no subnormals, it widens with one shift.
+    """
+    return ((scales.half() * 128).view(torch.int16) >> 7).to(torch.uint8)

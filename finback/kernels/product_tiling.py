@@ -1,0 +1,61 @@
+"""The rules that choose a product's tile, from its shape, its format and the card."""
+
+import triton
+
+from finback.kernels import device
+from finback.kernels.fp8 import rounding
+from finback.kernels.matrix import RUN, Kind, Matrix
+from finback.kernels.tiles import Tile
+
+
+def _round_depth(weight: Matrix, wanted: int) -> int:
+    """A round takes one block's scales, and whole runs of packed weights."""
+    if weight.kind == Kind.FP8_BLOCKS:
+        return RUN
+    if weight.kind >= Kind.INT4:
+        return wanted if wanted > RUN and weight.depth % wanted == 0 else RUN
+    return wanted
+
+
+def _large_tile(weight: Matrix, tokens: int) -> Tile:
+    if weight.kind == Kind.PLAIN:
+        if tokens == 64:
+            return Tile(64, 128, 64, warps=4, stages=3)
+        return Tile(128, 256 if device.card().hopper else 128, 64, warps=8, stages=4)
+    if rounding(weight):
+        return Tile(tokens, 128, 128, warps=tokens // 16, stages=4)
+    if weight.kind == Kind.FP8_BLOCKS:  # it needs two accumulators
+        return Tile(64, 128, 128, warps=8, stages=3)
+    return Tile(tokens, 128, 128, warps=8, stages=3)
+
+
+def dense_tile(tokens: int, weight: Matrix) -> Tile:
+    card, packed = device.card(), weight.kind >= Kind.INT4
+    if tokens > 64:  # unpacking a weight is spread over more tokens, once the SMs are all busy
+        tall = packed and card.hopper and tokens * weight.rows >= 2**16 * card.sms
+        return _large_tile(weight, 256 if tall else 128)
+    depth = _round_depth(weight, 128 if weight.kind == Kind.PLAIN else 256)
+    tile = Tile(max(triton.next_power_of_2(tokens), 16), 64, depth, warps=4, stages=4)
+    blocks = triton.cdiv(weight.rows, tile.n)
+    if packed:  # bound by unpacking, so each SM needs several programs to keep it busy
+        return tile._replace(stages=3).split(blocks, weight.depth, per_sm=4)
+    # Kernels that start early land on whichever SMs have room, often two on one. So unless there
+    # are programs enough to even that out, each asks for most of an SM's shared memory.
+    tile = tile if blocks >= 2 * card.sms else tile._replace(stages=8)
+    # Joining splits costs a microsecond, and half of the SMs can already read at full speed.
+    few = blocks * (4 if weight.depth > 2048 else 16) <= card.sms
+    return tile.split(blocks, weight.depth) if few else tile
+
+
+def expert_tile(pairs: int, experts: int, bank: Matrix) -> Tile:
+    """Tall enough that most experts' weights are read once."""
+    if pairs > 8 * experts:
+        return _large_tile(bank, 64 if pairs <= 64 * experts else 128)
+    if bank.kind >= Kind.INT4:
+        return Tile(16, 64, _round_depth(bank, 256), warps=4, stages=3)
+    return Tile(16, 64, 128, warps=4, stages=4 if bank.kind == Kind.PLAIN else 6)
+
+
+def split_experts(tile: Tile, tiles: int, bank: Matrix) -> Tile:
+    """For a token or two, whose experts may have too few tiles for the SMs."""
+    return tile.split(tiles, bank.depth, per_sm=4 if bank.kind >= Kind.INT4 else 2)

@@ -1,0 +1,152 @@
+"""One tile of x @ weight.T for a `Matrix` of any kind: the loop of the dense and expert kernels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from finback.kernels import matrix
+from finback.kernels.fp8 import as_bytes, rounding, widen
+from finback.kernels.matrix import Kind, Matrix
+from finback.kernels.nibbles import as_operand, loading_order, unpack
+from finback.kernels.tiles import product, weight_rows
+
+PLAIN, FP8_ROWS, FP8_BLOCKS, INT4, FP4 = (tl.constexpr(int(kind)) for kind in Kind)
+SHORT_DEPTH = 512
+RUN = tl.constexpr(matrix.RUN)
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a kernel is compiled for."""
+
+    kind: int
+    depth: int
+    row: int  # elements from one row of the data to the next
+    group: int
+    scale_rows: int
+    scale_row: int  # the strides of the scales
+    scale_step: int
+
+
+def matrix_arguments(weight: Matrix) -> tuple[Any, ...]:
+    data, scales = weight.data, weight.scales
+    sizes = (weight.depth, data.stride(0), weight.group, weight.scale_rows)
+    form = Form(int(weight.kind), *sizes, *((0, 0) if scales is None else scales.stride()))
+    return data if rounding(weight) else as_bytes(data), scales, weight.gains, form
+
+
+@triton.constexpr_function
+def _unrolled(span: int, block: int) -> int:
+    """Without a loop of its own, a short product is pipelined with the tiles beside it."""
+    return -(-span // block) if span <= SHORT_DEPTH else 1
+
+
+@triton.jit
+def _load(pointers: tl.tensor, live: tl.tensor, k: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    if tl.constexpr(K) % k.shape[1]:
+        live &= k < K
+    return tl.load(pointers + k, live, 0.0)
+
+
+@triton.jit
+def _block_scales(x_scales: tl.tensor, tokens: tl.tensor, live: tl.tensor, scales: tl.tensor,
+                  n: tl.tensor, ends: tl.tensor, run: tl.tensor, FORM: tl.constexpr
+                  ) -> tl.tensor:  # fmt: skip
+    """[tokens, weight rows]. `ends` are the first two of the rows."""
+    x_scale = tl.full((live.shape[0], 1), 1, tl.float32)
+    if x_scales is not None:
+        x_scale = tl.load(x_scales + run * tokens, live, 0.0)[:, None]
+    if tl.constexpr(FORM.scale_rows) % n.shape[0]:
+        return x_scale * tl.load(scales + run + n // FORM.scale_rows * FORM.scale_row)[None, :]
+    else:  # the tile lies in one block, or its gate and up rows in one each
+        even = tl.arange(0, n.shape[0])[None, :] % 2 == 0
+        gate = tl.load(scales + run + ends[0] // FORM.scale_rows * FORM.scale_row)
+        up = tl.load(scales + run + ends[1] // FORM.scale_rows * FORM.scale_row)
+        return tl.where(even, x_scale * gate, x_scale * up)
+
+
+@triton.jit
+def _fp8_product(x_rows: tl.tensor, x_scales: tl.tensor, tokens: tl.tensor, live: tl.tensor,
+                 w: tl.tensor, scales: tl.tensor, n: tl.tensor, ends: tl.tensor, first: tl.tensor,
+                 SPAN: tl.constexpr, FORM: tl.constexpr, BLOCK_K: tl.constexpr,
+                 STAGES: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """Each round's sum is added in float32, as FP8 tensor cores keep too few digits."""
+    SWAP: tl.constexpr = x_rows.shape[0] < 64 or x_scales is None
+    w_rows, every = (w + n.to(tl.int64) * FORM.row)[:, None], tl.full((n.shape[0], 1), 1, tl.int1)
+    acc = tl.zeros((x_rows.shape[0], n.shape[0]), tl.float32)
+    if SWAP:
+        acc = tl.trans(acc)
+    for offset in tl.range(0, SPAN, BLOCK_K, STAGES, _unrolled(SPAN, BLOCK_K)):
+        start = first + offset
+        k = start + tl.arange(0, BLOCK_K)[None, :]
+        a, b = (
+            _load(x_rows[:, None], live[:, None], k, FORM.depth),
+            _load(w_rows, every, k, FORM.depth),
+        )
+        if x_scales is None:
+            b = widen(b, a.dtype, HOPPER)
+        if SWAP:
+            a, b = b, a
+        if FORM.kind == FP8_ROWS:
+            acc += tl.dot(a, tl.trans(b))
+        else:
+            scale = _block_scales(x_scales, tokens, live, scales, n, ends, start // RUN, FORM)
+            acc += tl.dot(a, tl.trans(b)) * (tl.trans(scale) if SWAP else scale)
+    if SWAP:
+        acc = tl.trans(acc)
+    if FORM.kind == FP8_ROWS and x_scales is not None:
+        acc *= tl.load(x_scales, live, 0.0)[:, None]
+    return acc
+
+
+@triton.jit
+def _packed_product(x_rows: tl.tensor, live: tl.tensor, w: tl.tensor, scales: tl.tensor,
+                    n: tl.tensor, first: tl.tensor, SPAN: tl.constexpr, FORM: tl.constexpr,
+                    BLOCK_K: tl.constexpr, STAGES: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """The weights are the left operand, which Hopper takes from registers."""
+    words = (w + loading_order(n).to(tl.int64) * FORM.row)[:, None] + tl.arange(0, RUN // 4)[
+        None, :
+    ]
+    acc = tl.zeros((n.shape[0], x_rows.shape[0]), tl.float32)
+    for offset in tl.range(0, SPAN, BLOCK_K, STAGES, _unrolled(SPAN, BLOCK_K)):
+        for run in tl.static_range(0, BLOCK_K, RUN):
+            start = first + offset + run
+            x = _load(
+                x_rows[:, None], live[:, None], start + tl.arange(0, RUN)[None, :], FORM.depth
+            )
+            steps = scales + start // FORM.group * FORM.scale_step + n[:, None]
+            weights = unpack(as_operand(tl.load(words + start // 4)), steps, FORM.scale_step,
+                             FORM.group, FORM.kind == FP4, x.dtype)  # fmt: skip
+            acc = tl.dot(weights, tl.trans(x), acc)
+    return tl.trans(acc) * (128.0 if FORM.kind == FP4 else 1.0)
+
+
+@triton.jit
+def matrix_product(x: tl.tensor, x_scales: tl.tensor, tokens: tl.tensor, m: tl.tensor,
+                   live: tl.tensor, w: tl.tensor, scales: tl.tensor, gains: tl.tensor,
+                   base: tl.tensor, column: tl.tensor, split: tl.tensor, FORM: tl.constexpr,
+                   X_ROW: tl.constexpr, N: tl.constexpr, GATED: tl.constexpr, SPLITS: tl.constexpr,
+                   BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+                   HOPPER: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """Rows `m` of x by the weight that begins at row `base`, for the tile that begins at `column`.
+
+    It covers one of SPLITS equal parts of the depth.
+    """
+    n = base + weight_rows(column + tl.arange(0, BLOCK_N), N, GATED)
+    SPAN: tl.constexpr = FORM.depth // SPLITS
+    x_rows, first = x + m * X_ROW, split * SPAN if SPLITS > 1 else 0
+    if FORM.kind == PLAIN:
+        acc = product(x_rows + first, live, w + n.to(tl.int64) * FORM.row + first, SPAN, 1, BLOCK_K)
+    elif FORM.kind >= INT4:
+        acc = _packed_product(x_rows, live, w, scales, n, first, SPAN, FORM, BLOCK_K, STAGES)
+    else:
+        if x_scales is not None:
+            x_scales += m
+        ends = (base + weight_rows(column, N, GATED), base + weight_rows(column + 1, N, GATED))
+        acc = _fp8_product(x_rows, x_scales, tokens, live, w, scales, n, ends, first, SPAN, FORM,
+                           BLOCK_K, STAGES, HOPPER)  # fmt: skip
+    if gains is not None:
+        acc *= tl.load(gains + n)[None, :]
+    return acc

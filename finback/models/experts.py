@@ -1,0 +1,73 @@
+"""DeepSeek's mixture of experts: a router, routed experts, and a shared MLP."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from finback.config import MoE
+from finback.kernels.combine import combine
+from finback.kernels.experts import experts
+from finback.kernels.fp8 import Activations, rounding
+from finback.kernels.linear import linear
+from finback.kernels.matrix import Matrix
+from finback.kernels.routing import route
+from finback.models.layers import MLP
+from finback.models.parallel import Groups
+from finback.models.parts import Part
+from finback.models.weights import Weights
+
+
+def _can_fold(weights: Weights, name: str, inner: int) -> bool:
+    """Whether the shared MLP can be cut into experts like the routed ones."""
+
+    def formats(mlp: str) -> list[object]:
+        parts = (Part.whole(f"{name}.{mlp}.{each}_proj.weight", 1) for each in ("up", "down"))
+        return list(map(weights.format, parts))
+
+    block = weights.quantisation.group if weights.quantisation else 1
+    return formats("experts.0") == formats("shared_experts") and inner % block == 0
+
+
+class Experts:
+    """Where it can be, the shared MLP is cut into experts that every token uses."""
+
+    def __init__(self, weights: Weights, groups: Groups, name: str, hidden: int, moe: MoE) -> None:
+        rule, self.spread = moe.routing, groups.all.size // groups.expert.size
+        self.router = Matrix.plain(
+            weights.stack(Part.whole(f"{name}.gate.weight", rule.experts, hidden))
+        )
+        bias = Part.whole(f"{name}.gate.e_score_correction_bias", rule.experts)
+        self.bias = weights.stack(bias, dtype=torch.float32) if rule.sigmoid else None
+        count, number = rule.experts // self.spread, groups.all.rank // groups.expert.size
+        self.held, self.shared = range(number * count, (number + 1) * count), None
+        if rule.shared and not (self.spread == 1 and _can_fold(weights, name, moe.inner)):
+            inner, rule = rule.shared * moe.inner, replace(rule, shared=0)
+            self.shared = MLP(weights.over(groups.all), f"{name}.shared_experts", hidden, inner)
+        mlps = [(f"{name}.experts.{i}", 1, 0) for i in self.held]
+        mlps += [(f"{name}.shared_experts", rule.shared, i) for i in range(rule.shared)]
+        self.gate_up, self.down = _banks(weights.over(groups.expert), mlps, hidden, moe.inner)
+        self.rule, self.rounding = rule, rounding(self.gate_up)
+        self._alone = groups.all.size == 1 and not self.shared
+
+    def __call__(self, x: Activations, slots: Tensor) -> Tensor:
+        logits = linear(x, self.router, None, torch.float32)
+        ids, gains = route(logits, self.bias, slots, self.rule, self.held)
+        pairs = experts(x, self.gate_up, self.down, ids, gains, self.spread)
+        if self._alone:  # the next norm sums them as it reads
+            return pairs
+        return combine(pairs, ids, self.shared(x, slots) if self.shared else None)
+
+
+def _banks(
+    weights: Weights, mlps: list[tuple[str, int, int]], hidden: int, inner: int
+) -> tuple[Matrix, Matrix]:
+    """From each expert's name, the pieces that it is cut into, and which of those it is."""
+    gate_up, down = [], []
+    for mlp, pieces, i in mlps:
+        for half in ("gate", "up"):
+            gate_up.append(
+                weights.rows(f"{mlp}.{half}_proj", pieces * inner, hidden).split(pieces, i)
+            )
+        down.append(weights.columns(f"{mlp}.down_proj", hidden, pieces * inner).split(pieces, i))
+    return weights.matrix(*gate_up), weights.matrix(*down)

@@ -1,0 +1,117 @@
+"""Every format's kernels, in Hopper's form and in that of older cards."""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from finback.kernels import activation, experts, fp8, linear, norm
+from finback.kernels.matrix import FP8, RUN, Kind
+from finback.models import formats
+from finback.models.parts import Part
+from tests import packers
+from tests.kernels.inputs import DEVICE, DTYPE, GPU, assert_close, randn
+
+FORMATS = {
+    "rows": (formats.Fp8Rows(), packers.fp8_rows),
+    "blocks": (formats.Fp8Blocks(), packers.fp8_blocks),
+    "awq": (formats.Awq(64), partial(packers.awq, group=64)),
+    "nvfp4": (formats.Nvfp4(), packers.nvfp4),
+}
+TYPES = [torch.bfloat16, torch.float16] if GPU else [DTYPE]
+
+
+def matrix_of(name, heights, depth):
+    """As the loader would leave it."""
+    stored, packer = FORMATS[name]
+    matrix, first = stored.allocate(heights, depth, partial(torch.empty, device=DEVICE)), 0
+    for height in heights:
+        part = Part.whole("w.weight", height, depth)
+        tensors, value = packer(torch.randn(height, depth) * depth**-0.5)
+        read = (tensors[each.name[2:]].to(DEVICE) for each in stored.stored(part))
+        matrix.slice(first, height).copy_from(stored.convert(part, *read))
+        torch.testing.assert_close(matrix.slice(first, height).value(torch.float32).cpu(), value)
+        first += height
+    return matrix
+
+
+def value_of(rounded):
+    scales = rounded.scales.T.repeat_interleave(min(rounded.group, rounded.data.shape[1]), 1)
+    return rounded.data.float() * scales[:, : rounded.data.shape[1]]
+
+
+def as_multiplied(x, weight):
+    """In float32. The rounding kernel has its own test."""
+    return value_of(fp8.round_triton(x, group)) if (group := fp8.rounding(weight)) else x.float()
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    ("tokens", "rows", "depth"), [(1, 64, 2048), (20, 104, 320), (136, 128, 512)]
+)
+def test_linear(form, name, tokens, rows, depth, dtype):
+    x, weight = (
+        randn(tokens, depth + 64, dtype=dtype)[:, :depth],
+        matrix_of(name, [rows] * 2, depth),
+    )
+    bias, seen = randn(2 * rows, dtype=dtype), as_multiplied(x, weight)
+    wanted = linear.linear_reference(seen, weight, bias.float())
+    assert_close(linear.linear_triton(x, weight, bias), wanted)
+    assert_close(linear.gated_linear_triton(x, weight), linear.gated_linear_reference(seen, weight))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(("tokens", "inner"), [(1, 128), (5, 192), (40, 128), (150, 128)])
+def test_experts(form, name, tokens, inner):
+    count, width = 3, 1024 if tokens == 1 else 256
+    gate_up, down = (
+        matrix_of(name, [inner] * 2 * count, width),
+        matrix_of(name, [width] * count, inner),
+    )
+    x, (weights, ids) = randn(tokens, width), torch.rand(tokens, count, device=DEVICE).topk(2)
+    with mock.patch.object(experts, "operand", wraps=fp8.operand) as operand:
+        found = experts.experts_triton(x, gate_up, down, ids.int(), weights).flatten(0, 1)
+    # Each product is checked alone, as the first one's last bit decides how its result is rounded.
+    hidden, ids = operand.call_args.args[0], ids.flatten()
+    pairs = ids.argsort(stable=True) if tokens > experts.UNSORTED_TOKENS else ids.new_tensor([0, 1])
+    for expert in ids.unique().tolist():
+        own, last = gate_up.slice(2 * inner * expert, 2 * inner), down.slice(width * expert, width)
+        middle, pair = hidden[ids[pairs] == expert], pairs[ids[pairs] == expert]
+        assert_close(middle, linear.gated_linear_reference(as_multiplied(x, own)[pair // 2], own))
+        wanted = linear.linear_reference(as_multiplied(middle, last), last)
+        assert_close(found[pair], wanted * weights.flatten()[pair, None])
+
+
+def assert_rounded(found, x):
+    """A value may go either way only if it lies halfway between two, to float32's precision."""
+    wanted = fp8.round_reference(x, found.group)
+    torch.testing.assert_close(found.scales, wanted.scales)
+    torch.testing.assert_close((value_of(found) - x).abs(), (value_of(wanted) - x).abs())
+
+
+@pytest.mark.parametrize("group", [RUN, fp8.WHOLE])
+@pytest.mark.parametrize("width", [192, 2368])
+def test_rounding_alone_and_in_the_kernels_that_make_activations(group, width):
+    x, gain = randn(3, 2 * width), randn(width)
+    x[2] = 0
+    half = x[:, :width]
+    assert_rounded(fp8.round_triton(half, group), half.float())
+    assert_rounded(activation.swiglu_triton(x, group), activation.swiglu_reference(x.float()))
+    normed = norm.rms_norm_reference(half.float(), gain.float(), 1e-6)
+    assert_rounded(norm.rms_norm_triton(half, gain, 1e-6, None, group), normed)
+
+
+def test_every_fp8_value_survives_widening_and_rounding(form):
+    codes = torch.arange(256, device=DEVICE).to(torch.uint8).view(FP8)
+    values = codes.float().nan_to_num()
+    weight = matrix_of("rows", [256], 128)
+    weight.data.copy_(values[:, None].expand(-1, 128))
+    weight.gains.fill_(1)
+    assert weight.kind == Kind.FP8_ROWS
+    found = linear.linear_triton(torch.eye(1, 128, dtype=DTYPE, device=DEVICE), weight)
+    assert torch.equal(found[0].float(), values)
+    halfway = (values[:126] + values[1:127]) / 2
+    x = torch.cat([values, halfway, -halfway])[None].to(DTYPE)
+    assert torch.equal(fp8.round_triton(x, fp8.WHOLE).data.float(), x.to(FP8).float())
