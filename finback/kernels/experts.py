@@ -59,16 +59,20 @@ def _sort(ids: tl.tensor, lists: tl.tensor, counts: tl.tensor, tokens: tl.tensor
 
 
 @triton.jit
-def _find_tile(counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, BINS: tl.constexpr,
-               BLOCK_M: tl.constexpr) -> tl.tensor:  # fmt: skip
+def _find_tile(lists: tl.tensor, counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr,
+               BINS: tl.constexpr, BLOCK_M: tl.constexpr) -> tl.tensor:  # fmt: skip
     """A tile's expert, its first place in that expert's list and among all pairs, and its pairs."""
-    experts = tl.arange(0, BINS)
-    sizes = tl.load(counts + experts, experts < EXPERTS, 0)
-    ends = tl.cumsum(tl.cdiv(sizes, BLOCK_M))
-    expert = tl.sum((ends <= tile).to(tl.int32))
-    first = (tile - tl.max(tl.where(ends <= tile, ends, 0))) * BLOCK_M
-    left = tl.load(counts + expert, expert < EXPERTS, 0) - first
-    return expert, first, tl.sum(tl.where(ends <= tile, sizes, 0)) + first, left
+    if counts is None:
+        expert = tl.load(lists + tile)
+        return expert, 0, tile, (expert >= 0).to(tl.int32)
+    else:
+        experts = tl.arange(0, BINS)
+        sizes = tl.load(counts + experts, experts < EXPERTS, 0)
+        ends = tl.cumsum(tl.cdiv(sizes, BLOCK_M))
+        expert = tl.sum((ends <= tile).to(tl.int32))
+        first = (tile - tl.max(tl.where(ends <= tile, ends, 0))) * BLOCK_M
+        left = tl.load(counts + expert, expert < EXPERTS, 0) - first
+        return expert, first, tl.sum(tl.where(ends <= tile, sizes, 0)) + first, left
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -77,47 +81,44 @@ def _grouped(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor,
              out: tl.tensor, weights: tl.tensor, lists: tl.tensor, counts: tl.tensor,
              tokens: tl.tensor, EXPERTS: tl.constexpr, BINS: tl.constexpr, PER_TOKEN: tl.constexpr,
              N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-             STAGES: tl.constexpr, SPREAD: tl.constexpr, REPEAT: tl.constexpr, HOPPER: tl.constexpr
-             ) -> None:  # fmt: skip
+             STAGES: tl.constexpr, SPREAD: tl.constexpr, REPEAT: tl.constexpr, TAIL: tl.constexpr,
+             HOPPER: tl.constexpr) -> None:  # fmt: skip
     """Without `weights`: from tokens to sorted pairs, gated. With: from those back to pairs.
 
     Without `counts` nothing was sorted, and `lists` holds each pair's expert.
     """
     GATED: tl.constexpr = weights is None
     ROWS: tl.constexpr = 2 * N if GATED else N
-    BLOCKS: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N // REPEAT
+    LANES: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N // REPEAT
+    # With no loop over the depth, the loop over tiles side by side is the one that is pipelined.
+    UNROLL: tl.constexpr = (FORM.depth + BLOCK_K - 1) // BLOCK_K if REPEAT > 1 else 1
     await_inputs(HOPPER)
-    lane, split, m = tl.program_id(0) % BLOCKS, tl.program_id(1), tl.arange(0, BLOCK_M)
+    program, split = tl.program_id(0), tl.program_id(1)
     # The grid fits the expected share of the pairs. Further turns cover an unlucky one.
     for turn in range(SPREAD):
-        tile = (tl.program_id(0) + turn * tl.num_programs(0)) // BLOCKS
-        if counts is None:
-            expert, place = tl.load(lists + tile), tile
-            left = (expert >= 0).to(tl.int32)
-        else:
-            expert, first, place, left = _find_tile(counts, tile, EXPERTS, BINS, BLOCK_M)
-        if left > 0:
-            live, places = m < left, (place + m).to(tl.int64)
-            if counts is None:
+        tile = (program + turn * tl.num_programs(0)) // LANES
+        expert, first, place, left = _find_tile(lists, counts, tile, EXPERTS, BINS, BLOCK_M)
+        for short in tl.static_range(2 if TAIL else 1):
+            if (left > 0) & ((left <= TAIL) == short):
+                m = tl.arange(0, TAIL if short else BLOCK_M)
+                live, places = m < left, (place + m).to(tl.int64)
                 pair = places
-            else:
-                pair = tl.load(lists + expert * tokens + first + m, live, 0).to(tl.int64)
-            if GATED:
-                source, sources, target = pair // PER_TOKEN, tokens, places
-            else:
-                source, sources, target = places, tokens * PER_TOKEN, pair
-                weight = tl.load(weights + pair, live)
-            for step in tl.range(REPEAT, num_stages=STAGES):
-                block = lane * REPEAT + step
-                acc = matrix_product(x, x_scales, sources, source, live, w, scales, gains,
-                                     expert * ROWS, block * BLOCK_N, split, FORM, FORM.depth, N,
-                                     GATED, SPLITS, BLOCK_N, BLOCK_K, STAGES, HOPPER)  # fmt: skip
-                acc, done = join_splits(
-                    acc, live, partials, arrivals, tl.program_id(0), split, SPLITS
-                )
-                if not GATED:
-                    acc *= weight[:, None]
-                finish(out + target * N, done, acc, block, N, GATED)
+                if counts is not None:
+                    pair = tl.load(lists + expert * tokens + first + m, live, 0).to(tl.int64)
+                if GATED:
+                    source, sources, target, weight = pair // PER_TOKEN, tokens, places, 1.0
+                else:
+                    source, sources, target = places, tokens * PER_TOKEN, pair
+                    weight = tl.load(weights + pair, live)[:, None]
+                for step in tl.range(REPEAT, num_stages=STAGES):
+                    block = program % LANES * REPEAT + step
+                    acc = matrix_product(
+                        x, x_scales, sources, source, live, w, scales, gains, expert * ROWS,
+                        block * BLOCK_N, split, FORM, FORM.depth, N, GATED, SPLITS, BLOCK_N,
+                        BLOCK_K, STAGES, UNROLL, HOPPER,
+                    )  # fmt: skip
+                    acc, done = join_splits(acc, live, partials, arrivals, program, split, SPLITS)
+                    finish(out + target * N, done, acc * weight, block, N, GATED)
 
 
 def _sorted(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
@@ -145,7 +146,8 @@ def experts_triton(
             _grouped, (tiles, tile.splits),
             *operand(source, bank), *matrix_arguments(bank), *tile.meeting(tiles, out),
             out, scales, *order, tokens, count, triton.next_power_of_2(count), per_token, width,
-            SPREAD=1 if unsorted else spread, REPEAT=tile.repeat, **tile.options(bank),
+            SPREAD=1 if unsorted else spread, REPEAT=tile.repeat, TAIL=tile.tail,
+            **tile.options(bank),
         )  # fmt: skip
         return out
 

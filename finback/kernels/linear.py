@@ -40,7 +40,8 @@ def _linear(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor, 
             FORM: tl.constexpr, partials: tl.tensor, arrivals: tl.tensor, SPLITS: tl.constexpr,
             bias: tl.tensor, out: tl.tensor, tokens: tl.tensor, X_ROW: tl.constexpr,
             N: tl.constexpr, GATED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-            BLOCK_K: tl.constexpr, STAGES: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+            BLOCK_K: tl.constexpr, STAGES: tl.constexpr, HOPPER: tl.constexpr
+            ) -> None:  # fmt: skip
     block, split = tl.program_id(1) // SPLITS, tl.program_id(1) % SPLITS
     tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     m = (tile * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
@@ -48,7 +49,7 @@ def _linear(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor, 
     if tile * BLOCK_M < tokens:
         acc = matrix_product(x, x_scales, tokens, m, m < tokens, w, scales, gains, 0,
                              block * BLOCK_N, split, FORM, X_ROW, N, GATED, SPLITS, BLOCK_N,
-                             BLOCK_K, STAGES, HOPPER)  # fmt: skip
+                             BLOCK_K, STAGES, 1, HOPPER)  # fmt: skip
         acc, live = join_splits(acc, m < tokens, partials, arrivals, block, split, SPLITS)
         if bias is not None:
             n = weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), N, GATED)

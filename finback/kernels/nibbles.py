@@ -53,16 +53,39 @@ def _fp4(words: tl.tensor, scales: tl.tensor, NIBBLE: tl.constexpr, DTYPE: tl.co
         codes = ((top | top >> 3) & 0x8E00).to(DTYPE, bitcast=True)
     else:
         codes = _pairs(words, _fp4_code(NIBBLE, HALF), DTYPE)
-    byte = scales >> 8 * (NIBBLE % 2 * 2 + tl.arange(0, 32)[None, :] // 16) & 0xFF
-    step = byte << 7 if HALF else (byte << 4) + (224 << 7)
-    return codes * step.to(tl.int16).to(DTYPE, bitcast=True)
+    first, second = (
+        _fp4_step(scales, NIBBLE % 2 * 2, DTYPE),
+        _fp4_step(scales, NIBBLE % 2 * 2 + 1, DTYPE),
+    )
+    return codes * tl.where(tl.arange(0, 32)[None, :] < 16, first, second)
+
+
+@triton.jit
+def _fp4_step(scales: tl.tensor, BYTE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    if INTERPRETED:
+        bits = ((scales >> 8 * BYTE & 0xFF) << 7).to(tl.int16)
+    else:
+        CODE: tl.constexpr = _fp4_step_code(BYTE, tl.float16 == DTYPE)
+        bits = tl.inline_asm_elementwise(CODE, "=h,r", [scales], tl.int16, is_pure=True, pack=1)
+    return bits.to(DTYPE, bitcast=True)
+
+
+@triton.constexpr_function
+def _fp4_step_code(byte: int, half: bool) -> str:
+    placed = "128, 0" if half else f"16, {224 << 7}"
+    code = f"prmt.b32 t, $1, 0, {0x4440 + byte}; mad.lo.u32 t, t, {placed}; cvt.u16.u32 $0, t;"
+    return f"{{ .reg .b32 t; {code} }}"
 
 
 @triton.constexpr_function
 def _fp4_code(nibble: int, half: bool) -> str:
-    gap, kept = (3, 0x8E008E00) if half else (6, 0x81C081C0)
-    top = f"shl.b32 t, $1, {12 - 4 * nibble}; and.b32 t, t, 0xF000F000;"
-    return f"{{ .reg .b32 t; {top} shr.b32 $0, t, {gap}; lop3.b32 $0, $0, t, {kept}, 0xA8; }}"
+    if half:
+        top = f"shl.b32 t, $1, {12 - 4 * nibble}; and.b32 t, t, 0xF000F000;"
+        return f"{{ .reg .b32 t; {top} shr.b32 $0, t, 3; lop3.b32 $0, $0, t, 0x8E008E00, 0xA8; }}"
+    # One multiplication makes both shifted copies, which in bfloat16 do not overlap.
+    odd = 4 * (nibble % 2)
+    code = f"shr.b32 $0, $1, {nibble // 2 * 8}; and.b32 $0, $0, {0x000F000F << odd};"
+    return f"{code} mul.lo.u32 $0, $0, {0x1040 >> odd}; and.b32 $0, $0, 0x81C081C0;"
 
 
 @triton.jit

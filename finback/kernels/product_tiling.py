@@ -7,6 +7,8 @@ from finback.kernels.fp8 import rounding
 from finback.kernels.matrix import RUN, Kind, Matrix
 from finback.kernels.tiles import Tile
 
+SHALLOW = 256  # as deep as the last product of V3's experts at TP 8
+
 
 def _round_depth(weight: Matrix, wanted: int) -> int:
     """A round takes one block's scales, and whole runs of packed weights."""
@@ -49,13 +51,26 @@ def dense_tile(tokens: int, weight: Matrix) -> Tile:
 
 def expert_tile(pairs: int, experts: int, bank: Matrix) -> Tile:
     """Tall enough that most experts' weights are read once."""
-    if pairs > 8 * experts:
-        return _large_tile(bank, 64 if pairs <= 64 * experts else 128)
-    if bank.kind >= Kind.INT4:
-        return Tile(16, 64, _round_depth(bank, 256), warps=4, stages=3)
-    return Tile(16, 64, 128, warps=4, stages=4 if bank.kind == Kind.PLAIN else 6)
+    few, fp8 = pairs <= 8 * experts, rounding(bank)
+    if not few:
+        tile = _large_tile(bank, 64 if pairs <= 64 * experts else 128)
+        tile = tile._replace(tail=32) if fp8 and tile.m == 128 else tile
+    elif bank.kind >= Kind.INT4:
+        tile = Tile(16, 64, _round_depth(bank, 256), warps=4, stages=3)
+    else:
+        depth = 64 if bank.kind == Kind.PLAIN and bank.depth % 128 else 128
+        tile = Tile(16, 64, depth, warps=4, stages=4 if bank.kind == Kind.PLAIN else 6)
+    if bank.depth > SHALLOW or not (few or fp8):
+        return tile
+    # A tile this shallow is over before its loads have got going, so a program takes several.
+    blocks = triton.cdiv(bank.rows // experts, tile.n)
+    most = min(min(pairs, experts) * blocks // (8 * device.card().sms), 16)
+    repeat = max((n for n in range(1, most + 1) if blocks % n == 0), default=1)
+    return tile._replace(repeat=repeat, stages=3)
 
 
 def split_experts(tile: Tile, tiles: int, bank: Matrix) -> Tile:
     """For a token or two, whose experts may have too few tiles for the SMs."""
+    if tile.repeat > 1:
+        return tile
     return tile.split(tiles, bank.depth, per_sm=4 if bank.kind >= Kind.INT4 else 2)

@@ -13,7 +13,6 @@ from finback.kernels.nibbles import as_operand, loading_order, unpack
 from finback.kernels.tiles import product, weight_rows
 
 PLAIN, FP8_ROWS, FP8_BLOCKS, INT4, FP4 = (tl.constexpr(int(kind)) for kind in Kind)
-SHORT_DEPTH = 512
 RUN = tl.constexpr(matrix.RUN)
 
 
@@ -35,12 +34,6 @@ def matrix_arguments(weight: Matrix) -> tuple[Any, ...]:
     sizes = (weight.depth, data.stride(0), weight.group, weight.scale_rows)
     form = Form(int(weight.kind), *sizes, *((0, 0) if scales is None else scales.stride()))
     return data if rounding(weight) else as_bytes(data), scales, weight.gains, form
-
-
-@triton.constexpr_function
-def _unrolled(span: int, block: int) -> int:
-    """Without a loop of its own, a short product is pipelined with the tiles beside it."""
-    return -(-span // block) if span <= SHORT_DEPTH else 1
 
 
 @triton.jit
@@ -71,14 +64,15 @@ def _block_scales(x_scales: tl.tensor, tokens: tl.tensor, live: tl.tensor, scale
 def _fp8_product(x_rows: tl.tensor, x_scales: tl.tensor, tokens: tl.tensor, live: tl.tensor,
                  w: tl.tensor, scales: tl.tensor, n: tl.tensor, ends: tl.tensor, first: tl.tensor,
                  SPAN: tl.constexpr, FORM: tl.constexpr, BLOCK_K: tl.constexpr,
-                 STAGES: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:  # fmt: skip
+                 STAGES: tl.constexpr, UNROLL: tl.constexpr, HOPPER: tl.constexpr
+                 ) -> tl.tensor:  # fmt: skip
     """Each round's sum is added in float32, as FP8 tensor cores keep too few digits."""
     SWAP: tl.constexpr = x_rows.shape[0] < 64 or x_scales is None
     w_rows, every = (w + n.to(tl.int64) * FORM.row)[:, None], tl.full((n.shape[0], 1), 1, tl.int1)
     acc = tl.zeros((x_rows.shape[0], n.shape[0]), tl.float32)
     if SWAP:
         acc = tl.trans(acc)
-    for offset in tl.range(0, SPAN, BLOCK_K, STAGES, _unrolled(SPAN, BLOCK_K)):
+    for offset in tl.range(0, SPAN, BLOCK_K, num_stages=STAGES, loop_unroll_factor=UNROLL):
         start = first + offset
         k = start + tl.arange(0, BLOCK_K)[None, :]
         a, b = (
@@ -104,13 +98,14 @@ def _fp8_product(x_rows: tl.tensor, x_scales: tl.tensor, tokens: tl.tensor, live
 @triton.jit
 def _packed_product(x_rows: tl.tensor, live: tl.tensor, w: tl.tensor, scales: tl.tensor,
                     n: tl.tensor, first: tl.tensor, SPAN: tl.constexpr, FORM: tl.constexpr,
-                    BLOCK_K: tl.constexpr, STAGES: tl.constexpr) -> tl.tensor:  # fmt: skip
+                    BLOCK_K: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr
+                    ) -> tl.tensor:  # fmt: skip
     """The weights are the left operand, which Hopper takes from registers."""
     words = (w + loading_order(n).to(tl.int64) * FORM.row)[:, None] + tl.arange(0, RUN // 4)[
         None, :
     ]
     acc = tl.zeros((n.shape[0], x_rows.shape[0]), tl.float32)
-    for offset in tl.range(0, SPAN, BLOCK_K, STAGES, _unrolled(SPAN, BLOCK_K)):
+    for offset in tl.range(0, SPAN, BLOCK_K, num_stages=STAGES, loop_unroll_factor=UNROLL):
         for run in tl.static_range(0, BLOCK_K, RUN):
             start = first + offset + run
             x = _load(
@@ -129,7 +124,7 @@ def matrix_product(x: tl.tensor, x_scales: tl.tensor, tokens: tl.tensor, m: tl.t
                    base: tl.tensor, column: tl.tensor, split: tl.tensor, FORM: tl.constexpr,
                    X_ROW: tl.constexpr, N: tl.constexpr, GATED: tl.constexpr, SPLITS: tl.constexpr,
                    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
-                   HOPPER: tl.constexpr) -> tl.tensor:  # fmt: skip
+                   UNROLL: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:  # fmt: skip
     """Rows `m` of x by the weight that begins at row `base`, for the tile that begins at `column`.
 
     It covers one of SPLITS equal parts of the depth.
@@ -138,15 +133,26 @@ def matrix_product(x: tl.tensor, x_scales: tl.tensor, tokens: tl.tensor, m: tl.t
     SPAN: tl.constexpr = FORM.depth // SPLITS
     x_rows, first = x + m * X_ROW, split * SPAN if SPLITS > 1 else 0
     if FORM.kind == PLAIN:
-        acc = product(x_rows + first, live, w + n.to(tl.int64) * FORM.row + first, SPAN, 1, BLOCK_K)
+        acc = product(
+            x_rows + first,
+            live,
+            w + n.to(tl.int64) * FORM.row + first,
+            SPAN,
+            1,
+            BLOCK_K,
+            HOPPER,
+            UNROLL,
+        )
     elif FORM.kind >= INT4:
-        acc = _packed_product(x_rows, live, w, scales, n, first, SPAN, FORM, BLOCK_K, STAGES)
+        acc = _packed_product(
+            x_rows, live, w, scales, n, first, SPAN, FORM, BLOCK_K, STAGES, UNROLL
+        )
     else:
         if x_scales is not None:
             x_scales += m
         ends = (base + weight_rows(column, N, GATED), base + weight_rows(column + 1, N, GATED))
         acc = _fp8_product(x_rows, x_scales, tokens, live, w, scales, n, ends, first, SPAN, FORM,
-                           BLOCK_K, STAGES, HOPPER)  # fmt: skip
+                           BLOCK_K, STAGES, UNROLL, HOPPER)  # fmt: skip
     if gains is not None:
         acc *= tl.load(gains + n)[None, :]
     return acc

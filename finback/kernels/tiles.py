@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     stages: int
     splits: int = 1  # programs that share its depth
     repeat: int = 1  # tiles side by side that one program takes
+    tail: int = 0  # the height that it shrinks to if no more tokens are left
 
     def options(self, weight: Matrix | None = None) -> dict[str, int]:
         """Launch options, with as many of the stages as the card's shared memory holds."""
@@ -28,7 +29,8 @@ class Tile(NamedTuple):
         if weight:
             x_bytes = 1 if rounding(weight) else 2
             w_bytes = sum(each.nbytes for each in weight.tensors) / (weight.rows * weight.depth)
-        stage_bytes = int((self.m * x_bytes + self.n * w_bytes) * self.k)
+        depth = weight.depth if weight and self.repeat > 1 else self.k
+        stage_bytes = int((self.m * x_bytes + self.n * w_bytes) * depth)
         stages = min(self.stages, device.card().shared_bytes // stage_bytes)
         sizes = {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
         if weight:  # named in the loop, they also cover the loads of scales
@@ -63,8 +65,8 @@ def weight_rows(n: tl.tensor, N: tl.constexpr, GATED: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def product(x_rows: tl.tensor, live: tl.tensor, w_rows: tl.tensor, K: tl.constexpr,
-            W_STEP: tl.constexpr, BLOCK_K: tl.constexpr, HOPPER: tl.constexpr = False
-            ) -> tl.tensor:  # fmt: skip
+            W_STEP: tl.constexpr, BLOCK_K: tl.constexpr, HOPPER: tl.constexpr = False,
+            UNROLL: tl.constexpr = 1) -> tl.tensor:  # fmt: skip
     """x @ w.T in float32, from pointers to the starts of their rows. `x` may be FP8 bytes."""
     # Hopper's matrix instruction is 64 rows tall, so few tokens go on its short side.
     SWAP: tl.constexpr = x_rows.shape[0] < 64 and x_rows.shape[0] < w_rows.shape[0]
@@ -73,7 +75,7 @@ def product(x_rows: tl.tensor, live: tl.tensor, w_rows: tl.tensor, K: tl.constex
     acc = tl.zeros((x_rows.shape[0], w_rows.shape[0]), tl.float32)
     if SWAP:
         acc = tl.trans(acc)
-    for start in range(0, K, BLOCK_K):
+    for start in tl.range(0, K, BLOCK_K, loop_unroll_factor=UNROLL):
         if K % BLOCK_K == 0:
             x, w = tl.load(xs, live[:, None], 0.0), tl.load(ws)
         else:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from finback.config import Routing
-from finback.kernels import experts, routing
+from finback.kernels import experts, product_tiling, routing
 from finback.kernels.matrix import Matrix
 from tests.kernels.inputs import DEVICE, GPU, assert_close, exact, ints, randn
 
@@ -58,3 +58,15 @@ def test_experts(tokens, spread):
         experts.experts_reference(*exact(*arguments)),
     )
     assert_close(found[:real], wanted[:real])
+
+
+@pytest.mark.parametrize("changes", [{"repeat": 3}, {"m": 64, "tail": 16}])
+def test_experts_with_the_tiles_of_larger_models(changes, monkeypatch):
+    def tile(*arguments):
+        return product_tiling.expert_tile(*arguments)._replace(n=64, stages=2, **changes)
+
+    monkeypatch.setattr(experts, "expert_tile", tile)
+    x, (weights, ids) = randn(100, 192), torch.rand(100, 3, device=DEVICE).topk(2)
+    banks = Matrix.plain(randn(576, 192, scale=0.1)), Matrix.plain(randn(576, 96, scale=0.1))
+    arguments = (x, *banks, ids.int(), weights)
+    assert_close(experts.experts_triton(*arguments), experts.experts_reference(*exact(*arguments)))

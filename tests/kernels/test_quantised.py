@@ -65,7 +65,7 @@ def test_linear(form, name, tokens, rows, depth, dtype):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(("tokens", "inner"), [(1, 128), (5, 192), (40, 128), (150, 128)])
 def test_experts(form, name, tokens, inner):
-    count, width = 3, 1024 if tokens == 1 else 256
+    count, width = 3, 7168 if GPU else 1024 if tokens == 1 else 256
     gate_up, down = (
         matrix_of(name, [inner] * 2 * count, width),
         matrix_of(name, [width] * count, inner),
