@@ -1,95 +1,165 @@
-"""Time single steps of the runner on a GPU, with random weights and no HTTP.
+"""Time single steps of one rank on a GPU, with random weights, no HTTP and no collectives.
 
     python -m benchmarks.steps benchmarks/configs/DeepSeek-V2-Lite 1x256 32x640 1x0+7288 [--profile]
 
-A step is REQUESTSxCACHED, one decode each, or REQUESTSxCACHED+NEW for prompt chunks. The
-server's flags may follow.
+A step is REQUESTSxCACHED, one decode each, or REQUESTSxCACHED+NEW for prompt chunks, or
+REQUESTSxCACHED~DRAFTS. The server's flags may follow: with --tp it runs the first rank's share.
+Each floor is worked out from the experts that the steps really used.
 """
 
 import argparse
 import re
 import time
-from collections import Counter
-from itertools import pairwise
-from pathlib import Path
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import torch
 
-from finback.config import PAGE
+from finback.config import PAGE, Options
+from finback.config.costs import GPUS, known_gpu
+from finback.engine import startup
+from finback.engine.choices import cache_dtype
+from finback.engine.drawing import write_draw
+from finback.engine.graphs import Graphs
+from finback.engine.messages import Sampling, Submit
+from finback.engine.planning import write_plan
+from finback.engine.profiling import costliest_kernels, start_profiler
+from finback.engine.rows import Request, Rows
 from finback.engine.runner import Runner
-from finback.engine.startup import start_rank
-from finback.engine.step import Step
-from finback.logs import set_up_logging
+from finback.engine.step import Draw, Step
+from finback.engine.transfer import Pending
+from finback.models import build_model, experts
+from finback.models.footprint import rank_costs
+from finback.models.parallel import Groups
 from finback.server.flags import parse_options
 
-
-def make_step(runner: Runner, size: str) -> Step:
-    count, cached, new = [*map(int, re.split("[x+]", size)), 1][:3]
-    rng, nothing = np.random.default_rng(0), np.zeros(0, int)
-    return Step(
-        starts=np.full(count, cached),
-        counts=np.full(count, new),
-        pages=rng.permutation(runner.cache.shape[2])[: count * -(-(cached + new) // PAGE)],
-        tokens=rng.integers(runner.limits.vocab, size=count * new),
-        sample_at=np.arange(1, count + 1) * new - 1,
-        sample_rows=np.arange(count),
-        settings=np.zeros((count, 4)),
-        keys=np.zeros((count, 2), int),
-        logprob_samples=nothing,
-        score_at=nothing,
-        score_tokens=nothing,
-    )
+MOST_STEPS, SECONDS = 100, 0.25
+RNG = np.random.default_rng(0)
 
 
-def milliseconds(runner: Runner, step: Step, seconds: float = 0.15) -> float:
-    """The mean over steps that are launched one ahead, as the scheduler does."""
-    runner.launch(step).result()
-    start, count, pending = time.perf_counter(), 1, runner.launch(step)
-    while time.perf_counter() < start + seconds:
-        pending, previous = runner.launch(step), pending
-        previous.result()
-        count += 1
-    pending.result()
-    return 1000 * (time.perf_counter() - start) / count
+def start(options: Options) -> Runner:
+    def with_whole_embedding(*arguments):
+        """With a rank's own share alone, most tokens would be zero and route alike."""
+        model = build_model(*arguments)
+        size = (model.vocabulary.size, model.vocabulary.embedding.shape[1])
+        table = model.vocabulary.embedding.new_empty(size).normal_()
+        model.vocabulary.embed = lambda tokens: table.index_select(0, tokens)
+        return model
 
-
-def profile(runner: Runner, step: Step) -> None:
-    """Kernels start early and wait, so each is charged from the end of the one before it."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        for pending in [runner.launch(step) for _ in range(3)]:
-            pending.result()
-    events = [e for e in profiler.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    events.sort(key=lambda event: event.time_range.end)
-    events = events[len(events) // 3 - 1 :]
-    spent, calls = Counter[str](), Counter[str]()
-    for before, event in pairwise(events):
-        name = f"{event.name[:28]} after {before.name[:16]}"
-        spent[name] += event.time_range.end - before.time_range.end
-        calls[name] += 1
-    for name, total in spent.most_common(20):
-        print(f"    {total / 2:9.0f} us  {calls[name] // 2:4} x {total / calls[name]:8.1f}  {name}")
-
-
-def start(model: str, *flags: str) -> Runner:
-    options = parse_options(["--model-path", model, "--load-format", "dummy", *flags])
-    runner = start_rank(options, 0, Path())
+    with mock.patch.object(
+        startup, "build_model", with_whole_embedding if options.tp_size > 1 else build_model
+    ):
+        runner = startup.start_rank(options, 0, lambda _: Groups.apart(options.split))
     # Real values draw more power than zeros, which lowers the clock.
     for piece in runner.cache.view(-1).split(2**27):
         piece.copy_(torch.empty_like(piece, dtype=runner.dtype).normal_(std=0.5))
     return runner
 
 
+def make_step(runner: Runner, count: int, cached: int, new: int, drafts: int) -> tuple[Step, Draw]:
+    limits = replace(runner.limits, running=count, max_length=cached + new + drafts + 1)
+    table, rows, each = Rows(limits), np.arange(count), limits.sequence_pages
+    for pages in RNG.permutation(runner.cache.shape[2])[: count * each].reshape(count, each):
+        request = Request(Submit(0, [0] * (cached + new), Sampling(100)), 0, None)
+        table.add(request, pages.tolist(), cached + new + drafts)
+    counts, depths = np.full(count, new + drafts), np.full(count, drafts)
+    plan = write_plan(table, limits, rows, counts, depths, max(drafts, 1))
+    return plan.step, write_draw(table, limits, plan).draw
+
+
+def launch(runner: Runner, step: Step, draw: Draw) -> Pending:
+    step.tokens = RNG.integers(runner.limits.vocab, size=len(step.tokens))
+    runner.forward(step)
+    return runner.draw(draw)
+
+
+def milliseconds(runner: Runner, step: Step, draw: Draw) -> float:
+    """The mean over steps that are launched one ahead, from the end of the first."""
+    launch(runner, step, draw).result()
+    previous, pending = launch(runner, step, draw), launch(runner, step, draw)
+    previous.result()
+    start, count = time.perf_counter(), 1
+    while time.perf_counter() < start + SECONDS:
+        previous, pending = pending, launch(runner, step, draw)
+        previous.result()
+        count += 1
+    pending.result()
+    return 1000 * (time.perf_counter() - start) / count
+
+
+def experts_hit(runner: Runner, step: Step) -> float:
+    """The share of this rank's routed experts that a layer uses, over 100 steps of new tokens."""
+    route, hits = experts.route, []
+
+    def noting(logits, bias, slots, rule, held):
+        ids, weights = route(logits, bias, slots, rule, held)
+        used = torch.zeros(len(held) + 1, device=ids.device)
+        hits.append(used.index_fill_(0, ids[:, : rule.top_k].flatten().long() + 1, 1)[1:].mean())
+        return ids, weights
+
+    loaded, graph, shares = runner.batches.load(step), Graphs(), []
+    with mock.patch.object(experts, "route", noting), torch.inference_mode():
+        graph.capture([(0, lambda: hits.clear() or runner._forward(loaded))])
+        for _ in range(MOST_STEPS):
+            step.tokens = RNG.integers(runner.limits.vocab, size=len(step.tokens))
+            runner.batches.load(step)
+            graph.captured[0].replay()
+            shares.append(torch.stack(hits).mean())
+    return float(torch.stack(shares).mean())
+
+
+def floor_seconds(
+    options: Options, runner: Runner, size: tuple[int, ...], hit: float | None
+) -> float:
+    (count, cached, new, drafts), shape = size, options.shape()
+    gpu = known_gpu(torch.cuda.get_device_name()) or GPUS["h100"]
+
+    def costs(**changes):
+        changed = replace(shape, mtp=False, **changes)
+        return rank_costs(changed, options.split, runner.dtype, cache_dtype(options))
+
+    if new > 1:
+        longer, shorter = (costs().prefill_seconds(gpu, n, count) for n in (cached + new, cached))
+        return max(longer - shorter, costs().decode_seconds(gpu, count * new, count * cached))
+    seconds = costs().decode_seconds(gpu, count * (1 + drafts), count * cached, hit)
+    if shape.mtp:  # each pass is one layer and the head; the first takes all of the step's tokens
+        layer = costs(layers=1, moe=replace(shape.moe, first_layer=0))
+        seconds += layer.decode_seconds(gpu, count * (1 + drafts), count * cached)
+        seconds += max(drafts - 1, 0) * layer.decode_seconds(gpu, count, count * cached)
+    return seconds
+
+
+def report(options: Options, runner: Runner, text: str, floors: bool, profile: bool) -> None:
+    count, cached, new, drafts = re.fullmatch(r"(\d+)x(\d+)(?:\+(\d+))?(?:~(\d+))?", text).groups()
+    size = (int(count), int(cached), int(new or 1), int(drafts or 0))
+    step, draw = make_step(runner, *size)
+    spent = milliseconds(runner, step, draw)
+    line = f"{text:16} {spent:8.3f} ms"
+    if floors:
+        hit = experts_hit(runner, step) if options.shape().moe and size[2] == 1 else None
+        floor = 1000 * floor_seconds(options, runner, size, hit)
+        line += f"  floor {floor:.2f} ms, {floor / spent:.0%}" + (
+            f"; experts {hit:.1%}" if hit else ""
+        )
+    print(line, flush=True)
+    if profile:
+        profiler = start_profiler()
+        for pending in [launch(runner, step, draw) for _ in range(3)]:
+            pending.result()
+        profiler.stop()
+        print("\n".join(costliest_kernels(profiler)))
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("model")
     parser.add_argument("sizes", nargs="+")
+    parser.add_argument("--floors", action="store_true", help="give each step's share of its floor")
     parser.add_argument("--profile", action="store_true", help="list the costliest kernels")
     args, flags = parser.parse_known_args()
-    set_up_logging("info")
-    runner = start(args.model, *flags)
-    for size in args.sizes:
-        step = make_step(runner, size)
-        print(f"{size:16} {milliseconds(runner, step):8.3f} ms", flush=True)
-        if args.profile:
-            profile(runner, step)
+    options = parse_options(["--model-path", args.model, "--load-format", "dummy", *flags])
+    runner = start(options)
+    print(f"KV pool: {runner.cache.shape[2] * PAGE} tokens")
+    for text in args.sizes:
+        report(options, runner, text, args.floors, args.profile)

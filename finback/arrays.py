@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+NOTHING = np.zeros(0, int)
 
 
 def starts_of(lengths: Array) -> Array:

@@ -2,22 +2,30 @@
 
 import sys
 
-from finback.config import StartupError
-from finback.engine.processes import Ranks
+from finback.config import Options, StartupError
+from finback.engine.processes import Ranks, run_member
 from finback.server.flags import parse_options
+
+
+def _run_first_node(options: Options) -> str | None:
+    shape, failure = options.shape(), None
+    ranks = Ranks(options)
+    try:
+        from finback.server.lifecycle import serve  # imported while the ranks import torch
+
+        failure = serve(options, shape, ranks)
+    except BaseException as error:
+        failure = str(error) or "interrupted while starting"
+        raise
+    finally:
+        ranks.stop(failure)
+    return failure
 
 
 def main(arguments: list[str] | None = None) -> None:
     options = parse_options(arguments)
     try:
-        shape = options.shape()
-        ranks = Ranks(options)
-        try:
-            from finback.server.lifecycle import serve  # imported while the ranks import torch
-
-            failure = serve(options, shape, ranks)
-        finally:
-            ranks.stop()
+        failure = (run_member if options.node_rank else _run_first_node)(options)
     except StartupError as error:
         failure = str(error)
     except KeyboardInterrupt:

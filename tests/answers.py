@@ -5,15 +5,13 @@ import torch
 from tests.checkpoints import VOCAB, oracle_logprobs, random_prompt
 from tests.servers import EXACT, serve
 
-NEW = 12
 
-
-def check_answers(server, folder, lengths=(1, 9, 64, 250), vocab=VOCAB):
+def check_answers(server, folder, lengths=(1, 9, 64, 250), vocab=VOCAB, new=12):
     prompts = [random_prompt(length, vocab=vocab) for length in lengths]
     replies = server.call(
         "/generate",
         input_ids=prompts,
-        sampling_params={"temperature": 0, "max_new_tokens": NEW, "ignore_eos": True},
+        sampling_params={"temperature": 0, "max_new_tokens": new, "ignore_eos": True},
         return_logprob=True,
         logprob_start_len=0,
         top_logprobs_num=5,
@@ -23,7 +21,7 @@ def check_answers(server, folder, lengths=(1, 9, 64, 250), vocab=VOCAB):
             oracle_logprobs(folder, prompt + reply["output_ids"])[:-1],
             reply["meta_info"],
         )
-        assert reply["output_ids"] == wanted[-NEW:].argmax(-1).tolist()
+        assert reply["output_ids"] == wanted[-new:].argmax(-1).tolist()
         top = meta["input_top_logprobs"][1:] + meta["output_top_logprobs"]
         values, ids = (torch.tensor([[entry[i] for entry in row] for row in top]) for i in (0, 1))
         torch.testing.assert_close(values, wanted.gather(1, ids), atol=5e-4, rtol=0)

@@ -41,8 +41,16 @@ WIDE_V3 = WIDE | DEEPSEEK | {
     "moe_intermediate_size": 256, "n_routed_experts": 16, "n_group": 4, "topk_group": 2,
     "num_experts_per_tok": 4,
 }  # fmt: skip
+# Eight ranks get whole heads, and whole groups of NVFP4.
+EIGHT_V3 = WIDE_V3 | {
+    "hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 8, "intermediate_size": 128,
+    "moe_intermediate_size": 128,
+}  # fmt: skip
 VARIANTS = {
     "wide-qwen2": ("Qwen2-72B-Instruct-AWQ", WIDE | {"hidden_size": 256}),
+    "eight-v3": ("DeepSeek-V3", EIGHT_V3),
+    "eight-v2": ("DeepSeek-V2", EIGHT_V3),
+    "four-layer-v3": ("DeepSeek-V3", WIDE_V3 | {"num_hidden_layers": 4}),
     "wide-v3": ("DeepSeek-V3", WIDE_V3),
     "ragged-v3": (
         "DeepSeek-V3",

@@ -1,26 +1,25 @@
 """The scheduler and a runner in the test's own process."""
 
 from collections import defaultdict
-from pathlib import Path
 from types import SimpleNamespace
 
 from finback.config import Options
-from finback.engine.loop import Pipeline
+from finback.engine.pipeline import Pipeline
 from finback.engine.scheduler import Scheduler
 from finback.engine.startup import start_rank
 
 
 def start_runner(folder, **options):
-    return start_rank(Options(str(folder), **options), 0, Path())
+    return start_rank(Options(str(folder), **options))
 
 
 def pipeline_of(runner, reuse=True):
-    return Pipeline(Scheduler(runner.limits, runner.cache.shape[2], 0, reuse), runner.launch)
+    return Pipeline(Scheduler(runner.limits, runner.cache.shape[2], 0, reuse), runner)
 
 
 def run(pipeline, arrivals):
     """`arrivals` maps a step's number to the requests that come before it. Results are by id."""
-    results = defaultdict(lambda: SimpleNamespace(tokens=[], logprobs=[], scores=[], cached=0))
+    results = defaultdict(lambda: SimpleNamespace(tokens=[], logprobs=[], scores=[], lengths=[]))
     step = 0
     while step <= max(arrivals) or not pipeline.idle:
         for submit in arrivals.get(step, []):
@@ -28,10 +27,14 @@ def run(pipeline, arrivals):
         update, step = pipeline.advance(), step + 1
         for request, token in zip(update.ids, update.tokens, strict=True):
             results[request].tokens.append(token)
-        for request, logprob in update.logprobs.items():
-            results[request].logprobs.append(logprob)
+        for request in set(update.ids):
+            results[request].lengths.append(len(results[request].tokens))
+        for request, logprobs in update.logprobs.items():
+            results[request].logprobs += logprobs
         for request, scores in update.prompt_logprobs.items():
             results[request].scores += scores
         for request, cached in update.cached_tokens.items():
             results[request].cached = cached
+        for request, reason in update.finished.items():
+            results[request].finish = reason
     return results

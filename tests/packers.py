@@ -4,6 +4,8 @@ A packer returns the tensors to store, by suffix, and the value that they stand 
 stretched at random, so that neighbours differ and a misplaced one shows.
 """
 
+from functools import partial
+
 import torch
 
 FP8 = torch.float8_e4m3fn
@@ -58,3 +60,29 @@ def nvfp4(w):
     stored = {"weight": codes[:, 0::2] | codes[:, 1::2] << 4, "weight_scale": scales[..., 0]}
     stored |= {"weight_scale_2": overall, "input_scale": torch.ones(())}
     return stored, (E2M1[level] * groups.sign() * step).flatten(1)
+
+
+BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+AWQ = {"quant_method": "awq", "bits": 4, "version": "gemm", "zero_point": True}
+NVFP4 = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "group_size": 16}
+
+
+def compressed(**weights):
+    group = {"weights": {"type": "float", "num_bits": 8} | weights}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+
+
+# The packer, its settings, and modules that stay plain: some of them beside quantised ones.
+FORMATS = {
+    "blocks": (fp8_blocks, BLOCKS),
+    "tensor": (fp8_tensor, {"quant_method": "fp8", "activation_scheme": "static"}),
+    "rows": (fp8_rows, compressed(strategy="channel"), ["shared_experts"]),
+    "awq-64": (partial(awq, group=64), AWQ | {"group_size": 64}, ["kv_a_proj"]),
+    "nvfp4": (nvfp4, NVFP4, ["q_b_proj"]),
+    "awq": (awq, AWQ | {"group_size": 128}),
+    "modelopt-fp8": (fp8_tensor, {"quant_algo": "FP8"}),
+    "compressed-blocks": (
+        partial(fp8_blocks, suffix="weight_scale"),
+        compressed(strategy="block", block_structure=[128, 128]),
+    ),
+}

@@ -1,6 +1,7 @@
 """Real servers for the tests, each on a free port."""
 
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+import psutil
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAUNCH = [sys.executable, "-m", "finback.launch_server", "--port", "0", "--log-level-http", "error"]
@@ -38,14 +40,37 @@ def children_of(pid):
     return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
 @contextmanager
-def serve(*flags, **popen):
+def launch(*flags, **popen):
+    """A server's process, which may or may not come up."""
     command = [*LAUNCH, *map(str, flags)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **popen) as process:
         try:
-            ready = re.search(r"http://\S+\d", process.stdout.readline())
-            assert ready, "the server did not start"
-            with Server(process, ready[0]) as server:
-                yield server
+            yield process
         finally:
             process.kill()
+
+
+@contextmanager
+def client_of(process):
+    ready = re.search(r"http://\S+\d", process.stdout.readline())
+    assert ready, "the server did not start"
+    with Server(process, ready[0]) as server:
+        yield server
+
+
+@contextmanager
+def serve(*flags, **popen):
+    with launch(*flags, **popen) as process, client_of(process) as server:
+        yield server
+
+
+def listening(pids):
+    """The TCP addresses that these processes listen on."""
+    found = (each for pid in pids for each in psutil.Process(pid).net_connections())
+    return {tuple(each.laddr) for each in found if each.status == psutil.CONN_LISTEN}

@@ -152,7 +152,7 @@ BAD_COMPLETIONS = [
     {"logit_bias": {"49152": 1}}, {"logit_bias": {"x": 1}}, {"logit_bias": {"1": 1e9}},
     {"stop_token_ids": [-5]}, {"stop": ["a"] * 1000}, {"stop": 5}, {"temperature": float("nan")},
     {"temperature": -1}, {"top_p": 2}, {"top_k": -2}, {"n": 0}, {"n": 10**6}, {"logprobs": 21},
-    {"max_tokens": -1}, {"repetition_penalty": 0}, {"seed": 1.5}, {"regex": "a+"}, {"best_of": 3},
+    {"max_tokens": -1}, {"repetition_penalty": 0}, {"seed": 1.5}, {"regex": "a("}, {"best_of": 3},
     {"response_format": {"type": "json_object"}},
 ]  # fmt: skip
 BAD_BODIES = [b"", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b"[" * 10**5]

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from finback.engine.messages import Sampling, Submit
 from finback.kernels import attention_tiling
-from tests.checkpoints import oracle, oracle_logprobs, random_prompt
+from tests.checkpoints import VOCAB, oracle, oracle_logprobs, random_prompt
 from tests.offline import pipeline_of, run, start_runner
 
 
@@ -95,3 +97,38 @@ def test_a_lone_prompt_of_several_chunks(checkpoint):
     folder, prompt = checkpoint("qwen2"), random_prompt(100)
     result = run(start(folder, chunked_prefill_size=30), {0: [Submit(0, prompt, Sampling(1))]})[0]
     assert result.tokens == [oracle_logprobs(folder, prompt)[-1].argmax()]
+
+
+def test_one_requests_settings_and_grammar_do_not_touch_anothers(checkpoint):
+    """In 16 bits, on a GPU's kernels. The batch has the same shape each time, so no bit changes."""
+    runner = start_runner(
+        checkpoint("wide-qwen2"),
+        max_total_tokens=4096,
+        max_running_requests=8,
+        chunked_prefill_size=64,
+    )
+    tokenizer = Tokenizer(
+        models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    digits = LLMatcher(
+        LLTokenizer(tokenizer.to_str(), VOCAB, 1), LLMatcher.grammar_from_regex("[0-9]{99}")
+    )
+
+    def beside(sampling, matcher=None):
+        pipeline = pipeline_of(runner, reuse=False)
+        pipeline.scheduler.submit(Submit(1, random_prompt(9), sampling), matcher)
+        results = run(
+            pipeline,
+            {0: [Submit(0, random_prompt(20), Sampling(30, seed=5, temperature=1, top_p=0.9))]},
+        )
+        return results[0].tokens, results[1].tokens
+
+    others = [
+        beside(Sampling(30)),
+        beside(Sampling(30, seed=5, temperature=2, top_k=3, min_p=0.1)),
+        beside(Sampling(30, logit_bias={7: 100.0}, presence_penalty=2.0, repetition_penalty=2.0)),
+        beside(Sampling(30), digits),
+    ]
+    assert len({tuple(own) for own, _ in others}) == 1 and len({tuple(o) for _, o in others}) == 4
+    assert tokenizer.decode(others[-1][1]).isdecimal()

@@ -23,7 +23,16 @@ def test_another_engines_internals_are_accepted_with_one_line(capsys):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--quantization gguf", "--dp-size 2", "--kv-cache-dtype fp8_e5m2", "--tp 0", "--context 5"],
+    [
+        "--quantization gguf",
+        "--speculative-eagle-topk 4",
+        "--speculative-algorithm EAGLE3",
+        "--speculative-num-steps 3 --speculative-num-draft-tokens 8",
+        "--dist-init-addr 0.0.0.0:5000",
+        "--kv-cache-dtype fp8_e5m2",
+        "--tp 0",
+        "--context 5",
+    ],
 )
 def test_what_is_not_implemented_or_makes_no_sense_is_refused(flags, capsys):
     with pytest.raises(SystemExit, match="2"):

@@ -1,33 +1,17 @@
-"""Full-size models on the tuned path err no more than transformers does in the same precision.
+"""Full-size models on the tuned path err no more than transformers does in the same precision."""
 
-The error is the mean absolute difference from transformers in float32, over that run's top five
-logprobs. The maximum would measure only routing flips.
-"""
-
-import gc
-import json
-import math
-import os
-import tempfile
-from contextlib import contextmanager
-from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import triton
-from transformers import AutoModelForCausalLM
 
-from benchmarks import make_checkpoint
 from finback.arrays import starts_of
-from finback.engine.messages import Sampling, Submit
 from finback.kernels import batch
 from finback.models import experts
-from tests.checkpoints import CONFIGS, random_prompt
-from tests.offline import pipeline_of, run, start_runner
+from tests.accuracy import ALLOWED, SMALL_V3, error_ratios, free_gpu_memory, full_size, generate
+from tests.offline import start_runner
 
-SMALL_V3 = {"num_hidden_layers": 3, "first_k_dense_replace": 1, "moe_intermediate_size": 256}
 CASES = {
     "smollm2-bf16": ("SmolLM2-135M-Instruct", {}, "bfloat16"),
     "smollm2-fp16": ("SmolLM2-135M-Instruct", {}, "float16"),
@@ -35,31 +19,6 @@ CASES = {
     "llama-3-8b": ("Meta-Llama-3-8B", {}, "bfloat16"),
     "v2-lite": ("DeepSeek-V2-Lite", {}, "bfloat16"),
 }
-# Prompt lengths by the step they arrive at: they meet running decodes in graphs and outside
-# them, and the last pair is more than one step's budget, which leaves a short chunk to be split.
-ARRIVALS = {0: [1], 3: [9], 6: [64], 9: [65, 300], 12: [1100], 15: [1500, 7288]}
-NEW, TOP, ALLOWED = 256, 64, 1.5
-
-
-@contextmanager
-def full_size(name, overrides):
-    """Set FINBACK_TEST_CHECKPOINTS to a folder to keep the checkpoints between runs."""
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
-        folder = Path(os.environ.get("FINBACK_TEST_CHECKPOINTS", scratch)) / name
-        if not (folder / "model.safetensors.index.json").exists():
-            make_checkpoint.main(CONFIGS / name, folder, json.dumps(overrides))
-        yield folder
-
-
-def generate(runner):
-    """At this temperature the seed alone picks the tokens, so every run is fed the same."""
-
-    def submit(length):
-        sampling = Sampling(NEW, seed=length, temperature=1e30)
-        return Submit(length, random_prompt(length, vocab=32000), sampling, TOP, score_from=1)
-
-    arrivals = {step: list(map(submit, lengths)) for step, lengths in ARRIVALS.items()}
-    return run(pipeline_of(runner, reuse=False), arrivals)
 
 
 def with_a_dropped_page(runner):
@@ -77,7 +36,7 @@ def with_a_dropped_page(runner):
 
 
 def without_graphs(runner):
-    with mock.patch.object(runner, "graphs", []):
+    with mock.patch.dict(runner.graphs.captured, clear=True):
         return generate(runner)
 
 
@@ -101,7 +60,7 @@ def refuse_to_compile(**details):
 
 def finback_runs(folder, dtype):
     runner = start_runner(folder, dtype=dtype, max_total_tokens=16384)
-    assert runner.graphs
+    assert runner.graphs.captured
     with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", refuse_to_compile):
         runs = {"finback": generate(runner), "dropped page": with_a_dropped_page(runner)}
     if isinstance(runner.model.layers[-1].mlp, experts.Experts):
@@ -110,66 +69,12 @@ def finback_runs(folder, dtype):
     return runs
 
 
-@torch.no_grad()
-def transformers_logprobs(folder, dtype, sequences):
-    free_gpu_memory()
-    model = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, device_map="cuda", experts_implementation="eager"
-    )
-    for tokens in sequences:
-        ids = torch.tensor([tokens[:-1]], device="cuda")
-        yield model(ids, use_cache=False).logits[0].log_softmax(-1, dtype=torch.float32)
-
-
-def transformers_runs(folder, dtype, sequences):
-    """For each sequence: the float32 run's top five ids, its logprobs, and the 16-bit run's."""
-    best = [found.topk(5) for found in transformers_logprobs(folder, "float32", sequences)]
-    for (values, ids), found in zip(
-        best, transformers_logprobs(folder, dtype, sequences), strict=True
-    ):
-        yield ids.cpu().numpy(), values.cpu().numpy(), found.gather(1, ids).cpu().numpy()
-
-
-def ours_at(result, ids, vocab):
-    """A token that is not among our best is charged the logprob of a uniform guess."""
-    found = result.scores + result.logprobs
-    tokens = np.array([each.top_tokens for each in found])
-    values = np.array([each.top_values for each in found])
-    match = tokens[:, None, :] == ids[:, :, None]
-    return np.where(match.any(2), (match * values[:, None, :]).sum(2), -math.log(vocab))
-
-
-def mean_errors(found, exact):
-    errors = [np.abs(a - b) for a, b in zip(found, exact, strict=True)]
-    prefill = np.concatenate([each[: 1 - NEW] for each in errors])
-    decode = np.concatenate([each[1 - NEW :] for each in errors])
-    assert min(len(prefill), len(decode)) >= 2000
-    return np.array([prefill.mean(), decode.mean()])
-
-
-def free_gpu_memory():
-    gc.unfreeze()
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_logprobs_agree_with_transformers(case):
     name, overrides, dtype = CASES[case]
     free_gpu_memory()
     with full_size(name, overrides) as folder:
-        vocab = json.loads((folder / "config.json").read_text())["vocab_size"]
-        runs = finback_runs(folder, dtype)
-        outputs = {length: result.tokens for length, result in runs["finback"].items()}
-        sequences = [random_prompt(n, vocab=32000) + tokens for n, tokens in outputs.items()]
-        ids, exact, theirs = zip(*transformers_runs(folder, dtype, sequences), strict=True)
-    baseline, ratios = mean_errors(theirs, exact), {}
-    print(f"\n{case}: transformers errs by {baseline.round(5)} in [prefill, decode]")
-    for label, results in runs.items():
-        assert {length: result.tokens for length, result in results.items()} == outputs
-        found = [ours_at(results[n], top, vocab) for n, top in zip(outputs, ids, strict=True)]
-        ratios[label] = mean_errors(found, exact) / baseline
-        print(f"{case}: {label}: {ratios[label].round(2)} times that")
+        ratios = error_ratios(folder, dtype, finback_runs(folder, dtype))
     for label, ratio in ratios.items():
         assert (ratio <= ALLOWED).all() == label.startswith("finback"), label

@@ -12,31 +12,8 @@ from tests import packers
 from tests.answers import check_against_transformers
 from tests.checkpoints import CONFIGS, oracle, oracle_logprobs, random_prompt, write_quantised
 from tests.offline import pipeline_of, run, start_runner
+from tests.packers import AWQ, BLOCKS, FORMATS, compressed
 
-BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
-AWQ = {"quant_method": "awq", "bits": 4, "version": "gemm", "zero_point": True}
-NVFP4 = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "group_size": 16}
-
-
-def compressed(**weights):
-    group = {"weights": {"type": "float", "num_bits": 8} | weights}
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
-
-
-# The packer, its settings, and modules that stay plain: some of them beside quantised ones.
-FORMATS = {
-    "blocks": (packers.fp8_blocks, BLOCKS),
-    "tensor": (packers.fp8_tensor, {"quant_method": "fp8", "activation_scheme": "static"}),
-    "rows": (packers.fp8_rows, compressed(strategy="channel"), ["shared_experts"]),
-    "awq-64": (partial(packers.awq, group=64), AWQ | {"group_size": 64}, ["kv_a_proj"]),
-    "nvfp4": (packers.nvfp4, NVFP4, ["q_b_proj"]),
-    "awq": (packers.awq, AWQ | {"group_size": 128}),
-    "modelopt-fp8": (packers.fp8_tensor, {"quant_algo": "FP8"}),
-    "compressed-blocks": (
-        partial(packers.fp8_blocks, suffix="weight_scale"),
-        compressed(strategy="block", block_structure=[128, 128]),
-    ),
-}
 FOR_DEEPSEEK, FOR_QWEN = list(FORMATS)[:5], list(FORMATS)[5:]
 
 

@@ -7,11 +7,13 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from finback.arrays import ragged_range
 from finback.config import PAGE
-from finback.engine.loop import Pipeline
+from finback.engine.limits import Limits
 from finback.engine.messages import Sampling, Submit
 from finback.engine.pages import PagePool
-from finback.engine.scheduler import Limits, Scheduler
+from finback.engine.pipeline import Pipeline
+from finback.engine.scheduler import Scheduler
 from finback.engine.step import Logprobs, Sampled, decode_step, encode_step
 from tests.offline import run
 
@@ -23,43 +25,92 @@ def digest(tokens):
 
 
 class Device:
-    """A slot's KV is its token, so a wrong, stale or unwritten page changes the next token."""
+    """A slot's KV is its token, so a wrong, stale or unwritten page changes the next token.
 
-    def __init__(self, pages, rows):
-        self.cache, self.codes = np.full((pages, PAGE), -1), np.arange(VOCAB + rows)
-        self.steps = []
+    With a draft layer a slot also holds the token after it. Most drafts are right.
+    """
 
-    def launch(self, step):
-        step = decode_step(encode_step(step))  # as the other ranks get it
-        self.steps.append(step)
-        ends = step.starts + step.counts
-        tables = np.split(step.pages, (-(-ends // PAGE)).cumsum()[:-1])
-        where = [
-            (table, position)
-            for table, start, end in zip(tables, step.starts, ends, strict=True)
-            for position in range(start, end)
-        ]
+    def __init__(self, pages, limits):
+        self.cache, self.following = np.full((2, pages, PAGE), -1)
+        self.codes = np.arange(limits.code(limits.running, 0))
+        self.limits, self.moves, self.steps = limits, np.zeros_like(self.codes), []
+
+    def places(self, step):
+        """Each token's pages and position."""
+        tables = np.split(step.pages, (-(-(step.starts + step.counts) // PAGE)).cumsum()[:-1])
+        positions = ragged_range(step.starts, step.counts) - self.moves[step.tokens]
+        where = list(
+            zip(
+                [tables[i] for i in np.arange(len(step.counts)).repeat(step.counts)],
+                positions,
+                strict=True,
+            )
+        )
         slots = [table[position // PAGE] * PAGE + position % PAGE for table, position in where]
         assert len(set(slots)) == len(slots)
-        self.cache.flat[slots] = self.codes[step.tokens]
+        return where, slots
 
+    def context(self, index):
+        table, position = self.where[index]
+        return self.cache[table].ravel()[: position + 1].tolist()
+
+    def forward(self, step):
+        self.steps.append(step := decode_step(encode_step(step)))  # as the other ranks get it
+        self.where, self.slots = self.places(step)
+        self.cache.flat[self.slots] = self.codes[step.tokens]
+
+    def draw(self, draw):
         def digests(indices):
-            contexts = (self.cache[where[i][0]].ravel()[: where[i][1] + 1] for i in indices)
-            return np.array(list(map(digest, contexts)), int)
+            return np.array([digest(self.context(i)) for i in indices], int)
 
         def logprobs(values):
             return Logprobs(values, *np.zeros((2, len(values), 0)))
 
-        sampled = digests(step.sample_at)
-        self.codes[VOCAB + step.sample_rows] = sampled % VOCAB
-        scores = logprobs(digests(step.score_at) + step.score_tokens)
-        result = Sampled(sampled % VOCAB, logprobs(sampled[step.logprob_samples]), scores)
+        draw = decode_step(encode_step(draw))
+        sampled, scores = digests(draw.at), logprobs(digests(draw.score_at) + draw.score_tokens)
+        result = Sampled(sampled % VOCAB, logprobs(sampled[draw.logprob_samples]), scores)
+        if draw.drafting:
+            result = self.draft(draw, result)
+        else:
+            self.codes[self.limits.code(draw.rows, 0)] = result.tokens
         return SimpleNamespace(result=lambda: result)
 
+    def draft(self, draw, result):
+        samples, wanted, _, lengths, further = draw.drafting
+        accepted, drafts = (result.tokens[samples] != wanted).argmax(1), []
+        if self.limits.draft_layer:
+            self.following.flat[self.slots] = self.steps[-1].following
+            self.following.flat[[self.slots[i] for i in draw.at]] = result.tokens
+        for i, row in enumerate(draw.rows):
+            last = samples[i, accepted[i]]
+            tokens, (table, position) = (
+                [*self.context(draw.at[last]), result.tokens[last]],
+                self.where[draw.at[last]],
+            )
+            assert len(tokens) == lengths[i] + accepted[i] + 1
+            if self.limits.draft_layer:
+                assert self.following[table].ravel()[: position + 1].tolist() == tokens[1:]
+            for _ in range(self.limits.drafts):
+                tokens.append((digest(tokens) + (digest(tokens) % 7 == 0)) % VOCAB)
+            codes = self.limits.code(row, np.arange(self.limits.drafts + 1))
+            self.codes[codes], self.moves[codes] = (
+                tokens[-len(codes) :],
+                (wanted[i] >= 0).sum() - accepted[i],
+            )
+            drafts.append(tokens[-self.limits.drafts :])
+        for step in further:
+            self.following.flat[self.places(step)[1]] = -1
+        return result._replace(
+            accepted=accepted, drafts=np.reshape(drafts, (-1, self.limits.drafts))
+        )
 
-def engine(pages=100, running=8, chunk=1000, conservativeness=0.0, reuse=True):
-    limits, device = Limits(VOCAB, pages * PAGE, running, chunk), Device(pages, running)
-    return Pipeline(Scheduler(limits, pages, conservativeness, reuse), device.launch), device
+
+def engine(
+    pages=100, running=8, chunk=1000, conservativeness=0.0, reuse=True, drafts=(0, False), **more
+):
+    limits = Limits(VOCAB, pages * PAGE - 2 * drafts[0], running, chunk, *drafts)
+    device = Device(pages, limits)
+    return Pipeline(Scheduler(limits, pages, conservativeness, reuse, **more), device), device
 
 
 def alone(submit):
@@ -93,17 +144,20 @@ def requests(draw):
     return SimpleNamespace(submit=Submit(0, prompt, sampling, *logprobs), at=arrival, abort=abort)
 
 
-@settings(derandomize=True, deadline=None, max_examples=250)
+@settings(derandomize=True, deadline=None, max_examples=400)
 @given(
     st.lists(requests(), min_size=1, max_size=12),
-    st.integers(5, 12),
+    st.integers(6, 12),
     st.integers(1, 8),
     st.sampled_from([7, 64, 100, 1000]),
     st.sampled_from([0.0, 0.1, 1.0]),
     st.booleans(),
+    st.sampled_from([(0, False), (0, False), (3, False), (3, True), (1, True)]),
 )
-def test_no_answer_changes_and_no_page_is_lost(traffic, pages, running, chunk, caution, reuse):
-    pipeline, device = engine(pages, running, chunk, caution, reuse)
+def test_no_answer_changes_and_no_page_is_lost(
+    traffic, pages, running, chunk, caution, reuse, drafts
+):
+    pipeline, device = engine(pages, running, chunk, caution, reuse, drafts)
     scheduler, found, finished = pipeline.scheduler, defaultdict(lambda: ([], [], [])), {}
     for step in range(5000):
         for number, request in enumerate(traffic):
@@ -117,8 +171,8 @@ def test_no_answer_changes_and_no_page_is_lost(traffic, pages, running, chunk, c
         assert not finished.keys() & {*update.ids, *update.prompt_logprobs, *update.finished}
         for number, token in zip(update.ids, update.tokens, strict=True):
             found[number][0].append(token)
-        for number, logprob in update.logprobs.items():
-            found[number][1].append(logprob.value)
+        for number, logprobs in update.logprobs.items():
+            found[number][1].extend(logprob.value for logprob in logprobs)
         for number, scores in update.prompt_logprobs.items():
             found[number][2].extend(score.value for score in scores)
         finished |= update.finished
@@ -205,3 +259,39 @@ def test_the_least_recently_used_leaf_is_evicted():
         pool.release(pages)
     pool.allocate(1)
     assert (len(pool.match(old)), len(pool.match(new))) == (1, 2)
+
+
+def test_a_higher_priority_is_admitted_first():
+    pipeline, device = engine(running=1)
+    run(
+        pipeline,
+        {0: [Submit(i, [i], Sampling(1), priority=p) for i, p in enumerate([0, -1, 5, 0])]},
+    )
+    assert [step.tokens[0] for step in device.steps] == [2, 0, 3, 1]
+
+
+def test_depth_follows_acceptance_and_the_size_of_the_batch():
+    def deepest(requests, right=True):
+        pipeline, device = engine(
+            running=64, drafts=(3, False), step_seconds=lambda tokens: 8 + tokens
+        )
+        draft = device.draft
+
+        def wrong(draw, result):
+            result = draft(draw, result)
+            return result._replace(drafts=result.drafts + VOCAB)
+
+        device.draft = draft if right else wrong
+        run(pipeline, {0: [Submit(i, [i % VOCAB], Sampling(40)) for i in range(requests)]})
+        return np.mean([step.counts.mean() for step in device.steps[5:10]]) - 1
+
+    assert deepest(1) > 2 and deepest(64) < 1 and deepest(1, right=False) == 0
+
+
+def test_a_draft_layer_reuses_a_page_only_if_the_next_token_is_the_same():
+    pipeline, _ = engine(drafts=(2, True))
+    prompts = [prompt_of(0, 130), prompt_of(0, 129), [*prompt_of(0, 128), VOCAB - 1, 0]]
+    results = run(
+        pipeline, {9 * i: [Submit(i, prompt, Sampling(2))] for i, prompt in enumerate(prompts)}
+    )
+    assert [results[i].cached for i in range(3)] == [0, 128, 64]

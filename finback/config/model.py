@@ -76,6 +76,7 @@ class ModelShape:
     qkv_bias: bool
     latent: Latent | None
     moe: MoE | None
+    mtp: bool  # a draft layer follows the others
     quantisation: Quantisation | None
 
 
@@ -156,5 +157,6 @@ def read_shape(folder: Path, overrides: dict[str, Any] | None = None) -> ModelSh
         qkv_bias=kind == "qwen2",
         latent=_latent(config) if deepseek else None,
         moe=_moe(config, v3=kind == "deepseek_v3") if deepseek else None,
+        mtp=deepseek and config.get("num_nextn_predict_layers", int, 0) > 0,
         quantisation=read_quantisation(folder, config),
     )

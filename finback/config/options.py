@@ -10,6 +10,8 @@ from finback.config.model import ModelShape, read_shape
 from finback.config.quantisation import with_flag
 from finback.config.split import Split
 
+NO_MTP = "this checkpoint has no MTP layer to draft with: try --speculative-algorithm NGRAM"
+
 
 @dataclass(frozen=True)
 class Options:
@@ -24,6 +26,14 @@ class Options:
     kv_cache_dtype: str = "auto"
     device: str | None = None
     tp_size: int = 1
+    ep_size: int = 1
+    dp_size: int = 1
+    enable_dp_attention: bool = False
+    enable_symm_mem: bool = False
+    nnodes: int = 1
+    node_rank: int = 0
+    dist_init_addr: str | None = None
+    dist_timeout: float = 600.0
     base_gpu_id: int = 0
     attention_backend: str = "triton"
 
@@ -37,6 +47,8 @@ class Options:
     api_key: str | None = field(default=None, repr=False)
     log_requests: bool = False
     sampling_defaults: str = "model"
+    allow_auto_truncate: bool = False
+    stream_interval: int = 1
     log_level: str = "info"
     log_level_http: str | None = None
 
@@ -53,27 +65,67 @@ class Options:
     watchdog_timeout: float = 300.0
     random_seed: int | None = None
 
+    speculative_algorithm: str | None = None
+    speculative_num_steps: int = 3
+
     def folder(self, weights: bool = False) -> Path:
         return model_folder(self.model_path, self.revision, self.download_dir, weights)
 
     @property
     def split(self) -> Split:
-        return Split(self.tp_size)
+        return Split(self.tp_size, self.ep_size, self.dp_size if self.enable_dp_attention else 1)
+
+    @property
+    def replicas(self) -> int:
+        return 1 if self.enable_dp_attention else self.dp_size
+
+    @property
+    def processes(self) -> range:
+        """Those of this node, numbered through all ranks of each replica in turn."""
+        count = self.tp_size * self.replicas // self.nnodes
+        return range(self.node_rank * count, (self.node_rank + 1) * count)
+
+    def tokenizer_folder(self) -> Path:
+        path = self.tokenizer_path
+        return model_folder(path, download_dir=self.download_dir) if path else self.folder()
 
     def shape(self) -> ModelShape:
         """The model's shape, checked against these options."""
         shape = read_shape(self.folder(), self.json_model_override_args)
-        shape = replace(shape, quantisation=with_flag(shape.quantisation, self.quantization))
+        mtp = self.speculative_algorithm == "NEXTN"
+        if mtp and not shape.mtp:
+            raise StartupError(NO_MTP)
+        shape = replace(
+            shape, mtp=mtp, quantisation=with_flag(shape.quantisation, self.quantization)
+        )
         self.split.check(shape)
         if self.context_length and self.context_length > shape.context:
             raise StartupError(
                 f"--context-length {self.context_length} is more than the model's {shape.context}"
             )
-        if self.attention_backend == "flashinfer" and not find_spec("flashinfer"):
-            raise StartupError(
+        if fault := self._nodes_fault() or self._backend_fault():
+            raise StartupError(fault)
+        return shape
+
+    def _nodes_fault(self) -> str | None:
+        if self.node_rank >= self.nnodes:
+            return f"--node-rank must be below --nnodes, which is {self.nnodes}"
+        if self.nnodes == 1:
+            return None
+        if not self.dist_init_addr:
+            return "--nnodes needs --dist-init-addr HOST:PORT, an address of node 0"
+        if self.replicas > 1:
+            return "replicas cannot span nodes: add --enable-dp-attention, or run a server on each"
+        return "--nnodes must divide --tp" if self.tp_size % self.nnodes else None
+
+    def _backend_fault(self) -> str | None:
+        if self.attention_backend != "flashinfer":
+            return None
+        if not find_spec("flashinfer"):
+            return (
                 "--attention-backend flashinfer needs FlashInfer: install finback[flashinfer], "
                 "or leave the flag out to use finback's own kernels"
             )
-        if self.attention_backend == "flashinfer" and self.kv_cache_dtype != "auto":
-            raise StartupError("--kv-cache-dtype fp8_e4m3 needs --attention-backend triton")
-        return shape
+        if self.kv_cache_dtype != "auto" or self.speculative_algorithm:
+            return "an FP8 cache and speculation each need --attention-backend triton"
+        return None

@@ -35,7 +35,7 @@ class Quantisation:
                 return re.match(pattern[3:], module) is not None
             return fnmatchcase(module, pattern) or f".{pattern}." in f".{module}."
 
-        return not any(map(names, self.skipped))
+        return not any(map(names, (*self.skipped, "eh_proj")))  # no exporter quantises MTP's
 
 
 def _skipped(settings: Settings) -> tuple[str, ...]:

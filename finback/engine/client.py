@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ import msgspec
 import zmq
 import zmq.asyncio
 
+from finback.engine import network
 from finback.engine.messages import (
     Abort,
     Failed,
@@ -22,9 +24,8 @@ from finback.engine.messages import (
     ToEngine,
     Update,
 )
-from finback.engine.processes import Ranks
-
-WATCH_SECONDS = 0.25  # between looks at the ranks' processes
+from finback.engine.processes import WATCH_SECONDS, Ranks
+from finback.engine.router import Router
 
 
 @dataclass(slots=True)
@@ -32,7 +33,8 @@ class Output:
     """All that the engine has returned for one request."""
 
     wake: asyncio.Event  # is set when the request ends
-    eager: bool  # and then for each token too
+    interval: int  # if it is not 0: also for the first token, and after each so many
+    scheduler: int = 0
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)
@@ -44,36 +46,76 @@ class Output:
     last_token_at: float = 0
 
 
+@dataclass
+class Link:
+    """To one scheduler."""
+
+    socket: zmq.Socket[bytes]
+    ready: Ready
+    load: Load = field(default_factory=Load)
+    open: int = 0
+    heard_at: float = 0
+
+
 class EngineClient:
-    def __init__(self, ranks: Ranks, patience: float) -> None:
-        """`patience` is how many seconds a step may take."""
-        self.ranks, self.load = ranks, Load()
-        self._patience, self._heard_at = patience, 0.0
-        self.ready: Ready | None = None
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks, self._options = ranks, ranks.placement.options
+        self.ready: Ready | None = None  # all the pools together, and the least of the limits
         self.failure: str | None = None
         self.open: dict[int, Output] = {}
+        self._links: dict[int, Link] = {}
         self._context = zmq.asyncio.Context()
         self._updates = self._context.socket(zmq.PULL)
-        self._updates.bind(f"ipc://{ranks.folder}/updates")
-        self._requests = zmq.Socket[bytes](self._context, zmq.PUSH)
-        self._requests.sndhwm = 0  # sending never blocks the event loop
-        self._requests.connect(f"ipc://{ranks.folder}/rank0")
+        network.bind(self._updates, ranks.placement.updates)
+        if ranks.head:
+            ranks.head.updates = network.bind(self._updates, network.endpoint(ranks.head.host))
+
+    @property
+    def load(self) -> Load:
+        loads = (msgspec.structs.astuple(link.load) for link in self._links.values())
+        return Load(*map(sum, zip(*loads, strict=True)))
 
     def submit(self, requests: list[tuple[Submit, Output]]) -> None:
-        if not self.open:
-            self._heard_at = time.monotonic()
-        self._send([submit for submit, _ in requests])
-        self.open.update((submit.id, output) for submit, output in requests)
+        batches, links = defaultdict[int, ToEngine](list), self._links
+        for submit, output in requests:
+            output.scheduler = self._router.choose(
+                submit, [links[i].open for i in range(len(links))]
+            )
+            link = links[output.scheduler]
+            link.heard_at = link.heard_at if link.open else time.monotonic()
+            link.open += 1
+            self.open[submit.id] = output
+            batches[output.scheduler].append(submit)
+        self._send(batches)
 
     def abort(self, ids: list[int]) -> None:
-        if aborts := [Abort(each) for each in ids if self.open.pop(each, None)]:
-            self._send([*aborts])
+        batches = defaultdict[int, ToEngine](list)
+        for each in ids:
+            if output := self._close(each):
+                batches[output.scheduler].append(Abort(each))
+        self._send(batches)
 
     def flush(self) -> None:
-        self._send([Flush()])
+        self._send({scheduler: [Flush()] for scheduler in self._links})
 
-    def _send(self, messages: ToEngine) -> None:
-        self._requests.send(msgspec.msgpack.encode(messages))
+    def _send(self, batches: dict[int, ToEngine]) -> None:
+        for scheduler, messages in batches.items():
+            self._links[scheduler].socket.send(msgspec.msgpack.encode(messages))
+
+    def _close(self, request: int) -> Output | None:
+        if output := self.open.pop(request, None):
+            self._links[output.scheduler].open -= 1
+        return output
+
+    def _connect(self, ready: Ready) -> None:
+        socket = zmq.Socket[bytes](self._context, zmq.PUSH)
+        socket.sndhwm = 0  # sending never blocks the event loop
+        network.connect(socket, ready.inbox)
+        self._links[ready.scheduler] = Link(socket, ready)
+        if len(self._links) == self._options.dp_size:
+            each = [self._links[index].ready for index in sorted(self._links)]
+            self._router = Router(pools := [one.pool_tokens for one in each])
+            self.ready = Ready(sum(pools), min(one.max_length for one in each))
 
     async def run(self, on_ready: Callable[[], None], on_update: Callable[[Update], None]) -> None:
         """Deliver results until the engine fails."""
@@ -85,8 +127,9 @@ class EngineClient:
                 if isinstance(message, Failed):
                     self.failure = message.cause
                 elif isinstance(message, Ready):
-                    self.ready = message
-                    on_ready()
+                    self._connect(message)
+                    if self.ready:
+                        on_ready()
                 else:
                     self._deliver(message)
                     on_update(message)
@@ -97,7 +140,8 @@ class EngineClient:
             for output in self.open.values():
                 output.wake.set()
             self.open.clear()
-            self._requests.close(linger=0)
+            for link in self._links.values():
+                link.socket.close(linger=0)
             self._context.destroy(linger=0)
 
     async def _watch(self) -> None:
@@ -108,30 +152,31 @@ class EngineClient:
         self._updates.close()  # cancels the wait in `run`
 
     def _hang(self) -> str | None:
-        if self.open and time.monotonic() - self._heard_at > self._patience:
-            return f"a step took more than {self._patience:g} s (--watchdog-timeout)"
+        patience, now = self._options.watchdog_timeout, time.monotonic()
+        if any(link.open and now - link.heard_at > patience for link in self._links.values()):
+            return f"a step took more than {patience:g} s (--watchdog-timeout)"
         return None
 
     def _deliver(self, update: Update) -> None:
         """Results for an aborted request may still arrive."""
-        self.load, find = update.load, self.open.get
-        self._heard_at = now = time.monotonic()
+        link, find, now = self._links[update.scheduler], self.open.get, time.monotonic()
+        link.load, link.heard_at = update.load, now
         for request, count in update.cached_tokens.items():
             if output := find(request):
                 output.cached_tokens, output.admitted_at = count, now
         for request, scores in update.prompt_logprobs.items():
             if output := find(request):
                 output.prompt_logprobs += scores
-        for request, logprob in update.logprobs.items():
+        for request, logprobs in update.logprobs.items():
             if output := find(request):
-                output.logprobs.append(logprob)
+                output.logprobs += logprobs
         for request, token in zip(update.ids, update.tokens, strict=True):
             if output := find(request):
                 output.tokens.append(token)
                 output.first_token_at, output.last_token_at = output.first_token_at or now, now
-                if output.eager:
+                if output.interval and (len(output.tokens) - 1) % output.interval == 0:
                     output.wake.set()
         for request, reason in update.finished.items():
-            if output := self.open.pop(request, None):
+            if output := self._close(request):
                 output.finish = reason
                 output.wake.set()

@@ -1,74 +1,150 @@
-"""What a rank does once it is up. The first schedules; the others only run its steps."""
+"""What a rank does. The first of each attention group schedules; the others only run its steps."""
 
 import gc
-from collections.abc import Callable
-from pathlib import Path
+import os
+from functools import partial
 
 import msgspec
+import numpy as np
+import torch
+import torch.distributed as dist
 import zmq
 
 from finback.config import PAGE, Options
-from finback.engine.messages import Abort, Ready, Submit, ToEngine, Update
+from finback.config.costs import GPUS, known_gpu
+from finback.engine import network
+from finback.engine.grammars import Compiler
+from finback.engine.messages import Abort, Finish, Ready, Submit, ToEngine
+from finback.engine.pipeline import Pipeline
 from finback.engine.planning import Plan
-from finback.engine.sampler import Pending
+from finback.engine.processes import Placement
+from finback.engine.runner import Runner
 from finback.engine.scheduler import Scheduler
 from finback.engine.startup import start_rank
-from finback.engine.step import Step, decode_step, encode_step
+from finback.engine.step import Draw, Step, decode_step, encode_step
+from finback.engine.transfer import Pending
+from finback.models.footprint import rank_costs
+from finback.models.parallel import ALONE, PATIENCE, Groups
+
+IDLE_MILLISECONDS = 2  # between looks at compiling grammars, or at other attention groups
 
 
-class Pipeline:
-    """Launches step N + 1 before it waits for step N, so the device is never left without work."""
-
-    def __init__(self, scheduler: Scheduler, launch: Callable[[Step], Pending]) -> None:
-        self.scheduler, self._launch = scheduler, launch
-        self._in_flight: tuple[Plan, Pending] | None = None
-
-    @property
-    def idle(self) -> bool:
-        return self.scheduler.idle and not self._in_flight
-
-    def advance(self) -> Update:
-        previous, plan = self._in_flight, self.scheduler.plan()
-        self._in_flight = (plan, self._launch(plan.step)) if plan else None
-        if previous is None:
-            return self.scheduler.report()
-        return self.scheduler.commit(previous[0], previous[1].result())
+def _join(place: Placement, process: int, device: torch.device) -> Groups:
+    split = place.options.split
+    if split.tp == 1:
+        return ALONE
+    replica, rank = divmod(process, split.tp)
+    for library in ("GLOO", "NCCL"):
+        interface = network.interface_of(place.host) if place.host else "lo"
+        os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface)
+    # On one node ranks meet in a file, which no other machine can reach.
+    store: dist.Store = dist.FileStore(f"{place.folder}/group{replica}", split.tp)
+    if place.store:
+        listener = None if rank else place.store_socket
+        store = dist.TCPStore(*place.store, split.tp, not rank, PATIENCE, master_listen_fd=listener)
+    return Groups.join(split, rank, device, store)
 
 
-def _serve(pipeline: Pipeline, requests: zmq.Socket, frontend: zmq.Socket) -> None:
+class Leader:
+    """A runner that first passes each half of a step to the other ranks of its group."""
+
+    def __init__(self, runner: Runner, followers: list[zmq.Socket]) -> None:
+        self._runner, self._followers = runner, followers
+
+    def _tell(self, half: Step | Draw) -> None:
+        message = encode_step(half) if self._followers else b""
+        for follower in self._followers:
+            follower.send(message)
+
+    def forward(self, step: Step) -> None:
+        self._tell(step)
+        self._runner.forward(step)
+
+    def draw(self, draw: Draw) -> Pending:
+        self._tell(draw)
+        return self._runner.draw(draw)
+
+    def agree(self, plan: Plan) -> bool:
+        """Attention groups meet in every MLP, so all run the same shapes, or none runs."""
+        own = [*self._runner.batches.extent(plan.step), plan.passes, plan.sequences]
+        if (hosts := self._runner.model.groups.hosts).size > 1:
+            own = hosts.most(own)
+        plan.step.padded_to, (plan.passes, plan.sequences) = own[:2], own[2:]
+        return own[0] > 0
+
+
+def _scheduler(options: Options, runner: Runner) -> Scheduler:
+    pages, reuse = runner.cache.shape[2], not options.disable_radix_cache
+    scheduler = partial(Scheduler, runner.limits, pages, options.schedule_conservativeness, reuse)
+    if not runner.limits.drafts:
+        return scheduler()
+    costs = rank_costs(options.shape(), options.split, torch.bfloat16)
+    gpu = known_gpu(torch.cuda.get_device_name()) if runner.device.type == "cuda" else None
+    # The sum and not the larger, as kernels overlap reading and arithmetic only in part.
+    return scheduler(lambda tokens: np.add(*costs.times(gpu or GPUS["h100"], tokens)))
+
+
+def _take(messages: ToEngine, scheduler: Scheduler, compiler: Compiler) -> None:
+    for message in messages:
+        if isinstance(message, Submit):
+            (compiler.add if message.grammar else scheduler.submit)(message)
+        elif isinstance(message, Abort):
+            compiler.abort(message.id)
+            scheduler.abort(message.id)
+        else:
+            scheduler.pool.flush()
+
+
+def _admit_compiled(scheduler: Scheduler, compiler: Compiler) -> dict[int, Finish]:
+    """Returns the requests that end here."""
+    failed: dict[int, Finish] = {}
+    for submit, matcher in compiler.finished():
+        if matcher:
+            scheduler.submit(submit, matcher)
+        else:
+            failed[submit.id] = "grammar failed"
+    return failed
+
+
+def _serve(
+    pipeline: Pipeline, compiler: Compiler, inbox: zmq.Socket, frontend: zmq.Socket,
+    number: int, lockstep: bool,
+) -> None:  # fmt: skip
     decode, encode = msgspec.msgpack.Decoder(ToEngine).decode, msgspec.msgpack.Encoder().encode
+    scheduler = pipeline.scheduler
     while True:
         if pipeline.idle:
-            requests.poll()
-        while requests.poll(0):
-            for message in decode(requests.recv()):
-                if isinstance(message, Submit):
-                    pipeline.scheduler.submit(message)
-                elif isinstance(message, Abort):
-                    pipeline.scheduler.abort(message.id)
-                else:
-                    pipeline.scheduler.pool.flush()
-        frontend.send(encode(pipeline.advance()))
+            inbox.poll(IDLE_MILLISECONDS if lockstep or compiler.pending else None)
+        news = not scheduler.idle
+        while inbox.poll(0):
+            news = True
+            _take(decode(inbox.recv()), scheduler, compiler)
+        failed = _admit_compiled(scheduler, compiler)
+        update = pipeline.advance()
+        if news or failed or not scheduler.idle:
+            update.scheduler, update.finished = number, update.finished | failed
+            frontend.send(encode(update))
 
 
-def run_rank(options: Options, rank: int, folder: Path, frontend: zmq.Socket) -> None:
-    inbox = frontend.context.socket(zmq.PULL)
-    inbox.bind(f"ipc://{folder}/rank{rank}")
-    runner = start_rank(options, rank, folder / "group")
+def run_rank(place: Placement, process: int, frontend: zmq.Socket) -> None:
+    options, inbox = place.options, frontend.context.socket(zmq.PULL)
+    address = network.endpoint(place.host) if place.host else f"ipc://{place.folder}/rank{process}"
+    address = network.bind(inbox, address)
+    runner = start_rank(options, process, partial(_join, place, process))
     gc.enable()
-    while rank > 0:
-        runner.launch(decode_step(inbox.recv()))
-    followers = [frontend.context.socket(zmq.PUSH) for _ in range(1, options.tp_size)]
-    for other, follower in enumerate(followers, start=1):
-        follower.connect(f"ipc://{folder}/rank{other}")
-
-    def launch(step: Step) -> Pending:
-        message = encode_step(step) if followers else b""
-        for follower in followers:
-            follower.send(message)
-        return runner.launch(step)
-
-    pages, reuse = runner.cache.shape[2], not options.disable_radix_cache
-    scheduler = Scheduler(runner.limits, pages, options.schedule_conservativeness, reuse)
-    frontend.send(msgspec.msgpack.encode(Ready(pages * PAGE, runner.limits.max_length)))
-    _serve(Pipeline(scheduler, launch), inbox, frontend)
+    group = runner.model.groups.attention
+    addresses = group.gather_texts(address, runner.device)
+    while group.rank > 0:
+        if isinstance(half := decode_step(inbox.recv()), Step):
+            runner.forward(half)
+        else:
+            runner.draw(half)
+    followers = [frontend.context.socket(zmq.PUSH) for _ in addresses[1:]]
+    for follower, other in zip(followers, addresses[1:], strict=True):
+        network.connect(follower, other)
+    leader, scheduler = Leader(runner, followers), _scheduler(options, runner)
+    compiler = Compiler(options.tokenizer_folder() / "tokenizer.json", runner.limits.vocab)
+    number, pool = process // group.size, scheduler.pool.size * PAGE
+    frontend.send(msgspec.msgpack.encode(Ready(pool, runner.limits.max_length, number, address)))
+    pipeline = Pipeline(scheduler, leader, leader.agree)
+    _serve(pipeline, compiler, inbox, frontend, number, lockstep=options.split.groups > 1)

@@ -6,22 +6,28 @@ import os
 import torch
 
 from finback.config import PAGE, Options, StartupError
+from finback.config.costs import GIB
+from finback.engine.batches import NO_STEP
 from finback.engine.runner import Runner
-from finback.engine.warmup import demanding_step, largest_layout
+from finback.engine.sizes import DECODE_SIZES
+from finback.engine.warmup import largest_layout, run_demanding_step
 from finback.kernels.batch import Layout
 
 log = logging.getLogger(__name__)
 
-GIB = 2**30
 # For what no tensor accounts for: the graphs' own code, and gaps between the allocator's blocks.
 SPARE_BYTES, FRAGMENTATION = GIB, 1.2
 CPU_SHARE = 0.25  # of the machine's memory
 
 
+def kept_for_steps(peak: int) -> int:
+    return int(FRAGMENTATION * peak) + SPARE_BYTES
+
+
 def _peak_bytes(runner: Runner, layout: Layout) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    runner.launch(demanding_step(runner, layout.tokens), layout).result()
+    run_demanding_step(runner, layout).result()
     return torch.cuda.max_memory_allocated() - before
 
 
@@ -29,11 +35,12 @@ def _gpu_bytes(runner: Runner, fraction: float | None, graphs: bool) -> int:
     steps = _peak_bytes(runner, largest_layout(runner))
     if graphs:  # they keep their scratch memory to themselves
         torch.cuda.reset_peak_memory_stats()
-        runner.forward_nothing(runner.graph_layouts()[-1])
+        runner.forward(NO_STEP, runner.batches.graph_layouts()[-1])
+        steps += 2 * DECODE_SIZES[-1] * runner.limits.vocab * torch.float32.itemsize
         steps += torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     torch.cuda.empty_cache()
     (free, total), weights = torch.cuda.mem_get_info(), torch.cuda.memory_allocated()
-    reserve = int(FRAGMENTATION * steps) + SPARE_BYTES
+    reserve = kept_for_steps(steps)
     log.info(
         "GPU memory: %.1f GiB in all, %.1f weights, %.1f kept for steps and graphs, %.1f other use",
         *(size / GIB for size in (total, weights, reserve, total - free - weights)),
@@ -51,14 +58,14 @@ def pool_pages(runner: Runner, options: Options, graphs: bool) -> int:
         room = _gpu_bytes(runner, options.mem_fraction_static, graphs)
     else:
         machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        room = int(machine * (options.mem_fraction_static or CPU_SHARE) / options.tp_size)
+        room = int(machine * (options.mem_fraction_static or CPU_SHARE) / len(options.processes))
     pages = min(room // page_bytes, 2**31 // PAGE - 1)  # slots are int32
     if options.max_total_tokens:
         if options.max_total_tokens // PAGE > pages:
             log.warning("--max-total-tokens is more than memory holds: using less")
         pages = min(pages, options.max_total_tokens // PAGE)
-    pages = runner.model.groups.all.least(pages, runner.device)
-    if pages < 1:
+    pages = -runner.model.groups.all.most([-pages], runner.device)[0]
+    if pages * PAGE <= limits.spare_slots:
         raise StartupError(
             f"no room for a KV page of {PAGE} tokens: raise --mem-fraction-static, "
             f"--max-total-tokens or --tp, or lower --chunked-prefill-size ({limits.chunk_tokens}) "

@@ -22,6 +22,11 @@ class Sampling(Struct, omit_defaults=True, frozen=True):
     logit_bias: dict[int, float] = {}
 
 
+class Grammar(Struct, frozen=True):
+    text: str  # in llguidance's Lark; the frontend has seen it compile within its bounds
+    ends: tuple[int, ...]  # the tokens that may follow it
+
+
 class Submit(Struct, tag=True, omit_defaults=True):
     id: int
     prompt: list[int]
@@ -29,6 +34,8 @@ class Submit(Struct, tag=True, omit_defaults=True):
     top_logprobs: int | None = None  # None asks for no logprobs at all
     score_from: int | None = None  # the first prompt token to get a logprob: 1 or more
     cache_salt: str = ""
+    priority: int = 0
+    grammar: Grammar | None = None
 
 
 class Abort(Struct, tag=True):
@@ -52,24 +59,28 @@ class Load(Struct):
     retractions: int = 0
 
 
-Finish = Literal["stop", "length"]
+Finish = Literal["stop", "length", "not finite", "grammar failed"]
 
 
 class Update(Struct, tag=True):
     """What one step produced. The dictionaries are keyed by request id."""
 
     load: Load
-    ids: list[int]
-    tokens: list[int]
     cached_tokens: dict[int, int]  # of each newly admitted prompt
-    logprobs: dict[int, Logprob]
-    prompt_logprobs: dict[int, list[Logprob]]
-    finished: dict[int, Finish]
+    ids: list[int] = []  # for each token
+    tokens: list[int] = []
+    accepted: int = 0  # of those, how many a draft gained
+    logprobs: dict[int, list[Logprob]] = {}
+    prompt_logprobs: dict[int, list[Logprob]] = {}
+    finished: dict[int, Finish] = {}
+    scheduler: int = 0
 
 
 class Ready(Struct, tag=True):
     pool_tokens: int
     max_length: int  # of a prompt and its output together
+    scheduler: int = 0
+    inbox: str = ""
 
 
 class Failed(Struct, tag=True):

@@ -3,6 +3,8 @@
 A node of the tree is one full page, found by its parent and its exact tokens. The parent of a
 first page is the request's salt, so different salts share nothing. A page that no request holds is
 free, or, if it is in the tree, waits to be reused or evicted.
+
+A draft layer's KV depends on the next token too, so with one a node is also found by that token.
 """
 
 from collections import OrderedDict
@@ -13,13 +15,9 @@ from finback.config import PAGE
 Edge = tuple[int | str, bytes]
 
 
-def _edge(parent: int | str, tokens: Array, index: int) -> Edge:
-    return parent, tokens[index * PAGE : (index + 1) * PAGE].tobytes()
-
-
 class PagePool:
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, next_tokens: int = 0) -> None:
+        self.size, self.next_tokens = size, next_tokens
         self._holders = [0] * size
         self._free = list(reversed(range(size)))
         self._children: dict[Edge, int] = {}
@@ -41,6 +39,18 @@ class PagePool:
     def flush(self) -> None:
         self._evict(len(self._idle))
 
+    def forget(self) -> None:
+        """Empty the tree, also of pages that are held."""
+        self.flush()
+        self._children.clear()
+        self._edges.clear()
+
+    def _edge(self, parent: int | str, tokens: Array, index: int) -> Edge:
+        return parent, tokens[index * PAGE : (index + 1) * PAGE + self.next_tokens].tobytes()
+
+    def _full_pages(self, tokens: Array) -> int:
+        return max(len(tokens) - self.next_tokens, 0) // PAGE
+
     def _evict(self, count: int) -> None:
         for _ in range(count):
             page, _ = self._idle.popitem(last=False)
@@ -50,8 +60,8 @@ class PagePool:
     def match(self, tokens: Array, salt: str = "") -> list[int]:
         """The cached pages that `tokens` begin with. `hold` them before allocating."""
         pages: list[int] = []
-        for index in range(len(tokens) // PAGE):
-            page = self._children.get(_edge(pages[-1] if pages else salt, tokens, index))
+        for index in range(self._full_pages(tokens)):
+            page = self._children.get(self._edge(pages[-1] if pages else salt, tokens, index))
             if page is None:
                 break
             pages.append(page)
@@ -68,9 +78,9 @@ class PagePool:
     def publish(self, pages: list[int], tokens: Array, salt: str = "") -> None:
         """Let others reuse the full pages of a sequence, up to one that the tree already has."""
         parent: int | str = salt
-        for index, page in enumerate(pages[: len(tokens) // PAGE]):
+        for index, page in enumerate(pages[: self._full_pages(tokens)]):
             if page not in self._edges:
-                edge = _edge(parent, tokens, index)
+                edge = self._edge(parent, tokens, index)
                 if self._children.setdefault(edge, page) != page:
                     return
                 self._edges[page] = edge

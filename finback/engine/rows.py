@@ -3,14 +3,17 @@
 import heapq
 
 import numpy as np
+from llguidance import LLMatcher
 
-from finback.arrays import Array
+from finback.arrays import Array, ragged_range
 from finback.config import PAGE
+from finback.engine.limits import Limits
 from finback.engine.messages import Submit
 
 
 class Request:
-    def __init__(self, submit: Submit) -> None:
+    def __init__(self, submit: Submit, arrival: int, matcher: LLMatcher | None) -> None:
+        self.arrival, self.priority, self.matcher = arrival, submit.priority, matcher
         self.id, self.sampling, self.top_logprobs = submit.id, submit.sampling, submit.top_logprobs
         self.prompt_length, self.salt = len(submit.prompt), submit.cache_salt
         # A request for no output samples one token all the same, and drops it.
@@ -24,9 +27,9 @@ class Request:
         return self.next_score < self.prompt_length
 
     @property
-    def reusable_tokens(self) -> Array:
+    def reusable_tokens(self) -> int:
         """A cached token gives no logits, and the next token or prompt logprob needs some."""
-        return self.tokens[: (self.next_score if self.scoring else len(self.tokens)) - 1]
+        return (self.next_score if self.scoring else len(self.tokens)) - 1
 
     @property
     def edits_logits(self) -> bool:
@@ -36,14 +39,16 @@ class Request:
 
 
 class Rows:
-    def __init__(self, count: int, max_length: int) -> None:
+    def __init__(self, limits: Limits) -> None:
+        count = limits.running
         self.requests: dict[int, Request] = {}  # by row, in order of admission
         self.row_of: dict[int, int] = {}  # by request id
         self._free = list(range(count))
-        self.tokens = np.zeros((count, max_length), np.int32)
-        self.pages = np.zeros((count, -(-max_length // PAGE)), np.int32)
+        self.tokens = np.zeros((count, limits.max_length + 1), np.int32)
+        self.pages = np.zeros((count, limits.sequence_pages), np.int32)
         self.held = np.zeros(count, int)  # pages
         self.known = np.zeros(count, int)  # tokens that the host has
+        # The next two count the drafts in flight as accepted, until they are known not to be.
         self.length = np.zeros(count, int)  # those, and samples that are still on the device
         self.computed = np.zeros(count, int)  # tokens whose KV a launched step writes or wrote
         self.limit = np.zeros(count, int)
@@ -53,6 +58,10 @@ class Rows:
         self.seeds = np.zeros(count, np.uint64)
         self.edits_logits = np.zeros(count, bool)
         self.wants_logprobs = np.zeros(count, bool)
+        self.has_grammar = np.zeros(count, bool)
+        self.drafts = np.zeros((count, limits.drafts), np.int32)  # to follow the known tokens
+        self.drafted = np.zeros(count, int)  # how many the latest draw made or makes
+        self.hits, self.tries = np.zeros((2, count))  # of recent drafts
 
     @property
     def full(self) -> bool:
@@ -72,6 +81,8 @@ class Rows:
         self.settings[row] = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
         self.edits_logits[row] = request.edits_logits
         self.wants_logprobs[row] = request.top_logprobs is not None
+        self.has_grammar[row] = request.matcher is not None
+        self.drafted[row], self.hits[row], self.tries[row] = 0, 0, 1
         return row
 
     def remove(self, row: int) -> Request:
@@ -81,6 +92,10 @@ class Rows:
         self.generation[row] += 1
         heapq.heappush(self._free, row)
         return request
+
+    def pages_through(self, rows: Array, ends: Array) -> Array:
+        """Each row's pages in turn, for its first `ends` tokens."""
+        return self.pages.take(ragged_range(rows * self.pages.shape[1], -(-ends // PAGE)))
 
     def pages_of(self, row: int) -> list[int]:
         return self.pages[row, : self.held[row]].tolist()

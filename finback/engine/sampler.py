@@ -1,6 +1,11 @@
-"""From a step's hidden states to its tokens and logprobs, all on the device."""
+"""From a step's hidden states to its tokens and logprobs, all on the device.
+
+A draft is accepted if it is the very token that is sampled at its position. The noise depends only
+on seed and position, so drafts change neither the output's distribution nor a seeded output.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,113 +13,128 @@ import torch
 from torch import Tensor
 
 from finback.arrays import Array
-from finback.engine.step import Logprobs, Sampled, Step
+from finback.engine.carry import Carry
+from finback.engine.graphs import Graphs
+from finback.engine.step import Draw, Edits
+from finback.engine.transfer import stage, upload, views_like
+from finback.kernels.forbid import forbid
 from finback.kernels.sampling import sample
 from finback.models.layers import Vocabulary
 
 SCORED_TOGETHER = 256  # prompt positions whose logits exist at one time
 
 
-def upload(device: torch.device, *arrays: Array) -> list[Tensor]:
-    """Int32 or float32 copies of the arrays, in one transfer that the host does not wait for."""
-    sizes = [-(-array.size // 4) * 4 for array in arrays]  # kernels want 16-byte alignment
-    host = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
-    words, start = host.numpy(), 0
-    for array, size in zip(arrays, sizes, strict=True):
-        typed = words.view(np.float32) if array.dtype.kind == "f" else words
-        typed[start : start + array.size] = array.ravel()
-        start += size
-    pieces = zip(host.to(device, non_blocking=True).split(sizes), arrays, strict=True)
-    return [
-        (piece.view(torch.float32) if a.dtype.kind == "f" else piece)[: a.size].view(a.shape)
-        for piece, a in pieces
-    ]
+class Inputs(NamedTuple):
+    """A draw's arrays on the device, all padded to one size. `Draw` and `Drafting` explain them."""
 
-
-class Pending(NamedTuple):
-    """A launched step's results, on their way to the host."""
-
-    tokens: Tensor
-    logprobs: list[Tensor]
-    scores: list[Tensor]
-    copied: torch.cuda.Event | None
-
-    def result(self) -> Sampled:
-        if self.copied:
-            self.copied.synchronize()
-        logprobs, scores = (
-            Logprobs(*(tensor.numpy() for tensor in group)) if group else None
-            for group in (self.logprobs, self.scores)
-        )
-        return Sampled(self.tokens.numpy(), logprobs, scores)
+    at: Tensor
+    settings: Tensor
+    keys: Tensor
+    rows: Tensor
+    samples: Tensor
+    wanted: Tensor
+    bases: Tensor
+    lengths: Tensor
 
 
 def _logprobs(log_softmax: Tensor, tokens: Tensor, top: int) -> list[Tensor]:
     values, ids = log_softmax.topk(min(top, log_softmax.shape[1]))
-    return [log_softmax.gather(1, tokens[:, None].long())[:, 0], ids, values]
+    return [log_softmax.gather(1, tokens[:, None].long().clamp(min=0))[:, 0], ids, values]
+
+
+def _edit(logits: Tensor, draw: Draw) -> None:
+    def locate(edits: Edits) -> tuple[Tensor, Tensor]:
+        samples, tokens, values = upload(logits.device, *edits)
+        return samples.long() * logits.shape[1] + tokens, values
+
+    flat = logits.view(-1)
+    # An assignment writes the same value for each repeat of a token, so it counts once.
+    if draw.repetition:
+        places, penalties = locate(draw.repetition)
+        seen = flat[places]
+        flat[places] = torch.where(seen > 0, seen / penalties, seen * penalties)
+    if draw.presence:
+        places, values = locate(draw.presence)
+        flat[places] = flat[places] + values
+    if draw.additions:
+        flat.index_add_(0, *locate(draw.additions))
+    if draw.masks:
+        forbid(logits, *upload(logits.device, *draw.masks))
 
 
 class Sampler:
-    def __init__(self, vocabulary: Vocabulary, rows: int, pad: Callable[[int], int]) -> None:
-        self.vocabulary, self.device, self._pad = vocabulary, vocabulary.head.device, pad
-        # What each code of `Step.tokens` stands for: ids for themselves, then the last samples.
-        self._codes = torch.arange(vocabulary.size + rows, dtype=torch.int32, device=self.device)
-        self._last_samples = self._codes[vocabulary.size :].zero_()
+    def __init__(
+        self, vocabulary: Vocabulary, hidden: Tensor, carry: Carry, graphs: Graphs,
+        pad: Callable[[int], int], most: int,
+    ) -> None:  # fmt: skip
+        self._vocabulary, self._hidden, self._carry = vocabulary, hidden, carry
+        self._graphs, self._pad, self._width = graphs, pad, carry.tokens.shape[1]
+        self._buffer = carry.tokens.new_zeros((pad(most) + 4) * (10 + 2 * self._width))
+        # For each sample; then for each sequence, its accepted drafts and its last valid input.
+        self.tokens, self.accepted, self.last_at = carry.tokens.new_zeros(3, pad(most))
 
-    def resolve(self, codes: Tensor) -> Tensor:
-        return self._codes.index_select(0, codes)
+    def _blank(self, size: int) -> list[Array]:
+        ints, width = partial(np.zeros, dtype=np.int32), self._width
+        drafting = (ints((size, width)), ints((size, width)) - 1, ints(size), ints(size))
+        rows = ints(size) + self._carry.spare_row
+        return [ints(size), np.zeros((size, 4), np.float32), ints((size, 2)), rows, *drafting]
 
-    def __call__(self, hidden: Tensor, step: Step) -> Pending:
-        scores = self._score(hidden, step) if len(step.score_at) else []
-        tokens, logprobs = (
-            self._sample(hidden, step) if len(step.sample_at) else (hidden[:0, 0], [])
-        )
-        tokens = tokens.int().to("cpu", non_blocking=True)
-        logprobs, scores = ([t.to("cpu", non_blocking=True) for t in g] for g in (logprobs, scores))
-        copied = torch.cuda.current_stream().record_event() if hidden.is_cuda else None
-        return Pending(tokens, logprobs, scores, copied)
+    def inputs(self, size: int) -> Inputs:
+        return Inputs(*views_like(self._buffer, *self._blank(size)))
 
-    def _padded(self, indices: Array) -> Array:
-        return np.append(indices, np.zeros(self._pad(len(indices)) - len(indices), int))
+    def load(self, size: int, *given: Array) -> None:
+        arrays = self._blank(size)
+        for array, values in zip(arrays, given, strict=False):
+            array[: len(values)] = values
+        staged = stage(self._hidden.device, *arrays)
+        self._buffer[: len(staged)].copy_(staged, non_blocking=True)
 
-    def _sample(self, hidden: Tensor, step: Step) -> tuple[Tensor, list[Tensor]]:
-        arrays = (step.sample_rows, step.settings, step.keys, step.logprob_samples)
-        at, rows, settings, keys, asking = upload(
-            self.device, self._padded(step.sample_at), *arrays
-        )
-        logits = self.vocabulary.logits(hidden.index_select(0, at))[: len(rows)]
-        # Logprobs are the model's own, from before penalties and temperature.
-        raw = logits.index_select(0, asking).log_softmax(-1) if len(asking) else None
-        self._edit(logits, step)
-        tokens = sample(logits, settings, keys)
-        self.vocabulary.group.copy_from_first(tokens)
-        self._last_samples[rows] = tokens
-        return tokens, [] if raw is None else _logprobs(raw, tokens[asking], step.top_logprobs)
+    def __call__(self, draw: Draw) -> list[Tensor]:
+        """Returns the logprobs. A draw that neither reads nor changes logits may be a graph."""
+        size, drafting = self._pad(len(draw.at)), draw.drafting[:4] if draw.drafting else ()
+        self.load(size, draw.at, draw.settings, draw.keys, draw.rows, *drafting)
+        edited = draw.repetition or draw.presence or draw.additions or draw.masks
+        if not edited and not len(draw.logprob_samples):
+            self._graphs.run(("sample", size), partial(self.sample_plainly, size))
+            return []
+        inputs, raw = self.inputs(size), None
+        logits = self._logits(inputs.at)
+        if len(draw.logprob_samples):  # the model's own, from before penalties and temperature
+            (asking,) = upload(logits.device, draw.logprob_samples)
+            raw = logits.index_select(0, asking).log_softmax(-1)
+        _edit(logits, draw)
+        self._pick(logits, inputs)
+        return [] if raw is None else _logprobs(raw, self.tokens[asking], draw.top_logprobs)
 
-    def _edit(self, logits: Tensor, step: Step) -> None:
-        def locate(edits: tuple[Array, ...]) -> tuple[Tensor, Tensor]:
-            samples, codes, values = upload(self.device, *edits)
-            return samples.long() * logits.shape[1] + self.resolve(codes), values
+    def sample_plainly(self, size: int) -> None:
+        inputs = self.inputs(size)
+        self._pick(self._logits(inputs.at), inputs)
 
-        flat = logits.view(-1)
-        # An assignment writes the same value for each repeat of a token, so it counts once.
-        if step.repetition:
-            places, penalties = locate(step.repetition)
-            seen = flat[places]
-            flat[places] = torch.where(seen > 0, seen / penalties, seen * penalties)
-        if step.presence:
-            places, values = locate(step.presence)
-            flat[places] = flat[places] + values
-        if step.additions:
-            flat.index_add_(0, *locate(step.additions))
+    def _logits(self, at: Tensor) -> Tensor:
+        return self._vocabulary.logits(self._hidden.index_select(0, at))
 
-    def _score(self, hidden: Tensor, step: Step) -> list[Tensor]:
+    def _pick(self, logits: Tensor, inputs: Inputs) -> None:
+        tokens = self.tokens[: len(logits)].copy_(sample(logits, inputs.settings, inputs.keys))
+        self._vocabulary.group.copy_from_first(tokens)
+        last = self._accept(tokens, inputs) if self._width > 1 else tokens
+        self._carry.tokens[inputs.rows, 0] = last.clamp(0, logits.shape[1] - 1)
+
+    def _accept(self, tokens: Tensor, inputs: Inputs) -> Tensor:
+        """Returns each sequence's last sample that counts."""
+        drafted = inputs.wanted >= 0
+        wrong = (tokens[inputs.samples] != inputs.wanted) | ~drafted  # as each row's last place is
+        accepted = wrong.byte().argmax(1, keepdim=True)
+        last = inputs.samples.gather(1, accepted)[:, 0]
+        self.accepted[: len(last)], self.last_at[: len(last)] = accepted[:, 0], inputs.at[last]
+        self._carry.moves[inputs.rows] = (drafted.sum(1, keepdim=True) - accepted).int()
+        return tokens[last]
+
+    def score(self, draw: Draw) -> list[Tensor]:
         pieces = []
-        for first in range(0, len(step.score_at), SCORED_TOGETHER):
+        for first in range(0, len(draw.score_at), SCORED_TOGETHER):
             some = slice(first, first + SCORED_TOGETHER)
-            at, ids = upload(
-                self.device, self._padded(step.score_at[some]), step.score_tokens[some]
-            )
-            logits = self.vocabulary.logits(hidden.index_select(0, at))[: len(ids)]
-            pieces.append(_logprobs(logits.log_softmax(-1), ids, step.top_logprobs))
+            places = np.resize(draw.score_at[some], self._pad(len(draw.score_at[some])))
+            at, ids = upload(self._hidden.device, places, draw.score_tokens[some])
+            logits = self._logits(at)[: len(ids)]
+            pieces.append(_logprobs(logits.log_softmax(-1), ids, draw.top_logprobs))
         return [torch.cat(column) for column in zip(*pieces, strict=True)]

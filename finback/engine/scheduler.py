@@ -1,22 +1,27 @@
 """Which tokens run in each step. Pure Python and NumPy: it needs no model.
 
 A request is its tokens and how many of them have KV, so a prefix hit, a chunk and a resumed
-request are one case. `plan` may be called for a step before the previous step's `commit`. Pages
-and rows can be reused at once even so, because the device runs steps in order.
+request are one case. A step's `plan` may come before the previous step's `commit`, and its `draw`
+may not. Pages and rows can be reused at once, because the device runs steps in order.
 """
 
-from collections import OrderedDict
-from dataclasses import dataclass
+import itertools
 
 import numpy as np
+from llguidance import LLMatcher
 
 from finback.arrays import Array
 from finback.config import PAGE
-from finback.engine.messages import Finish, Load, Logprob, Submit, Update
+from finback.engine.depth import StepSeconds, choose_depths
+from finback.engine.drawing import Drawn, write_draw
+from finback.engine.limits import MOST_DRAFTS, Limits
+from finback.engine.messages import Load, Submit, Update
 from finback.engine.pages import PagePool
 from finback.engine.planning import Plan, write_plan
+from finback.engine.results import commit_scores, commit_tokens
 from finback.engine.rows import Request, Rows
-from finback.engine.step import Logprobs, Sampled
+from finback.engine.step import Sampled
+from finback.engine.waiting import Waiting
 
 # Admission keeps pages for a share of the output that running requests may still produce. The
 # share falls while all goes well, and starts afresh after a retraction.
@@ -25,30 +30,14 @@ LEAST_CAUTION, CAUTION_STEPS = 0.14, 600
 MOST_RESERVED_TOKENS = 4096
 
 
-@dataclass(frozen=True)
-class Limits:
-    vocab: int
-    max_length: int  # of a prompt and its output: no more than the pool holds
-    running: int
-    chunk_tokens: int  # a step's budget; decodes that exceed it get further ones
-
-    @property
-    def step_tokens(self) -> int:
-        return -(-self.running // self.chunk_tokens) * self.chunk_tokens
-
-    @property
-    def chunk_pages(self) -> int:
-        """Pages that a step's chunks may attend to: it bounds their time and scratch memory."""
-        return max(-(-self.max_length // PAGE), 4096)
-
-
 class Scheduler:
     def __init__(
-        self, limits: Limits, pages: int, conservativeness: float = 1.0, reuse: bool = True
-    ) -> None:
-        self.limits, self.reuse = limits, reuse
-        self.pool, self.table = PagePool(pages), Rows(limits.running, limits.max_length)
-        self.waiting: OrderedDict[int, Request] = OrderedDict()
+        self, limits: Limits, pages: int, conservativeness: float = 1.0, reuse: bool = True,
+        step_seconds: StepSeconds = np.ones_like,
+    ) -> None:  # fmt: skip
+        self.limits, self.reuse, self._step_seconds = limits, reuse, step_seconds
+        self.pool, self.table = PagePool(pages, int(limits.draft_layer)), Rows(limits)
+        self.waiting, self._arrivals = Waiting(), itertools.count()
         self._reserved_share = min(RESERVED_SHARE * conservativeness, 1.0)
         self._calm_steps = self._retractions = 0
         self._admitted: dict[int, int] = {}
@@ -58,30 +47,46 @@ class Scheduler:
     def idle(self) -> bool:
         return not self.waiting and not self.table.requests
 
-    def submit(self, submit: Submit) -> None:
-        self.waiting[submit.id] = Request(submit)
+    def submit(self, submit: Submit, matcher: LLMatcher | None = None) -> None:
+        self.waiting.add(Request(submit, next(self._arrivals), matcher))
         self._stops_some_request[list(submit.sampling.stop_tokens)] = True
 
     def abort(self, request_id: int) -> None:
-        self.waiting.pop(request_id, None)
+        self.waiting.remove(request_id)
         if request_id in self.table.row_of:
             self._release(self.table.row_of[request_id])
 
-    def plan(self) -> Plan | None:
-        """Every running decode, then as many prompt tokens as the budget allows."""
-        table = self.table
+    def plan(self) -> Plan:
+        """Every running decode and its drafts, then as many prompt tokens as the budget allows."""
+        table, limits = self.table, self.limits
         decodes, prompts = self._grow()
-        table.computed[decodes] += 1
-        budget = self.limits.chunk_tokens
-        chunks = self._chunks(prompts.tolist(), budget - len(decodes) % budget)
-        if not len(decodes) and not chunks:
-            return None
+        budget = limits.chunk_tokens - len(decodes) % limits.chunk_tokens
+        budget = min(budget, limits.step_tokens - len(decodes))
+        depths, passes = self._depths(decodes, min(budget // 2, MOST_DRAFTS))
+        table.computed[decodes] += 1 + depths
+        chunks = self._chunks(prompts.tolist(), budget - depths.sum())
         rows = np.concatenate([decodes, list(chunks)]).astype(int)
-        counts = np.concatenate([np.ones_like(decodes), list(chunks.values())]).astype(int)
-        plan = write_plan(table, rows, counts, self.limits.vocab)
-        table.length[plan.step.sample_rows] += 1
-        self._calm_steps += 1
+        counts = np.concatenate([1 + depths, list(chunks.values())]).astype(int)
+        depths = np.append(depths, np.zeros(len(chunks), int))
+        plan = write_plan(table, limits, rows, counts, depths, passes)
+        table.length[plan.rows] += plan.samples
+        self._calm_steps += bool(len(rows))
         return plan
+
+    def _depths(self, rows: Array, most: int) -> tuple[Array, int]:
+        """Each row's drafts for this step, and how many to make for the next."""
+        if not self.limits.drafts:
+            return np.zeros_like(rows), 0
+        table = self.table
+        wanted = choose_depths(table, rows, most, self._step_seconds)
+        room = np.minimum(table.drafted[rows], table.limit[rows] - table.length[rows] - 1)
+        passes = int(wanted.max(initial=1)) if self.limits.draft_layer else self.limits.drafts
+        return np.minimum(wanted, room), passes
+
+    def draw(self, plan: Plan) -> Drawn:
+        drawn = write_draw(self.table, self.limits, plan)
+        self.table.drafted[drawn.draw.rows] = plan.passes
+        return drawn
 
     def _grow(self) -> tuple[Array, Array]:
         """Give each decode a slot, retracting the newest requests if the pool has none."""
@@ -90,12 +95,10 @@ class Scheduler:
             rows = table.running()
             rows = rows[table.length[rows] < table.limit[rows]]
             decoding = table.length[rows] - table.computed[rows] == 1
-            short = rows[table.length[rows] > table.held[rows] * PAGE]
+            short = rows[table.length[rows] + self.limits.spare_slots > table.held[rows] * PAGE]
             if len(short) <= self.pool.available:
                 break
-            request = self._release(next(reversed(table.requests)))
-            self.waiting[request.id] = request
-            self.waiting.move_to_end(request.id, last=False)
+            self.waiting.add(self._release(next(reversed(table.requests))))
             self._calm_steps, self._retractions = 0, self._retractions + 1
         table.pages[short, table.held[short]] = self.pool.allocate(len(short))
         table.held[short] += 1
@@ -124,7 +127,8 @@ class Scheduler:
     def _expected_pages(self, length: Array | int, limit: Array | int) -> Array:
         caution = max(1 - (1 - LEAST_CAUTION) * self._calm_steps / CAUTION_STEPS, LEAST_CAUTION)
         output = np.minimum(limit - length, MOST_RESERVED_TOKENS)
-        return np.ceil((length + self._reserved_share * caution * output) / PAGE)
+        slots = length + self.limits.spare_slots + self._reserved_share * caution * output
+        return np.ceil(slots / PAGE)
 
     def _reserve(self, rows: Array) -> int:
         expected = self._expected_pages(self.table.length[rows], self.table.limit[rows])
@@ -134,14 +138,15 @@ class Scheduler:
         """Give the first waiting request a row and its prompt's pages, if there is room."""
         if not self.waiting or self.table.full:
             return None
-        request = next(iter(self.waiting.values()))
-        pages = -(-len(request.tokens) // PAGE)
-        cached = self.pool.match(request.reusable_tokens, request.salt)
+        request = self.waiting.first()
+        pages = -(-(len(request.tokens) + self.limits.spare_slots) // PAGE)
+        reusable = request.tokens[: request.reusable_tokens + self.pool.next_tokens]
+        cached = self.pool.match(reusable, request.salt)
         expected = self._expected_pages(len(request.tokens), request.limit)
         needed = expected - len(cached) + self.pool.count_idle(cached)
         if pages > page_budget or needed + reserved > self.pool.available:
             return None
-        del self.waiting[request.id]
+        self.waiting.remove(request.id)
         if not request.admitted:
             request.admitted, self._admitted[request.id] = True, len(cached) * PAGE
         self.pool.hold(cached)
@@ -151,8 +156,10 @@ class Scheduler:
     def _publish(self, row: int) -> None:
         if self.reuse:
             table = self.table
-            confirmed = table.tokens[row, : min(table.computed[row], table.known[row])]
-            self.pool.publish(table.pages_of(row), confirmed, table.requests[row].salt)
+            confirmed = min(table.computed[row] + self.pool.next_tokens, table.known[row])
+            self.pool.publish(
+                table.pages_of(row), table.tokens[row, :confirmed], table.requests[row].salt
+            )
 
     def _release(self, row: int) -> Request:
         """The one way out of a row: for finished, aborted and retracted requests alike."""
@@ -160,62 +167,22 @@ class Scheduler:
         self.pool.release(self.table.pages_of(row))
         return self.table.remove(row)
 
-    def commit(self, plan: Plan, sampled: Sampled) -> Update:
-        table, update = self.table, self.report()
-        current = plan.generations == table.generation
-        self._commit_logprobs(plan, sampled, current, update)
-        kept = current[plan.step.sample_rows]
-        rows, tokens = plan.step.sample_rows[kept], sampled.tokens[kept]
-        table.tokens[rows, table.known[rows]] = tokens
-        table.known[rows] += 1
-        update.ids, update.tokens = table.ids[rows].tolist(), tokens.tolist()
-        may_end = (table.known[rows] == table.limit[rows]) | self._stops_some_request[tokens]
-        for index in np.flatnonzero(may_end)[::-1].tolist():
-            row = int(rows[index])
-            if reason := self._finish_reason(row, update.tokens[index]):
-                request = self._release(row)
-                update.finished[request.id] = reason
-                if not request.sampling.max_tokens:
-                    del update.ids[index], update.tokens[index]
-                    update.logprobs.pop(request.id, None)
+    def commit(self, drawn: Drawn, sampled: Sampled) -> Update:
+        update = self.report()
+        commit_scores(self.table, drawn, sampled, update)
+        commit_tokens(self.table, drawn, sampled, self._stops_some_request, update)
+        for request_id in update.finished:
+            self._release(self.table.row_of[request_id])
+        if "not finite" in update.finished.values():  # its KV must not reach another request
+            self.pool.forget()
         update.load = self._load()
         return update
-
-    def _finish_reason(self, row: int, token: int) -> Finish | None:
-        request = self.table.requests[row]
-        if token in request.sampling.stop_tokens and request.sampling.max_tokens:
-            return "stop"
-        return "length" if self.table.known[row] == request.limit else None
-
-    def _commit_logprobs(
-        self, plan: Plan, sampled: Sampled, current: Array, update: Update
-    ) -> None:
-        for index, row in enumerate(plan.step.sample_rows[plan.step.logprob_samples].tolist()):
-            if current[row]:
-                request = self.table.requests[row]
-                update.logprobs[request.id] = _logprob(sampled.logprobs, index, request)
-        first = 0
-        for row, count in plan.scored:
-            if current[row]:
-                request = self.table.requests[row]
-                request.next_score += count
-                update.prompt_logprobs[request.id] = [
-                    _logprob(sampled.scores, first + i, request) for i in range(count)
-                ]
-            first += count
 
     def report(self) -> Update:
         """An update with no tokens."""
         admitted, self._admitted = self._admitted, {}
-        return Update(self._load(), [], [], admitted, {}, {}, {})
+        return Update(self._load(), admitted)
 
     def _load(self) -> Load:
         used = (self.pool.size - self.pool.available) * PAGE
         return Load(len(self.table.requests), len(self.waiting), used, self._retractions)
-
-
-def _logprob(found: Logprobs | None, index: int, request: Request) -> Logprob:
-    assert found is not None
-    top = (index, slice(request.top_logprobs))
-    value = float(found.values[index])
-    return Logprob(value, found.top_tokens[top].tolist(), found.top_values[top].tolist())

@@ -1,4 +1,8 @@
-"""A step: plain data that tells a runner all it needs. Ranks after the first get it over ZMQ."""
+"""A step, as plain data that tells a runner all it needs. Further ranks get it over ZMQ.
+
+It comes in two halves. A `Step` runs the network, and is planned before the previous step's
+results are known. Its `Draw` samples, and is written after they are.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,34 +14,54 @@ from finback.arrays import Array
 
 
 class Edits(NamedTuple):
-    """Sparse changes to the logits. Tokens are coded as in `Step.tokens`."""
+    """Sparse changes to the logits."""
 
     samples: Array
     tokens: Array
     values: Array
 
 
-class Step(Struct):
+class Masks(NamedTuple):
+    samples: Array
+    allowed: Array  # for each of those, int32 words with a bit for each token
+
+
+class Step(Struct, tag=True):
     # For each sequence, short chunks first: tokens that have KV, and new ones.
     starts: Array
     counts: Array
     pages: Array
-    # An id, or vocabulary size + row for that row's last sample, which only the device has yet.
-    tokens: Array
+    tokens: Array  # ids, or codes for those that only the device has yet: see `Carry`
+    following: Array | None = None  # for a draft layer: each token's successor, where it is known
+    padded_to: list[int] | None = None  # the largest `Runner.extent` among the attention groups
 
-    sample_at: Array  # indices into `tokens`
-    sample_rows: Array
+
+class Drafting(NamedTuple):
+    """For each sequence that is sampled."""
+
+    samples: Array  # [sequences, drafts + 1]: its samples, the last repeated to fill the row
+    wanted: Array  # beside each, the draft that it must equal for the next to count, or -1
+    bases: Array  # where it begins in `Step.pages`
+    lengths: Array  # its tokens before the first sample
+    further: list[Step]  # a draft layer's steps after the first
+
+
+class Draw(Struct, tag=True):
+    rows: Array  # of the sequences that are sampled
+    at: Array  # for each sample, an index into `Step.tokens`
     settings: Array  # see `kernels.sampling`
     keys: Array
-    logprob_samples: Array  # indices into `sample_at`
+    logprob_samples: Array
 
-    score_at: Array  # indices into `tokens`, whose next tokens get prompt logprobs
+    score_at: Array  # indices into `Step.tokens`, whose next tokens get prompt logprobs
     score_tokens: Array
     top_logprobs: int = 0
 
     repetition: Edits | None = None  # shrinks a logit, once for each distinct token
     presence: Edits | None = None  # is added once for each distinct token
     additions: Edits | None = None  # are all added
+    masks: Masks | None = None
+    drafting: Drafting | None = None
 
 
 class Logprobs(NamedTuple):
@@ -47,9 +71,11 @@ class Logprobs(NamedTuple):
 
 
 class Sampled(NamedTuple):
-    tokens: Array
+    tokens: Array  # -1 where the logits were not finite
     logprobs: Logprobs | None = None
     scores: Logprobs | None = None
+    accepted: Array | None = None  # of each sequence's drafts
+    drafts: Array | None = None  # for the next step
 
 
 def _pack_array(array: Array) -> tuple[str, tuple[int, ...], bytes]:
@@ -62,4 +88,4 @@ def _unpack_array(_: type, packed: Any) -> Array:
 
 
 encode_step = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
-decode_step = msgspec.msgpack.Decoder(Step, dec_hook=_unpack_array).decode
+decode_step = msgspec.msgpack.Decoder(Step | Draw, dec_hook=_unpack_array).decode

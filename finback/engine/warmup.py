@@ -1,71 +1,77 @@
 """Made-up steps, to compile every kernel and to measure memory before any request arrives."""
 
-import copy
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
 from finback.config import PAGE
+from finback.engine.batches import GRAPH_PREFILL_PAGES
 from finback.engine.messages import MAX_TOP_LOGPROBS
-from finback.engine.runner import GRAPH_PREFILL_PAGES, Runner
+from finback.engine.runner import Runner
 from finback.engine.sampler import SCORED_TOGETHER
 from finback.engine.sizes import SIZES, covering
-from finback.engine.step import Edits, Step
+from finback.engine.step import Drafting, Draw, Edits, Masks, Step
+from finback.engine.transfer import Pending
 from finback.kernels.batch import Layout
 from finback.kernels.device import compile_only
 
 
-def demanding_step(runner: Runner, tokens: int) -> Step:
-    """As many requests as may run, each asking for everything. All use page 0."""
-    rows = min(tokens, runner.limits.running)
-    counts = np.minimum(
-        tokens // rows + (np.arange(rows) < tokens % rows), runner.limits.max_length
+def run_demanding_step(runner: Runner, layout: Layout, logprobs: bool = True) -> Pending:
+    """As many samples as there may be, each asking for everything. All use page 0."""
+    limits, tokens = runner.limits, layout.tokens
+    count = min(tokens, limits.samples)
+    samples, zeros, rows = np.arange(count), np.zeros(count, int), min(count, limits.running)
+    counts = np.minimum(tokens // rows + (samples[:rows] < tokens % rows), limits.max_length)[::-1]
+    ids, pages = np.arange(counts.sum()) % limits.vocab, np.zeros((-(-counts // PAGE)).sum(), int)
+    runner.forward(Step(zeros[:rows], counts, pages, ids, following=ids), layout)
+    scored, edits = (
+        np.zeros(min(tokens, SCORED_TOGETHER) * logprobs, int),
+        Edits(samples, zeros, np.ones(count)),
     )
-    counts, samples, zeros = counts[::-1], np.arange(rows), np.zeros(rows, int)
-    scored = np.zeros(min(tokens, SCORED_TOGETHER), int)
-    edits = Edits(samples, zeros, np.ones(rows))
-    return Step(
-        starts=zeros,
-        counts=counts,
-        pages=np.zeros((-(-counts // PAGE)).sum(), int),
-        tokens=np.arange(counts.sum()) % runner.limits.vocab,
-        sample_at=counts.cumsum() - 1,
-        sample_rows=samples,
-        settings=np.zeros((rows, 4)),
-        keys=np.zeros((rows, 2), int),
-        logprob_samples=samples,
+    places = np.zeros((rows, limits.drafts + 1), int)
+    draw = Draw(
+        rows=samples[:rows],
+        at=samples,
+        settings=np.zeros((count, 4)),
+        keys=np.zeros((count, 2), int),
+        logprob_samples=samples[: count * logprobs],
         score_at=scored,
         score_tokens=scored,
         top_logprobs=MAX_TOP_LOGPROBS,
         repetition=edits,
         presence=edits,
         additions=edits,
+        masks=Masks(samples[:1], np.full((1, -(-limits.vocab // 32)), -1)),
+        drafting=Drafting(places, places - 1, zeros[:rows], zeros[:rows], []),
     )
+    return runner.draw(draw)
 
 
 def largest_layout(runner: Runner) -> Layout:
-    return Layout(runner.most_tokens, runner.limits.chunk_pages, runner.tiling)
+    return Layout(runner.batches.most_tokens, runner.limits.chunk_pages, runner.batches.tiling)
 
 
-def _with_distinct_layers(runner: Runner) -> Runner:
-    """A runner for the first two and the last layer, between which every kernel occurs."""
-    small = copy.copy(runner)
-    small.model = copy.copy(runner.model)
-    small.model.layers = runner.model.layers[:2] + runner.model.layers[2:][-1:]
-    small.allocate_cache(pages=1)
-    return small
+@contextmanager
+def _only_distinct_layers(runner: Runner) -> Iterator[None]:
+    """Layers whose weights have the same forms use the same kernels."""
+    layers = runner.model.layers
+    runner.model.layers = list({layer.forms: layer for layer in layers}.values())
+    try:
+        yield
+    finally:
+        runner.model.layers = layers
 
 
 def _run_every_size(runner: Runner, logprobs: bool) -> None:
-    runner = _with_distinct_layers(runner)
-    for tokens in covering(SIZES, runner.most_tokens):
-        step = demanding_step(runner, tokens)
-        if not logprobs or tokens > SCORED_TOGETHER:
-            step.logprob_samples = step.score_at = step.score_at[:0]
-        runner.launch(step, Layout(tokens, GRAPH_PREFILL_PAGES, runner.tiling))
+    with _only_distinct_layers(runner):
+        for tokens in covering(SIZES, runner.batches.most_tokens):
+            layout = Layout(tokens, GRAPH_PREFILL_PAGES, runner.batches.tiling)
+            run_demanding_step(runner, layout, logprobs and tokens <= SCORED_TOGETHER)
 
 
 def compile_kernels(runner: Runner) -> list[Any]:

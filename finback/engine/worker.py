@@ -12,8 +12,10 @@ from pathlib import Path
 import msgspec
 import zmq
 
-from finback.config import Options, StartupError
+from finback.config import StartupError
+from finback.engine import network
 from finback.engine.messages import Failed
+from finback.engine.processes import Placement
 from finback.logs import set_up_logging
 
 
@@ -24,21 +26,21 @@ def _exit_with_parent(folder: Path) -> None:
 
 
 def main() -> None:
-    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
-    options = msgspec.json.decode(sys.stdin.buffer.readline(), type=Options)
+    rank, place = int(sys.argv[1]), msgspec.json.decode(sys.stdin.buffer.readline(), type=Placement)
+    options, folder = place.options, Path(place.folder)
     threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)  # the frontend drains first, then ends the ranks
-    set_up_logging(options.log_level if rank == 0 else "warning")
+    set_up_logging(options.log_level if rank == options.processes[0] else "warning")
     context = zmq.Context()
     frontend = context.socket(zmq.PUSH)
     frontend.sndhwm = 0
-    frontend.connect(f"ipc://{folder}/updates")
+    network.connect(frontend, place.updates)
     try:
         gc.disable()  # start-up makes few cycles, and a collection would spoil a graph's capture
         from finback.engine.loop import run_rank
 
-        run_rank(options, rank, folder, frontend)
+        run_rank(place, rank, frontend)
     except Exception as error:
         cause = str(error)
         if not isinstance(error, StartupError):

@@ -20,6 +20,10 @@ class Heads(NamedTuple):
     width: int  # of a cached key
     expanded: int = 0  # MLA: the width of a head's key and value, once they are rebuilt
 
+    @property
+    def cached_tensors(self) -> int:
+        return 1 if self.expanded else 2  # a latent row is both key and value
+
 
 class DecodeTiling(NamedTuple):
     programs: int  # shares; each is run once for each block of heads

@@ -55,7 +55,7 @@ def dispatch(
 ) -> Callable[P, R]:
     """The operation that models call. It picks a side by its first tensor.
 
-    `float32` marks a kernel that is written for float32 input.
+    `float32` marks a kernel that takes no 16-bit input.
     """
 
     def operation(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -35,7 +35,7 @@ def _gumbel_reference(keys: Tensor, vocab: int) -> Tensor:
 
 
 def sample_reference(logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
-    """One int32 token for each row of float32 logits."""
+    """One int32 token for each row of float32 logits, or -1 if its largest is not finite."""
     tokens, rows = logits.argmax(-1), settings[:, 0] > 0
     temperature, top_k, top_p, min_p = settings[rows].split(1, dim=1)
     z = logits[rows] / temperature
@@ -46,7 +46,7 @@ def sample_reference(logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
     least = ranked.masked_fill(~kept, torch.inf).amin(-1, keepdim=True)
     noisy = z + _gumbel_reference(keys[rows], z.shape[1])
     tokens[rows] = noisy.masked_fill(z < least, -torch.inf).argmax(-1)
-    return tokens.int()
+    return tokens.int().where(logits.amax(-1).isfinite(), -1)
 
 
 @triton.jit
@@ -73,6 +73,7 @@ def _scan(logits: tl.tensor, settings: tl.tensor, keys: tl.tensor, summaries: tl
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token, temperature = block * BLOCK + tl.arange(0, BLOCK), tl.load(settings + 4 * row)
     z = tl.load(logits + row * VOCAB + token, token < VOCAB, -float("inf"))
+    z = tl.where(z == z, z, float("inf"))
     summary = summaries + 4 * (row * tl.num_programs(1) + block)
     if temperature > 0:
         z /= temperature
@@ -111,10 +112,10 @@ def _pick(logits: tl.tensor, settings: tl.tensor, keys: tl.tensor, summaries: tl
     summary, real = summaries + 4 * (row * BLOCKS + block), block < BLOCKS
     scores, winners = tl.load(summary, real, -float("inf")), tl.load(summary + 1, real, VOCAB)
     token = tl.min(tl.where(scores == tl.max(scores), winners, VOCAB)).to(tl.int32)
-    token = tl.minimum(token, VOCAB - 1)  # NaN logits must still give an id that can be embedded
+    token = tl.where(tl.abs(tl.max(scores)) < float("inf"), token, -1)
     temperature, top_k = tl.load(settings + 4 * row), tl.load(settings + 4 * row + 1)
     top_p, min_p = tl.load(settings + 4 * row + 2), tl.load(settings + 4 * row + 3)
-    if (temperature > 0) & ((top_k < VOCAB) | (top_p < 1) | (min_p > 0)):
+    if (token >= 0) & (temperature > 0) & ((top_k < VOCAB) | (top_p < 1) | (min_p > 0)):
         tops = tl.load(summary + 2, real, -float("inf"))
         top = tl.max(tops)
         total = tl.sum(tl.load(summary + 3, real, 0.0) * tl.exp(tops - top))
@@ -126,8 +127,7 @@ def _pick(logits: tl.tensor, settings: tl.tensor, keys: tl.tensor, summaries: tl
             )
             kept = (count < top_k) & ((mass < top_p * total) | (top_p >= 1))
             kept &= tl.exp(logit / temperature - top) >= min_p
-            # The last term ends the search on rows that hold infinities or NaNs.
-            searching = (count > 0) & ~kept & (tl.load(logits + row * VOCAB + rival) > logit)
+            searching = (count > 0) & ~kept
             token = tl.where(searching, rival, token)
     tl.store(tokens + row, token)
 

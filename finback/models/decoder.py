@@ -1,6 +1,6 @@
 """The stack of pre-norm layers that Llama and DeepSeek share."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from finback.config import ModelShape
 from finback.kernels.attention_tiling import Heads
 from finback.kernels.batch import Batch
 from finback.kernels.fp8 import Activations, plain
-from finback.models.layers import Norm, Vocabulary
+from finback.models.layers import Linear, Norm, Vocabulary
 from finback.models.parallel import Groups
 from finback.models.rotary import rotary_angles
 from finback.models.weights import Weights
@@ -34,15 +34,27 @@ class Layer:
     def __init__(
         self, weights: Weights, name: str, shape: ModelShape, attention: Attention, mlp: FeedForward
     ) -> None:
-        self.attention, self.mlp = attention, mlp
+        self.attention, self.mlp, self.forms = attention, mlp, weights.take_forms()
         self.attention_norm = Norm(weights, f"{name}.input_layernorm", shape.hidden, shape.eps)
         self.mlp_norm = Norm(weights, f"{name}.post_attention_layernorm", shape.hidden, shape.eps)
 
 
+class DraftLayer(NamedTuple):
+    """DeepSeek's MTP layer, which predicts the token after the next."""
+
+    token_norm: Norm
+    hidden_norm: Norm
+    mix: Linear
+    layer: Layer
+    norm: Norm
+
+
 class Decoder:
     def __init__(
-        self, weights: Weights, shape: ModelShape, groups: Groups, layers: list[Layer]
-    ) -> None:
+        self, weights: Weights, shape: ModelShape, groups: Groups, layers: list[Layer],
+        draft_layer: DraftLayer | None = None,
+    ) -> None:  # fmt: skip
+        self.draft_layer = draft_layer
         self.groups, self.layers, self.heads = groups, layers, layers[0].attention.heads
         self.vocabulary = Vocabulary(weights.over(groups.attention), shape)
         self.norm = Norm(weights, "model.norm", shape.hidden, shape.eps)
@@ -50,9 +62,17 @@ class Decoder:
 
     def __call__(self, tokens: Tensor, batch: Batch, caches: Tensor) -> Tensor:
         """Final hidden states. `caches` is [layers, tensors, pages, heads, PAGE, width]."""
-        return self.run(self.vocabulary.embed(tokens), self.layers, self.norm, batch, caches)
+        return self._run(self.vocabulary.embed(tokens), self.layers, self.norm, batch, caches)
 
-    def run(
+    def draft(self, tokens: Tensor, hidden: Tensor, batch: Batch, caches: Tensor) -> Tensor:
+        """From each position's final hidden state and the token after it, the next one's."""
+        assert self.draft_layer
+        mtp, group = self.draft_layer, self.groups.attention
+        halves = mtp.token_norm(self.vocabulary.embed(tokens)), mtp.hidden_norm(hidden)
+        mine = torch.cat(list(map(plain, halves)), dim=1).chunk(group.size, dim=1)[group.rank]
+        return self._run(group.sum(mtp.mix(mine)), [mtp.layer], mtp.norm, batch, caches)
+
+    def _run(
         self, x: Tensor, layers: list[Layer], norm: Norm, batch: Batch, caches: Tensor
     ) -> Tensor:
         groups = self.groups

@@ -11,7 +11,7 @@ from finback.kernels.fp8 import Activations
 from finback.kernels.head_linear import head_linear
 from finback.kernels.prefill_attention import prefill_attention
 from finback.kernels.rope import rope_and_cache_latent
-from finback.models.decoder import Decoder, FeedForward, Layer
+from finback.models.decoder import Decoder, DraftLayer, FeedForward, Layer
 from finback.models.experts import Experts
 from finback.models.layers import MLP, Linear, Norm
 from finback.models.parallel import Groups
@@ -96,6 +96,20 @@ def build_layer(shape: ModelShape, weights: Weights, groups: Groups, index: int)
     return Layer(weights, name, shape, attention, mlp)
 
 
+def build_draft_layer(shape: ModelShape, weights: Weights, groups: Groups) -> DraftLayer:
+    name, hidden = f"model.layers.{shape.layers}", shape.hidden
+    token_norm, hidden_norm, norm = (
+        Norm(weights, f"{name}.{each}", hidden, shape.eps)
+        for each in ("enorm", "hnorm", "shared_head.norm")
+    )
+    mix = Linear(
+        weights, weights.over(groups.attention).columns(f"{name}.eh_proj", hidden, 2 * hidden)
+    )
+    layer = build_layer(shape, weights, groups, shape.layers)
+    return DraftLayer(token_norm, hidden_norm, mix, layer, norm)
+
+
 def build(shape: ModelShape, weights: Weights, groups: Groups) -> Decoder:
     layers = [build_layer(shape, weights, groups, index) for index in range(shape.layers)]
-    return Decoder(weights, shape, groups, layers)
+    draft_layer = build_draft_layer(shape, weights, groups) if shape.mtp else None
+    return Decoder(weights, shape, groups, layers, draft_layer)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from finback.kernels.matrix import E2M1, Kind, Matrix
+from finback.models.parts import Part
 from finback.models.weights import Weights
 
 INT4_SPREAD, FP4_SPREAD = 4.64, (sum(level**2 for level in E2M1) / len(E2M1)) ** 0.5
@@ -29,18 +30,23 @@ def randomise(matrix: Matrix, std: float, generator: torch.Generator) -> None:
         factors.random_(7, 9, generator=generator).mul_(2**16).add_(step)
 
 
+def _spread(part: Part) -> float:
+    if "embed" in part.name:
+        return 1
+    writes_residual, asks = part.axis == 1, part.module.endswith(("q_proj", "q_b_proj"))
+    return part.shape[-1] ** -0.5 * (0.2 if writes_residual else 3 if asks else 1)
+
+
 def load_random(weights: Weights) -> Iterator[None]:
     generator = torch.Generator(weights.device).manual_seed(0)
     for fill in weights.fills:
         part, target = fill.part, fill.target
-        writes_residual = part.axis == 1
-        std = (
-            1 if "embed" in part.name else part.shape[-1] ** -0.5 * (0.2 if writes_residual else 1)
-        )
+        std = _spread(part)
         if isinstance(target, Matrix):
             randomise(target, std, generator)
         elif target.ndim == 1:
-            target.fill_(0 if part.name.endswith("bias") else 1)
+            mean, std = (0, 0.02) if part.name.endswith("bias") else (1, 0.1)
+            target.normal_(mean, std, generator=generator)
         else:
             target.normal_(std=std, generator=generator)
         yield

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from finback.config import ModelShape, Rope
+from finback.config import PAGE, ModelShape, Rope
 
 
 def yarn_gain(rope: Rope, mscale: float) -> float:
@@ -40,6 +40,7 @@ def rotary_angles(shape: ModelShape, device: torch.device) -> Tensor:
     frequencies = 1 / rope.rope_theta ** (torch.arange(0, shape.rotary, 2) / shape.rotary)
     share = _stretched_share(rope, frequencies)
     frequencies = frequencies * (1 - share) + frequencies / rope.factor * share
-    angles = torch.arange(shape.context, device=device)[:, None] * frequencies.to(device)
+    positions = torch.arange(shape.context + PAGE, device=device)  # drafts run past the end
+    angles = positions[:, None] * frequencies.to(device)
     gain = yarn_gain(rope, rope.mscale) / yarn_gain(rope, rope.mscale_all_dim)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * (rope.attention_factor or gain)

@@ -40,6 +40,12 @@ class Weights:
     group: Group = field(default_factory=Group)
     fills: list[Fill] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
+    forms: list[object] = field(default_factory=list)
+
+    def take_forms(self) -> tuple[object, ...]:
+        """The formats and sizes of the matrices since the last call."""
+        forms, self.forms[:] = tuple(self.forms), []
+        return forms
 
     def over(self, group: Group) -> "Weights":
         """The same store, for a layer that this group splits."""
@@ -76,6 +82,7 @@ class Weights:
             raise StartupError(f"{parts[0].module} and {other.module} must have the same format")
         heights, empty = [part.size[0] for part in parts], partial(self._empty, dtype=self.dtype)
         matrix = stored.allocate(heights, parts[0].size[1], empty)
+        self.forms.append((stored, matrix.rows, matrix.depth))
         self._note(parts, stored, matrix.data if stored == Format() else matrix)
         return matrix
 

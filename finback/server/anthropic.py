@@ -71,40 +71,52 @@ class Tool(Schema):
     name: str
     description: str | None = None
     input_schema: Json
+    strict: bool = False
 
 
 class Typed(Schema):
     type: str
 
 
+class ToolChoice(Schema):
+    type: Literal["auto", "none", "any", "tool"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def chat_fields(self) -> Json:
+        choices = {"any": "required", "tool": {"function": {"name": self.name}}}
+        several = not self.disable_parallel_tool_use
+        return {"tool_choice": choices.get(self.type, self.type), "parallel_tool_calls": several}
+
+
 class OutputConfig(Schema):
-    format: Typed | None = None
+    format: Json | None = None
 
 
 class CountRequest(Schema):
     messages: Annotated[Many[Turn], Field(min_length=1)]
     system: str | Many[TextPart] = ""
     tools: Many[Tool] = Field(default_factory=list)
-    tool_choice: Typed = Typed(type="auto")
+    tool_choice: ToolChoice = ToolChoice()
     thinking: Typed | None = None
     output_config: OutputConfig = OutputConfig()
+    output_format: Json | None = None  # its earlier name
 
     def chat(self, **fields: Any) -> ChatRequest:
         messages = [{"role": "system", "content": joined(self.system)}] if self.system else []
         messages += [message for turn in self.messages for message in turn.messages()]
         functions = (
-            {"name": t.name, "description": t.description, "parameters": t.input_schema}
+            t.model_dump(exclude={"input_schema"}) | {"parameters": t.input_schema}
             for t in self.tools
         )
         if self.thinking:
             fields["reasoning_effort"] = "none" if self.thinking.type == "disabled" else "high"
-        if self.output_config.format:
-            fields["response_format"] = self.output_config.format.model_dump()
+        fields["response_format"] = self.output_config.format or self.output_format
         return ChatRequest.model_validate(
             {
                 "messages": messages,
                 "tools": [{"type": "function", "function": each} for each in functions],
-                "tool_choice": self.tool_choice.type,
+                **self.tool_choice.chat_fields(),
                 "continue_final_message": messages[-1]["role"] == "assistant",
                 **fields,
             }

@@ -94,7 +94,7 @@ def _add_operating_routes(app: FastAPI, service: Service) -> None:
         service.check_serving()
         if not service.engine.open:
             jobs = service.jobs([Encoded([0])], [SamplingParams(temperature=0)], 1)
-            with closing(service.start(jobs, streamed=False)) as generation:
+            with closing(await service.start(jobs, streamed=False)) as generation:
                 try:
                     await asyncio.wait_for(generation.finished(), HEALTH_SECONDS)
                 except TimeoutError:

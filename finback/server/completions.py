@@ -1,6 +1,7 @@
 """OpenAI's completions, translated onto jobs and back."""
 
 from finback.engine.messages import Logprob
+from finback.server.errors import ApiError
 from finback.server.exchange import Json
 from finback.server.generation import Choice, Delta
 from finback.server.openai import OpenAITranslation
@@ -14,6 +15,9 @@ class Completion(OpenAITranslation):
 
     def __init__(self, service: Service, body: bytearray) -> None:
         request = CompletionRequest.model_validate_json(body)
+        if request.suffix or request.best_of > request.n:
+            field = "suffix" if request.suffix else "best_of"
+            raise ApiError(f"{field} is not supported", field)
         super().__init__(service, request)
         self._echo, self._top = request.echo, request.logprobs
         self._echo_lengths: dict[int, int] = {}

@@ -4,6 +4,7 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from finback.server.constraints import chat_grammars
 from finback.server.generation import Delta
 from finback.server.parser import OutputParser
 from finback.server.schemas import ChatRequest
@@ -37,12 +38,20 @@ class Conversation:
         prompt, template = chat_prompt(service, request), service.template
         top = request.top_logprobs if request.logprobs else None
         params = service.with_model_defaults(request)
-        self.jobs = service.jobs([prompt], [params], service.max_length, top)
+        ending = (prompt.text or "").rstrip()
+        thinking, closed = ending.endswith("<think>"), ending.endswith("</think>")
+        reasoning = "open" if thinking else "allowed" if template.may_think and not closed else None
+        grammars = chat_grammars(request, template.tool_format, service.tokenizer, reasoning)
+        self.jobs = service.jobs(
+            [prompt], [params], service.max_length, top, None, lambda _: grammars
+        )
         self.blocks: list[list[Block]] = [[] for _ in self.jobs]  # for each choice
         tools = template.tool_format if request.offered_tools else None
-        may_think = template.may_think and request.separate_reasoning
-        thinking = (prompt.text or "").rstrip().endswith("<think>")
-        self._parsers = [OutputParser(tools, may_think, thinking) for _ in self.jobs]
+        may_think, several = (
+            template.may_think and request.separate_reasoning,
+            request.parallel_tool_calls,
+        )
+        self._parsers = [OutputParser(tools, may_think, thinking, several) for _ in self.jobs]
 
     def read(self, delta: Delta) -> list[Growth]:
         blocks, growths = self.blocks[delta.choice.index], []

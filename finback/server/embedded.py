@@ -63,14 +63,16 @@ class Engine:
     def __init__(self, model_path: Any, **flags: Any) -> None:
         arguments = _as_arguments({"model_path": model_path, **flags})
         options = parse_options(list(arguments), _RaisingParser)
+        if options.node_rank:
+            raise ValueError("an Engine is node 0: start the other nodes with `finback serve`")
         with _plain_errors():
-            shape = options.shape()
-        self._ranks, self._loop = Ranks(options), asyncio.new_event_loop()
+            shape, self._ranks = options.shape(), Ranks(options)
+        self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
         async def start() -> Service:
-            client, ready = EngineClient(self._ranks, options.watchdog_timeout), asyncio.Event()
+            client, ready = EngineClient(self._ranks), asyncio.Event()
             service = Service(options, shape, client)
             self._results = asyncio.create_task(client.run(ready.set, lambda _: None))
             self._results.add_done_callback(lambda _: ready.set())
@@ -175,7 +177,7 @@ class Engine:
 
     async def _chunks(self, translate: Translate, body: Json) -> AsyncGenerator[Json, None]:
         translation = self._translate(translate, body)
-        with closing(self._service.start(translation.jobs, streamed=True)) as generation:
+        with closing(await self._service.start(translation.jobs, streamed=True)) as generation:
             async for delta in generation.deltas():
                 for chunk in translation.chunks(generation, delta):
                     yield chunk
@@ -184,7 +186,7 @@ class Engine:
 
     async def _replies(self, translate: Translate, bodies: Json | list[Json]) -> Any:
         async def reply(translation: Translation) -> Any:
-            with closing(self._service.start(translation.jobs, streamed=False)) as generation:
+            with closing(await self._service.start(translation.jobs, streamed=False)) as generation:
                 await generation.finished()
                 bar.update()
                 return translation.reply(generation)

@@ -84,7 +84,7 @@ async def parse(request: Request, service: Service, read: Callable[[Service, byt
 
 async def answer(request: Request, service: Service, translate: Translate) -> Response:
     translation = await parse(request, service, translate)
-    return Reply(service.start(translation.jobs, translation.streamed), translation)
+    return Reply(await service.start(translation.jobs, translation.streamed), translation)
 
 
 class Reply(Response):

@@ -20,19 +20,12 @@ PARSER_NAMES = {"qwen": "hermes", "qwen25": "hermes", "llama3_json": "llama3"}
 # These ask for what finback always does, or pick among another engine's internals.
 IDLE_SWITCHES = [
     "--trust-remote-code", "--enable-mla", "--disable-flashinfer", "--enable-metrics",
-    "--enable-symm-mem", "--skip-server-warmup",
+    "--skip-server-warmup",
 ]  # fmt: skip
 IDLE_SETTINGS = [
     "--moe-runner-backend", "--grammar-backend", "--cuda-graph-max-bs",
-    "--cuda-graph-max-bs-decode", "--page-size", "--schedule-policy", "--stream-interval",
+    "--cuda-graph-max-bs-decode", "--page-size", "--schedule-policy",
 ]  # fmt: skip
-# Scripts often spell out these defaults. Any other value is refused.
-ONLY_VALUES = {
-    ("--dp-size", "--dp", "--data-parallel-size"): "1",
-    ("--ep-size", "--ep", "--expert-parallel-size"): "1",
-    ("--nnodes",): "1",
-    ("--node-rank",): "0",
-}
 
 
 def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -56,6 +49,13 @@ def _chunk(text: str) -> int:
     return -1 if text == "-1" else _tokens(text)
 
 
+def _address(text: str) -> str:
+    host, _, port = text.rpartition(":")
+    if host in ("", "0.0.0.0", "[::]") or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise argparse.ArgumentTypeError(f"{text} is not a HOST:PORT that other nodes can reach")
+    return text
+
+
 def _json_object(text: str) -> dict[str, Any]:
     try:
         return {**json.loads(text)}
@@ -76,17 +76,41 @@ def _model_flags(add: Callable[..., Any]) -> None:
     caches = {"type": lambda name: CACHE_DTYPES.get(name, name), "choices": ["auto", "fp8_e4m3"]}
     add("--kv-cache-dtype", **caches, help="auto: the model's type")
     add("--device", choices=["cuda", "cpu"], help="default: cuda if there is a GPU")
-    tp = ("--tp-size", "--tp", "--tensor-parallel-size")
-    add(*tp, type=_number(int, 1), help="ranks that split each layer (1)")
-    add("--base-gpu-id", type=_number(int, 0), help="the first GPU to use (0)")
     add("--attention-backend", help="for decodes: triton or flashinfer (triton)")
+
+
+def _parallel_flags(add: Callable[..., Any]) -> None:
+    size = _number(int, 1, 1024)
+    add(
+        "--tp-size",
+        "--tp",
+        "--tensor-parallel-size",
+        type=size,
+        help="ranks that split a layer (1)",
+    )
+    add("--ep-size", "--ep", "--expert-parallel-size", type=size, help="sets of whole experts (1)")
+    add(
+        "--dp-size",
+        "--dp",
+        "--data-parallel-size",
+        type=size,
+        help="replicas, of --tp GPUs each (1)",
+    )
+    add("--enable-dp-attention", action="store_true", help="--dp-size divides attention instead")
+    add("--attn-dp-size", type=size, help="short for those two")
+    add("--enable-symm-mem", action="store_true", help="all-reduce through symmetric memory")
+    add("--base-gpu-id", type=_number(int, 0), help="the first GPU to use (0)")
+    add("--nnodes", type=size, help="(1)")
+    add("--node-rank", type=_number(int, 0), help="node 0 serves HTTP (0)")
+    add("--dist-init-addr", type=_address, help="HOST:PORT of node 0")
+    add("--dist-timeout", type=_number(float, 0.1), help="seconds to wait for the nodes (600)")
 
 
 def _http_flags(add: Callable[..., Any]) -> None:
     add("--host", help="(127.0.0.1)")
     add("--port", type=_number(int, 0, 65535), help="(30000)")
     add("--served-model-name", help="default: the model path")
-    add("--chat-template", help="a Jinja file; default: the tokenizer's")
+    add("--chat-template", help="a Jinja file, chatml or llama-3; default: the tokenizer's")
     tools = {"type": lambda name: PARSER_NAMES.get(name, name), "choices": ["auto", *TOOL_FORMATS]}
     add("--tool-call-parser", **tools, help="auto: from the chat template")
     add("--reasoning-parser", choices=["auto", "deepseek-r1", "deepseek-v3", "qwen3"])
@@ -94,6 +118,8 @@ def _http_flags(add: Callable[..., Any]) -> None:
     add("--api-key", default=os.environ.get("FINBACK_API_KEY"), help="or set FINBACK_API_KEY")
     add("--log-requests", action="store_true", help="log each prompt and answer")
     add("--sampling-defaults", choices=["model", "openai"], help="model: generation_config.json's")
+    add("--allow-auto-truncate", action="store_true", help="cut a long prompt's end; do not refuse")
+    add("--stream-interval", type=_number(int, 1), help="tokens in a streamed chunk (1)")
     add("--log-level", type=str.lower, choices=LEVELS)
     add("--log-level-http", type=str.lower, choices=LEVELS, help="warning hides access lines")
 
@@ -113,6 +139,27 @@ def _scheduler_flags(add: Callable[..., Any]) -> None:
     add("--random-seed", type=_number(int, 0, 2**63 - 1), help="for requests that bring no seed")
 
 
+def _speculation_flags(add: Callable[..., Any]) -> None:
+    algorithms = {
+        "type": lambda name: name.upper().replace("EAGLE", "NEXTN"),
+        "choices": ["NEXTN", "NGRAM"],
+    }
+    add("--speculative-algorithm", **algorithms, help="NEXTN (or EAGLE): DeepSeek's MTP layer")
+    add("--speculative-num-steps", type=_number(int, 1, 15), help="most drafts a step (3)")
+    add("--speculative-num-draft-tokens", type=_number(int, 2, 16), help="one more than that")
+    add("--speculative-eagle-topk", type=int, help=argparse.SUPPRESS)
+
+
+def _settle_drafts(given: dict[str, Any], refuse: Callable[[str], Any]) -> None:
+    if given.get("speculative_eagle_topk", 1) != 1:
+        refuse("--speculative-eagle-topk must be 1: drafts are a chain, not a tree")
+    tokens = given.get("speculative_num_draft_tokens")
+    if tokens and given.setdefault("speculative_num_steps", tokens - 1) != tokens - 1:
+        refuse(
+            "--speculative-num-draft-tokens must be --speculative-num-steps + 1: drafts are a chain"
+        )
+
+
 def parse_options(
     arguments: list[str] | None = None,
     kind: type[argparse.ArgumentParser] = argparse.ArgumentParser,
@@ -120,14 +167,17 @@ def parse_options(
     usage = "finback serve --model-path MODEL [flags]"
     parser = kind("finback serve", usage, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     _model_flags(parser.add_argument_group("model").add_argument)
+    _parallel_flags(parser.add_argument_group("several GPUs").add_argument)
     _http_flags(parser.add_argument_group("HTTP").add_argument)
     _scheduler_flags(parser.add_argument_group("scheduling and memory").add_argument)
+    _speculation_flags(parser.add_argument_group("speculative decoding").add_argument)
     for flag in IDLE_SWITCHES + IDLE_SETTINGS:
         action = "store_true" if flag in IDLE_SWITCHES else "store"
         parser.add_argument(flag, dest=flag, action=action, help=argparse.SUPPRESS)
-    for names, value in ONLY_VALUES.items():
-        parser.add_argument(*names, choices=[value], help=argparse.SUPPRESS)
     given = vars(parser.parse_args(arguments))
+    _settle_drafts(given, parser.error)
+    if groups := given.get("attn_dp_size"):
+        given |= {"dp_size": groups, "enable_dp_attention": True}
     idle = [name for name in given if name.startswith("--")]
     if given.get("attention_backend", "triton") not in ("triton", "flashinfer"):
         idle.append(f"--attention-backend {given.pop('attention_backend')}")

@@ -4,13 +4,22 @@ import asyncio
 import uuid
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from finback.engine.client import EngineClient, Output
 from finback.engine.messages import Finish, Submit
 from finback.server.errors import ApiError
 from finback.server.text import TextStream
 from finback.server.tokenizer import Encoded
+
+FAILURES = {
+    "not finite": ("the model's logits were not finite", None, 500),
+    "grammar failed": (
+        "the grammar cannot be followed: it is too complex, or has a dead end",
+        None,
+        400,
+    ),
+}
 
 
 @dataclass
@@ -23,6 +32,12 @@ class Job:
     pieces: list[bytes]
     stops: list[str]
     keep_stop: bool
+    stop_pattern: Any
+    grammars: tuple[str, str] | None  # as JSON, and the field that asked for them
+
+    @property
+    def watches_text(self) -> bool:
+        return bool(self.stops or self.stop_pattern)
 
 
 class Choice:
@@ -34,16 +49,18 @@ class Choice:
         self.offsets: list[int] = []  # of each token in the text, if logprobs were asked for
         self.finish: Finish | None = None
         self.matched: str | int | None = None
-        self._stream = TextStream(job.stops, job.keep_stop)
+        self._stream = TextStream(job.stops, job.keep_stop, job.stop_pattern)
 
     def advance(self) -> "Delta | None":
         job, output, first = self.job, self.output, self.count
         if self.finish or (first == len(output.tokens) and not output.finish):
             return None
+        if output.finish in FAILURES:
+            raise ApiError(*FAILURES[output.finish])
         pieces = [job.pieces[token] for token in output.tokens[first:]]
         if output.finish == "stop" and not job.keep_stop:
             pieces[-1] = b""
-        if job.stops or job.submit.top_logprobs is not None:
+        if job.watches_text or job.submit.top_logprobs is not None:
             text = self._add_each(pieces)
         else:
             text, self.count = self._stream.add(b"".join(pieces)), len(output.tokens)
@@ -84,13 +101,14 @@ class Generation:
         self,
         engine: EngineClient,
         jobs: list[Job],
-        streamed: bool,
+        interval: int,
         on_close: Callable[["Generation"], None],
     ) -> None:
+        """`interval` is the tokens in a chunk of a stream, or 0 for a reply in one piece."""
         self._engine, self._wake, self._closed = engine, asyncio.Event(), False
         self.id, self._on_close = uuid.uuid4().hex, on_close
         self.choices = [
-            Choice(index, job, Output(self._wake, eager=streamed or bool(job.stops)))
+            Choice(index, job, Output(self._wake, interval or int(job.watches_text)))
             for index, job in enumerate(jobs)
         ]
         self.completion_tokens = 0

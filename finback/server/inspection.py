@@ -9,6 +9,8 @@ from finback.server.exchange import Json
 from finback.server.schemas import ChatRequest, DetokenizeRequest, TokenizeRequest
 from finback.server.service import Service
 
+MOST_TOKENISED = 2**19
+
 
 def model_info(service: Service) -> Json:
     options = service.options
@@ -25,11 +27,14 @@ def model_info(service: Service) -> Json:
 def server_info(service: Service) -> Json:
     """Benchmarks copy this into their results, so it leaves the API key out."""
     flags = {name: value for name, value in asdict(service.options).items() if name != "api_key"}
+    state = {"last_gen_throughput": service.metrics.throughput()}
+    if service.options.speculative_algorithm:
+        state["avg_spec_accept_length"] = service.metrics.mean_accept_length()
     return flags | {
         "version": __version__,
         "max_req_input_len": service.max_length - 1,
         "max_total_num_tokens": service.metrics.pool_tokens(),
-        "internal_states": [{"last_gen_throughput": service.metrics.throughput()}],
+        "internal_states": [state],
     }
 
 
@@ -42,7 +47,10 @@ def tokenizer_info(service: Service) -> Json:
 def tokenize(service: Service, body: bytearray) -> Json:
     request = TokenizeRequest.model_validate_json(body)
     if request.prompt is not None:
-        tokens = service.tokenizer.encode(request.prompt, request.add_special_tokens).tokens
+        most, special = max(service.max_length, MOST_TOKENISED), request.add_special_tokens
+        tokens = service.tokenizer.encode_within(request.prompt, most, add_special=special).tokens
+        if len(tokens) > most:
+            raise ApiError(f"prompt: at most {most} tokens", "prompt")
     elif request.messages is not None:
         tokens = chat_prompt(service, ChatRequest.model_validate_json(body)).tokens
     else:
@@ -52,6 +60,8 @@ def tokenize(service: Service, body: bytearray) -> Json:
 
 def detokenize(service: Service, body: bytearray) -> Json:
     request, tokenizer = DetokenizeRequest.model_validate_json(body), service.tokenizer
+    if len(request.tokens) > (most := max(service.max_length, MOST_TOKENISED)):
+        raise ApiError(f"tokens: at most {most}", "tokens")
     service.check_tokens(request.tokens, "tokens")
     pieces = tokenizer.plain_pieces if request.skip_special_tokens else tokenizer.pieces
     text = b"".join(pieces[token] for token in request.tokens).decode(errors="replace")

@@ -14,7 +14,9 @@ import uvicorn
 import uvloop
 
 from finback.config import ModelShape, Options, StartupError
+from finback.engine import network
 from finback.engine.client import EngineClient
+from finback.engine.nodes import Head
 from finback.engine.processes import Ranks
 from finback.logs import set_up_logging
 from finback.server.app import build_app
@@ -30,7 +32,7 @@ LAST_WORDS_SECONDS = 5  # for replies that are complete but not yet read
 class Server(uvicorn.Server):
     """The first signal stops admission and lets open requests finish. A second does not wait."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, head: Head | None = None) -> None:
         options = service.options
         config = uvicorn.Config(
             build_app(service),
@@ -42,7 +44,7 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=LAST_WORDS_SECONDS,
         )
         super().__init__(config)
-        self.service = service
+        self.service, self._head = service, head
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.should_exit = self.force_exit = self.service.draining
@@ -52,6 +54,7 @@ class Server(uvicorn.Server):
         engine = self.service.engine
         if engine.open and counter % STATUS_TICKS == 0:
             log.info(self.service.metrics.status())
+        self.service.draining |= bool(self._head and self._head.stopping)
         drained = self.service.draining and not engine.open
         return await super().on_tick(counter) or drained or engine.failure is not None
 
@@ -60,7 +63,7 @@ def _listen(options: Options) -> socket.socket:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # the usual 1,024 is fewer than one full batch
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+    family = network.family(options.host)
     try:
         return socket.create_server((options.host, options.port), family=family, backlog=BACKLOG)
     except OSError as error:
@@ -80,12 +83,12 @@ def _announce(service: Service, listener: socket.socket) -> None:
 
 
 async def _serve(options: Options, shape: ModelShape, ranks: Ranks) -> str | None:
-    listener, engine = _listen(options), EngineClient(ranks, options.watchdog_timeout)
+    listener, engine = _listen(options), EngineClient(ranks)
     service = Service(options, shape, engine)
     results = asyncio.create_task(
         engine.run(lambda: _announce(service, listener), service.metrics.count_update)
     )
-    server = Server(service)
+    server = Server(service, ranks.head)
     # Thousands of open requests make the default collections frequent and long.
     gc.freeze()
     gc.set_threshold(50_000)

@@ -17,7 +17,8 @@ BUCKETS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2, 5)]  
 class Metrics:
     def __init__(self, model: str, engine: EngineClient) -> None:
         self.registry, self._engine = CollectorRegistry(), engine
-        self._recent: deque[tuple[float, int]] = deque()  # time and tokens of the latest steps
+        self._recent: deque[tuple[float, int, int]] = deque()  # steps: time, tokens and drafts
+        self._token_count = self._draft_count = 0
         self._prompt_count = self._cached_count = self._retraction_count = 0
 
         def counter(name: str, meaning: str) -> Counter:
@@ -49,7 +50,7 @@ class Metrics:
         gauge("token_usage", "Share of the pool that is held", self._usage)
         gauge("cache_hit_rate", "Share of all prompt tokens that were cached", self._hit_rate)
         gauge("gen_throughput", f"Tokens a second, over {RATE_SECONDS} s", self.throughput)
-        gauge("spec_accept_length", "Tokens that a step gives each sequence", lambda: 1)
+        gauge("spec_accept_length", "Tokens that a step gives each sequence", self._accept_length)
 
     def count_jobs(self, jobs: list[Job]) -> None:
         tokens = sum(len(job.submit.prompt) for job in jobs)
@@ -67,9 +68,10 @@ class Metrics:
 
     def status(self) -> str:
         load = self._engine.load
+        drafts = f", accept length {self._accept_length():.2f}" if self._draft_count else ""
         return (
             f"{load.running} running, {load.waiting} queued, {self.throughput():.0f} tokens/s, "
-            f"KV {self._usage():.0%} used, {self._hit_rate():.0%} of prompt tokens cached"
+            f"KV {self._usage():.0%} used, {self._hit_rate():.0%} of prompt tokens cached{drafts}"
         )
 
     def count_update(self, update: Update) -> None:
@@ -77,9 +79,12 @@ class Metrics:
         self._cached.inc(cached)
         self._cached_count += cached
         self._generated.inc(len(update.tokens))
-        self._retracted.inc(update.load.retractions - self._retraction_count)
-        self._retraction_count = update.load.retractions
-        self._recent.append((time.monotonic(), len(update.tokens)))
+        retractions = self._engine.load.retractions
+        self._retracted.inc(retractions - self._retraction_count)
+        self._retraction_count = retractions
+        self._recent.append((time.monotonic(), len(update.tokens), update.accepted))
+        self._token_count += len(update.tokens)
+        self._draft_count += update.accepted
         self._forget_old_steps()
 
     def _forget_old_steps(self) -> None:
@@ -88,7 +93,15 @@ class Metrics:
 
     def throughput(self) -> float:
         self._forget_old_steps()
-        return sum(tokens for _, tokens in self._recent) / RATE_SECONDS
+        return sum(tokens for _, tokens, _ in self._recent) / RATE_SECONDS
+
+    def _accept_length(self) -> float:
+        self._forget_old_steps()
+        tokens, drafts = (sum(step[i] for step in self._recent) for i in (1, 2))
+        return 1 + drafts / max(tokens - drafts, 1)
+
+    def mean_accept_length(self) -> float:
+        return 1 + self._draft_count / max(self._token_count - self._draft_count, 1)
 
     def pool_tokens(self) -> int:
         return self._engine.ready.pool_tokens if self._engine.ready else 0

@@ -25,8 +25,8 @@ class Generate(Translation):
         params = params if isinstance(params, list) else [params] * len(prompts)
         if len(params) != len(prompts):
             raise ApiError("sampling_params: give one object, or one a prompt", "sampling_params")
-        if salt := request.cache_salt:
-            params = [each.model_copy(update={"cache_salt": salt}) for each in params]
+        if outer := request.model_dump(include={"cache_salt", "priority"}, exclude_defaults=True):
+            params = [each.model_copy(update=outer) for each in params]
         top = request.top_logprobs_num if request.return_logprob else None
         scored = request.return_logprob and request.logprob_start_len >= 0
         score_from = min(request.logprob_start_len + 1, service.max_length) if scored else None

@@ -22,9 +22,11 @@ class Part(NamedTuple):
 
 
 class OutputParser:
-    def __init__(self, tools: ToolFormat | None, may_think: bool, thinking: bool) -> None:
-        """`thinking` says that the prompt has already opened the reasoning."""
-        self._text, self._ended = "", False
+    def __init__(
+        self, tools: ToolFormat | None, may_think: bool, thinking: bool, several: bool = True
+    ) -> None:
+        """`thinking` says that the prompt opened the reasoning. `several` keeps later calls."""
+        self._text, self._ended, self._several = "", False, several
         self._parts: list[Part] = []
         self._grammar = self._parse(tools, may_think, thinking)
 
@@ -46,6 +48,8 @@ class OutputParser:
         while call := (yield from self._until(head, kind)):
             self._parts.append(Part("call", call[1]))
             yield from self._arguments()
+            if not self._several:
+                return
             yield from self._until(end, None)
             kind = None  # between and after calls there are only separators
 

@@ -3,6 +3,7 @@
 import itertools
 import time
 import uuid
+from bisect import bisect_left
 from collections import OrderedDict
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from finback.server.conversation import Block
 from finback.server.errors import ApiError
 from finback.server.exchange import Json
 from finback.server.generation import Choice
-from finback.server.schemas import ChatRequest, Many, ResponseFormat, Schema, TextPart, joined
+from finback.server.schemas import ChatRequest, Many, Schema, TextPart, joined
 from finback.server.service import Service
 
 STORED_BYTES = 256 * 2**20
@@ -73,10 +74,11 @@ class Tool(Schema):
     name: str
     description: str | None = None
     parameters: Json | None = None
+    strict: bool = False
 
 
 class Text(Schema):
-    format: ResponseFormat = ResponseFormat()
+    format: Json = Field(default={"type": "text"})  # checked as the chat's
 
 
 class Reasoning(Schema):
@@ -93,6 +95,7 @@ class ResponsesRequest(Schema):
     store: bool = True
     stream: bool = False
     background: Literal[False] = False
+    parallel_tool_calls: bool = True
     tool_choice: Any = "auto"  # these are checked as the chat's fields
     max_output_tokens: Any = None
     temperature: Any = None
@@ -140,16 +143,17 @@ def _place(block: Block) -> Json:
 class Responses(BlockTranslation):
     def __init__(self, store: Store, service: Service, body: bytearray) -> None:
         request = ResponsesRequest.model_validate_json(body)
-        previous, items = request.previous_response_id, request.input
+        previous, items, choice = request.previous_response_id, request.input, request.tool_choice
         self._messages = store.get(previous)[1] if previous else []
         for item in [Said(role="user", content=items)] if isinstance(items, str) else items:
             _append(self._messages, item)
         system = (
             [{"role": "system", "content": request.instructions}] if request.instructions else []
         )
-        same = {"stream", "tool_choice", "temperature", "top_p", "cache_salt"}
+        same = {"stream", "parallel_tool_calls", "temperature", "top_p", "cache_salt"}
         chat = request.model_dump(include=same) | {
             "messages": system + self._messages,
+            "tool_choice": {"function": choice} if isinstance(choice, dict) else choice,
             "max_tokens": request.max_output_tokens,
             "response_format": request.text.format,
             "reasoning_effort": request.reasoning.effort,
@@ -165,7 +169,6 @@ class Responses(BlockTranslation):
             "object": "response",
             "created_at": int(time.time()),
             "model": self.model,
-            "parallel_tool_calls": True,
             "error": None,
         }
 
@@ -185,6 +188,7 @@ class Responses(BlockTranslation):
                 "input_tokens": prompt,
                 "input_tokens_details": {"cached_tokens": choice.output.cached_tokens},
                 "output_tokens": choice.count,
+                "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens(choice)},
                 "total_tokens": prompt + choice.count,
             },
         }
@@ -193,6 +197,14 @@ class Responses(BlockTranslation):
                 _append(self._messages, item)
             self._store.put(response, self._messages)
         return response
+
+    def _reasoning_tokens(self, choice: Choice) -> int:
+        """Up to the one that closes the reasoning."""
+        if not self.blocks or self.blocks[0].kind != "reasoning":
+            return 0
+        pieces = [choice.job.pieces[token] for token in choice.output.tokens[: choice.count]]
+        thought, closing, _ = b"".join(pieces).partition(b"</think>")
+        return bisect_left(list(itertools.accumulate(map(len, pieces))), len(thought + closing)) + 1
 
     def begin(self, choice: Choice) -> list[Json]:
         response = self._head | {"status": "in_progress", "output": []}

@@ -14,9 +14,11 @@ from pydantic import (
 )
 
 from finback.engine.messages import MAX_TOP_LOGPROBS
+from finback.server.errors import ApiError
 from finback.server.tool_formats import NAME
 
 MAX_N, MAX_STOPS, MAX_STOP_LENGTH, MAX_LISTED_TOKENS = 128, 256, 1024, 1024
+MAX_STOP_PATTERNS = 16
 
 Count = Annotated[int, Field(ge=0)]
 Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -25,6 +27,7 @@ Bias = Annotated[float, Field(ge=-100, le=100)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Salt = Annotated[str, Field(max_length=1024)]
+Priority = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]  # a million bad items make one error
 Texts = Many[str]
@@ -66,15 +69,16 @@ class SamplingParams(Schema):
     no_stop_trim: bool = _named("no_stop_trim", "include_stop_str_in_output", default=False)
     skip_special_tokens: bool = True
     cache_salt: Salt = ""
-    # Ignoring a constraint would return text that the caller cannot use.
-    regex: Any = None
-    ebnf: Any = None
-    json_schema: Any = None
-    stop_regex: Any = None
+    priority: Priority = 0
+    stop_regex: Stop | Annotated[list[Stop], Field(max_length=MAX_STOP_PATTERNS)] = ""
+    regex: str = _named("regex", "guided_regex", default="")
+    ebnf: str = _named("ebnf", "guided_grammar", default="")
+    json_schema: str | dict[str, Any] = _named("json_schema", "guided_json", default="")
 
-    def unsupported(self) -> str | None:
-        names = ("regex", "ebnf", "json_schema", "stop_regex")
-        return next((name for name in names if getattr(self, name)), None)
+    def constraints(self) -> dict[str, Any]:
+        """By the field that asks for each."""
+        given = {name: getattr(self, name) for name in ("regex", "ebnf", "json_schema")}
+        return {name: value for name, value in given.items() if value != ""}
 
 
 class StreamOptions(Schema):
@@ -82,8 +86,23 @@ class StreamOptions(Schema):
     continuous_usage_stats: bool = False
 
 
-class ResponseFormat(Schema):
-    type: str = "text"
+class NamedSchema(Schema):
+    definition: dict[str, Any] | None = _named("schema")
+
+
+class ResponseFormat(NamedSchema):
+    """Chat nests the schema. Responses and Messages put it beside the type."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema = NamedSchema()
+
+    def wanted(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        for holder in (self.json_schema, self):
+            if holder.definition is not None:
+                return holder.definition
+        raise ApiError("response_format: json_schema needs a schema", "response_format")
 
 
 class OpenAIRequest(SamplingParams):
@@ -91,8 +110,9 @@ class OpenAIRequest(SamplingParams):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat()
 
-    def unsupported(self) -> str | None:
-        return "response_format" if self.response_format.type != "text" else super().unsupported()
+    def constraints(self) -> dict[str, Any]:
+        schema = self.response_format.wanted()
+        return super().constraints() | ({} if schema is None else {"response_format": schema})
 
 
 class CompletionRequest(OpenAIRequest):
@@ -101,11 +121,6 @@ class CompletionRequest(OpenAIRequest):
     logprobs: Top | None = None
     best_of: int = 1
     suffix: str = ""
-
-    def unsupported(self) -> str | None:
-        if self.best_of > self.n:
-            return "best_of"
-        return "suffix" if self.suffix else super().unsupported()
 
 
 class TextPart(Schema):
@@ -145,11 +160,21 @@ class Definition(Schema):
     name: str = Field(pattern=f"^{NAME}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool = Field(default=False, exclude=True)
 
 
 class Tool(Schema):
     type: Literal["function"]
     function: Definition
+
+
+class Named(Schema):
+    name: str
+
+
+class NamedChoice(Schema):
+    type: Literal["function"] = "function"
+    function: Named
 
 
 class ChatRequest(OpenAIRequest):
@@ -161,7 +186,22 @@ class ChatRequest(OpenAIRequest):
     reasoning_effort: str | None = None
     separate_reasoning: bool = True
     tools: Many[Tool] = Field(default_factory=list)
-    tool_choice: Any = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    @property
+    def offered_functions(self) -> list[Definition]:
+        return [] if self.tool_choice == "none" else [tool.function for tool in self.tools]
+
+    def forced_functions(self) -> list[Definition]:
+        """Those of which the model must call one."""
+        choice = self.tool_choice
+        if choice in ("auto", "none"):
+            return []
+        named = choice.function.name if isinstance(choice, NamedChoice) else None
+        if forced := [each for each in self.offered_functions if named in (None, each.name)]:
+            return forced
+        raise ApiError("tool_choice: tools holds no such function", "tool_choice")
 
     @cached_property
     def offered_tools(self) -> list[dict[str, Any]]:
@@ -174,9 +214,6 @@ class ChatRequest(OpenAIRequest):
         on = self.reasoning_effort != "none"  # DeepSeek's name for it, and Qwen's
         asked = {"thinking": on, "enable_thinking": on, "reasoning_effort": self.reasoning_effort}
         return asked | self.chat_template_kwargs
-
-    def unsupported(self) -> str | None:
-        return super().unsupported() if self.tool_choice in ("auto", "none") else "tool_choice"
 
 
 class TokenizeRequest(Schema):
@@ -201,4 +238,5 @@ class GenerateRequest(Schema):
     return_text_in_logprobs: bool = False
     rid: str | Texts | None = None
     cache_salt: Salt = ""
+    priority: Priority = 0
     lora_path: None = None

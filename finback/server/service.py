@@ -1,21 +1,25 @@
 """Turning a caller's prompts and parameters into jobs that the engine can trust."""
 
 import itertools
+import json
 import logging
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from pydantic import ValidationError
 
-from finback.config import ModelShape, Options, StartupError, model_folder, read_json
+from finback.config import ModelShape, Options, StartupError, read_json
 from finback.engine.client import EngineClient
-from finback.engine.messages import Sampling, Submit
+from finback.engine.messages import Grammar, Sampling, Submit
+from finback.server.constraints import Grammars, answer_grammars
 from finback.server.errors import ApiError
 from finback.server.generation import Generation, Job
+from finback.server.grammar_check import GrammarCheck
 from finback.server.metrics import Metrics
 from finback.server.schemas import SamplingParams
 from finback.server.template import ChatTemplate
+from finback.server.text import stop_pattern
 from finback.server.tokenizer import Encoded, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -34,9 +38,7 @@ class Service:
     def __init__(self, options: Options, shape: ModelShape, engine: EngineClient) -> None:
         self.options, self.vocab, self.engine = options, shape.vocab, engine
         self.name = options.served_model_name or options.model_path
-        folder = words = options.folder()
-        if options.tokenizer_path:
-            words = model_folder(options.tokenizer_path, download_dir=options.download_dir)
+        folder, words = options.folder(), options.tokenizer_folder()
         self.tokenizer = Tokenizer(words, shape.vocab)
         self.template = ChatTemplate(words, self.tokenizer, options)
         self.metrics, self.draining = Metrics(self.name, engine), False
@@ -47,6 +49,7 @@ class Service:
         self._eos = frozenset(t for t in ends if isinstance(t, int) and 0 <= t < shape.vocab)
         self._defaults = _model_defaults(generation) if options.sampling_defaults == "model" else {}
         self._ids, self._seeds = itertools.count(), random.Random(options.random_seed)
+        self._grammar_check = GrammarCheck()
 
     def check_serving(self) -> None:
         if self.draining or self.engine.failure:
@@ -65,16 +68,25 @@ class Service:
         batch = given if is_batch(given) else [given]
         if len(batch) > MAX_CHOICES:
             raise ApiError(f"{field}: at most {MAX_CHOICES} prompts", field)
-        return [self.prompt(each, field, offsets=offsets) for each in batch]
+        prompts, tokens = [], 0
+        for each in batch:
+            prompts.append(self.prompt(each, field, offsets=offsets))
+            if (tokens := tokens + len(prompts[-1].tokens)) > MAX_PROMPT_TOKENS:
+                raise ApiError(f"{field}: at most {MAX_PROMPT_TOKENS} tokens in all", field)
+        return prompts
 
     def prompt(self, given: str | list[int], field: str, **how: bool) -> Encoded:
         most = self.max_length - 1
-        too_long = f"{field}: the context holds {most + 1} tokens, so a prompt may have {most}"
-        if isinstance(given, str) and len(given) > most * self.tokenizer.longest_piece:
-            raise ApiError(too_long, field)
-        prompt = self.tokenizer.encode(given, **how) if isinstance(given, str) else Encoded(given)
+        prompt = (
+            self.tokenizer.encode_within(given, most, **how)
+            if isinstance(given, str)
+            else Encoded(given)
+        )
         if len(prompt.tokens) > most:
-            raise ApiError(f"{too_long}, not {len(prompt.tokens)}", field)
+            if not self.options.allow_auto_truncate:
+                limit = f"the context holds {most + 1} tokens, so a prompt may have {most}"
+                raise ApiError(f"{field}: {limit}, not {len(prompt.tokens)} or more", field)
+            prompt = Encoded(prompt.tokens[:most])
         if not prompt.tokens:
             raise ApiError(f"{field}: a prompt needs at least one token", field)
         self.check_tokens(prompt.tokens, field)
@@ -95,6 +107,7 @@ class Service:
         default_max_tokens: int,
         top_logprobs: int | None = None,
         score_from: int | None = None,
+        grammars_of: Callable[[Any], Grammars] = answer_grammars,
     ) -> list[Job]:
         """`n` jobs for each prompt in turn."""
         if sum(each.n for each in params) > MAX_CHOICES:
@@ -102,34 +115,49 @@ class Service:
         tokens = sum(p.n * len(each.tokens) for each, p in zip(prompts, params, strict=True))
         if tokens > MAX_PROMPT_TOKENS:
             raise ApiError(f"n: at most {MAX_PROMPT_TOKENS} prompt tokens over all choices", "n")
-        jobs, tokenizer = [], self.tokenizer
+        jobs, forms = [], {}
         for prompt, p in zip(prompts, params, strict=True):
-            self._check_params(p)
+            if id(p) not in forms:  # a batch usually shares one set of parameters
+                forms[id(p)] = self._form(p, grammars_of(p))
             asked = default_max_tokens if p.max_tokens is None else p.max_tokens
             max_tokens = min(asked, self.max_length - len(prompt.tokens))
-            pieces = tokenizer.plain_pieces if p.skip_special_tokens else tokenizer.pieces
-            stops = [stop for stop in ([p.stop] if isinstance(p.stop, str) else p.stop) if stop]
             for sample in range(p.n):
-                sampling = self._sampling(p, max_tokens, sample)
-                submit = Submit(
-                    next(self._ids), prompt.tokens, sampling, top_logprobs, score_from, p.cache_salt
-                )
-                jobs.append(Job(submit, prompt, sample, pieces, stops, p.no_stop_trim))
+                sampling = self._sampling(p, max_tokens, sample, forms[id(p)][-1] is not None)
+                rest = (top_logprobs, score_from, p.cache_salt, p.priority)
+                submit = Submit(next(self._ids), prompt.tokens, sampling, *rest)
+                jobs.append(Job(submit, prompt, sample, *forms[id(p)]))
         return jobs
 
-    def _check_params(self, params: SamplingParams) -> None:
-        if field := params.unsupported():
-            raise ApiError(f"{field} is not supported", field)
-        self.check_tokens(params.logit_bias, "logit_bias")
-        self.check_tokens(params.stop_token_ids, "stop_token_ids")
+    def _form(self, p: SamplingParams, grammars: Grammars) -> tuple[Any, ...]:
+        """The fields of a `Job` that follow from its parameters alone."""
+        self.check_tokens(p.logit_bias, "logit_bias")
+        self.check_tokens(p.stop_token_ids, "stop_token_ids")
+        field = next(iter(p.constraints()), "tools")
+        if grammars and not (self.tokenizer.spells_bytes and self._eos):
+            raise ApiError(f"{field}: this model's tokenizer cannot follow a grammar", field)
+        pieces = self.tokenizer.plain_pieces if p.skip_special_tokens else self.tokenizer.pieces
+        stops, patterns = (
+            [*filter(None, [s] if isinstance(s, str) else s)] for s in (p.stop, p.stop_regex)
+        )
+        pattern = stop_pattern(patterns) if patterns else None
+        return (
+            pieces,
+            stops,
+            p.no_stop_trim,
+            pattern,
+            (json.dumps(grammars), field) if grammars else None,
+        )
 
-    def _sampling(self, p: SamplingParams, max_tokens: int, sample: int) -> Sampling:
+    def _sampling(self, p: SamplingParams, max_tokens: int, sample: int, bound: bool) -> Sampling:
+        """An output that is `bound` by a grammar ends with it, whatever `ignore_eos` says."""
         seed = self._seeds.getrandbits(64) if p.seed is None else p.seed + (sample << 48)
         greedy = p.temperature < NEAR_ZERO or p.top_p < NEAR_ZERO or p.top_k == 1
         return Sampling(
             max_tokens=max_tokens,
             min_tokens=min(p.min_tokens, max_tokens),
-            stop_tokens=frozenset(p.stop_token_ids).union(() if p.ignore_eos else self._eos),
+            stop_tokens=frozenset(p.stop_token_ids).union(
+                () if p.ignore_eos and not bound else self._eos
+            ),
             seed=seed % 2**64,
             temperature=0.0 if greedy else p.temperature,
             top_k=min(p.top_k, self.vocab) if p.top_k > 0 else self.vocab,
@@ -141,17 +169,23 @@ class Service:
             logit_bias=p.logit_bias,
         )
 
-    def start(self, jobs: list[Job], streamed: bool) -> Generation:
+    async def start(self, jobs: list[Job], streamed: bool) -> Generation:
         """Submit all of the jobs, or none."""
+        self.check_serving()
+        for job in jobs:
+            if job.grammars:
+                text = await self._grammar_check.text_of(*job.grammars)
+                job.submit.grammar = Grammar(text, tuple(sorted(self._eos)))
         self.check_serving()
         if (most := self.options.max_queued_requests) is not None:
             # Until the scheduler says that it holds requests back, a free row counts as room.
             load = self.engine.load
-            places = most + (load.running if load.waiting else self.options.max_running_requests)
+            rows = self.options.max_running_requests * self.options.replicas
+            places = most + (load.running if load.waiting else rows)
             if len(self.engine.open) + len(jobs) > places:
                 raise ApiError("the request queue is full: try again later", status=503)
         self.metrics.count_jobs(jobs)
-        return Generation(self.engine, jobs, streamed, self._record)
+        return Generation(self.engine, jobs, streamed * self.options.stream_interval, self._record)
 
     def _record(self, generation: Generation) -> None:
         for choice in generation.choices:

@@ -22,6 +22,13 @@ TOOLS_PROMPT = """You can call these functions, each given as JSON:
 
 To call one, write the following, with its arguments as a JSON object:
 {example}"""
+BUILT_IN = {
+    "chatml": "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
+    "llama-3": "<|begin_of_text|>{% for m in messages %}<|start_header_id|>{{ m.role }}"
+    "<|end_header_id|>\n\n{{ m.content }}<|eot_id|>{% endfor %}{% if add_generation_prompt %}"
+    "<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}",
+}
 CONTINUE_HERE = "\0continue\0"
 
 
@@ -43,6 +50,14 @@ def _find_source(folder: Path, tokenizer: Tokenizer) -> str:
     return source
 
 
+def _named_source(name: str) -> str:
+    if name not in BUILT_IN and not Path(name).is_file():
+        raise StartupError(
+            f"--chat-template {name} is not a file, nor one of {', '.join(BUILT_IN)}"
+        )
+    return BUILT_IN.get(name) or read_text(Path(name))
+
+
 def _compile(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -59,7 +74,7 @@ def _compile(source: str) -> jinja2.Template:
 class ChatTemplate:
     def __init__(self, folder: Path, tokenizer: Tokenizer, options: Options) -> None:
         file, parser = options.chat_template, options.tool_call_parser
-        self.source = read_text(Path(file)) if file else _find_source(folder, tokenizer)
+        self.source = _named_source(file) if file else _find_source(folder, tokenizer)
         self._template, self._tokens = _compile(self.source), tokenizer.named_tokens
         self._words = set(re.findall(r"\w+", self.source))
         self.tool_format = TOOL_FORMATS[

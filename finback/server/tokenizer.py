@@ -8,6 +8,9 @@ import tokenizers
 
 from finback.config import StartupError, read_json, read_text
 
+USUAL_CHARACTERS = 6  # more than a token of ordinary text has
+CUT_TOKENS = 256  # that a cut in the middle of a word may add
+
 
 class Encoded(NamedTuple):
     tokens: list[int]
@@ -44,11 +47,16 @@ class Tokenizer:
         # DeepSeek asks for its BOS only here, not in tokenizer.json.
         self._bos = bos if self.settings.get("add_bos_token") else None
         self.pieces = self._all_pieces(vocab)
-        self.longest_piece = max(map(len, self.pieces))
+        added = self._backend.get_added_tokens_decoder()
+        self.added = {each.content: token for token, each in added.items() if token < vocab}
         self.plain_pieces = self.pieces.copy()  # with the special tokens left out
-        for token, added in self._backend.get_added_tokens_decoder().items():
-            if added.special and token < vocab:
+        for token in self.added.values():
+            if added[token].special:
                 self.plain_pieces[token] = b""
+        # A grammar needs a token for every byte.
+        self.spells_bytes = any(
+            kind in repr(self._backend.decoder) for kind in ("ByteLevel", "ByteFallback")
+        )
 
     def _id_of(self, name: str) -> int | None:
         return self._backend.token_to_id(self.named_tokens.get(name, ""))
@@ -77,6 +85,18 @@ class Tokenizer:
         missing = [] if bos is None or tokens[:1] == [bos] else [bos]
         starts = [0] * len(missing) + [start for start, _ in encoding.offsets] if offsets else None
         return Encoded(missing + tokens, text, starts)
+
+    def encode_within(self, text: str, most: int, **how: bool) -> Encoded:
+        """All of the text, or else a beginning of it that has more than `most` tokens.
+
+        The work grows with `most` and not with a hopelessly long text.
+        """
+        length = USUAL_CHARACTERS * (most + CUT_TOKENS)
+        while len((found := self.encode(text[:length], **how)).tokens) <= most + CUT_TOKENS:
+            if length >= len(text):
+                break
+            length *= 2
+        return found
 
     def show(self, token: int) -> str:
         return self.pieces[token].decode(errors="replace")

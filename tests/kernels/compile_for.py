@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,16 +15,19 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from finback.config import Quantisation, read_shape
-from finback.engine import runner, sampler, warmup
-from finback.engine.scheduler import Limits
-from finback.kernels import device, routing, sampling
+from finback.config import Quantisation, Split, read_shape
+from finback.engine import drafters, runner, sampler, warmup
+from finback.engine.limits import Limits
+from finback.engine.sizes import padded
+from finback.kernels import device, forbid, ngram, routing, sampling
+from finback.kernels.batch import Layout
 from finback.kernels.matrix import FP8
 from finback.models import build_model, experts
+from finback.models.parallel import Groups
 from finback.models.weights import Weights
 
 CONFIGS = Path(__file__).parents[2] / "benchmarks" / "configs"
-GROUPS = {"fp8": 1, "nvfp4": 16}
+GROUPS = {"fp8": 1, "fp8_blocks": 128, "awq": 128, "nvfp4": 16}
 CARDS = {
     "A100": device.Card(80, 108, 166_912),
     "A40": device.Card(86, 84, 101_376),
@@ -45,24 +49,27 @@ def pretend(card):
     torch._scaled_mm = lambda a, b, *_, out_dtype: a.new_empty(len(a), b.shape[1], dtype=out_dtype)
     device.runs_triton = runner.runs_triton = lambda *_: True
     experts.route, sampler.sample = routing.route_triton, sampling.sample_triton
-    sampler.Sampler.__call__ = sampler.Sampler._sample  # there is nothing to copy back
+    sampler.forbid, drafters.ngram_drafts = forbid.forbid_triton, ngram.ngram_drafts_triton
+    runner.Pending.of = lambda *_: None  # there is nothing to copy back
 
 
 def kernels_of(model):
-    """A model is a config's name, then optionally a format and "cache", joined by colons."""
+    """A config's name, then any of a format, "cache", "ngram" and "tp8", joined by colons."""
     name, *extras = model.split(":")
     shape = read_shape(CONFIGS / name, {"num_hidden_layers": 2, "first_k_dense_replace": 1})
-    form = Quantisation(extras[0], GROUPS.get(extras[0], 128)) if extras else None
-    decoder = build_model(shape, Weights(torch.device("meta"), torch.bfloat16, form))
-    limits = Limits(shape.vocab, shape.context, 2048, 8192)
+    form = next((Quantisation(each, GROUPS[each]) for each in extras if each in GROUPS), None)
+    groups = Groups.apart(Split(8) if "tp8" in extras else Split())
+    decoder = build_model(
+        replace(shape, mtp=False), Weights(torch.device("meta"), torch.bfloat16, form), groups
+    )
+    limits = Limits(shape.vocab, shape.context, 2048, 8192, drafts=3 * ("ngram" in extras))
     started = runner.Runner(decoder, limits, FP8 if "cache" in extras else None)
     kernels = warmup.compile_kernels(started)
     with device.compile_only() as later:
         for tokens in (1, 3, 17, 33, 67, 255, 530, 2049, 5001):
-            step = warmup.demanding_step(started, tokens)
-            step.logprob_samples = step.logprob_samples[:0]
-            started.launch(step)
-        started.launch(step, warmup.largest_layout(started))
+            layout = Layout(padded(tokens), tokens // 40, started.batches.tiling)
+            warmup.run_demanding_step(started, layout)
+        warmup.run_demanding_step(started, warmup.largest_layout(started))
     assert set(later) <= set(kernels), "a step would compile after start-up"
     return kernels
 

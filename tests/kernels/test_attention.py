@@ -58,6 +58,7 @@ def test_decode(case, heads, kv_heads, width, rope):
 def test_decode_of_several_tokens_a_sequence(heads, kv_heads, width, rope):
     sequences = paged([(70, 1), (63, 2), (LONG, 4), (126, 4), (0, 7)])
     check_decode(sequences, heads, kv_heads, width, rope, queries=4)
+    check_decode(paged([(64, 1), (129, 4)]), heads, kv_heads, width, rope, queries=4, back=3)
 
 
 @pytest.mark.parametrize(
@@ -68,10 +69,14 @@ def test_decode_from_an_fp8_cache(form, heads, kv_heads, width, rope):
     check_decode(paged([(0, 1), (LONG, 1), (63, 2)]), heads, kv_heads, width, rope, cache=FP8)
 
 
-def check_decode(sequences, heads, kv_heads, width, rope, queries=1, other=None, cache=DTYPE):
+def check_decode(
+    sequences, heads, kv_heads, width, rope, queries=1, other=None, cache=DTYPE, back=0
+):
+    """The device may move tokens `back` from where the host planned them."""
     batch = batch_of(
         sequences, tiling_of(heads, kv_heads, width + rope, queries, cache.itemsize), padding=2
     )
+    batch.positions.sub_(back)
     tokens, decodes = batch.layout.tokens, int(batch.decodes)
     batch = replace(batch, other_decode=other and other(tokens, sequences))
     q = randn(tokens, heads + 2, width)[:, :heads]

@@ -9,21 +9,28 @@ import pytest
 
 from tests.kernels.compile_for import CARDS, CONFIGS
 
-MODELS = [
-    "DeepSeek-V2-Lite", "DeepSeek-V3:fp8_blocks:cache", "DeepSeek-V3:nvfp4", "Meta-Llama-3-8B",
-    "Meta-Llama-3-8B:fp8:cache", "Qwen2-72B-Instruct-AWQ:awq", "SmolLM2-135M-Instruct",
-]  # fmt: skip
+# The older cards run the same code, so they share the formats. The A40 has least shared memory.
+MODELS = {
+    "H100": [
+        "DeepSeek-V2-Lite",
+        "DeepSeek-V3:fp8_blocks:cache:tp8:ngram",
+        "Qwen2-72B-Instruct-AWQ:awq",
+    ],
+    "A100": ["DeepSeek-V3:nvfp4:tp8:ngram", "Meta-Llama-3-8B:fp8:cache"],
+    "A40": ["DeepSeek-V3:fp8_blocks:tp8:ngram", "SmolLM2-135M-Instruct"],
+}
 KERNELS = {
     "_decode", "_merge", "_prefill", "_expand", "_route", "_sort", "_grouped", "_linear",
-    "_head_linear", "_rms_norm", "_swiglu", "_rope_and_cache", "_rope_and_cache_latent",
-    "_scan", "_pick",
+    "_head_linear", "_rms_norm", "_rope_and_cache", "_rope_and_cache_latent",
+    "_scan", "_pick", "_forbid", "_ngram", "_combine",
 }  # fmt: skip
+HOPPERS = {"wide_decode", "_round"}
 
 
 @pytest.mark.parametrize("card", CARDS)
 def test_kernels_compile_and_fit(card):
     output = subprocess.check_output(
-        [sys.executable, "-m", "tests.kernels.compile_for", card, *MODELS],
+        [sys.executable, "-m", "tests.kernels.compile_for", card, *MODELS[card]],
         cwd=CONFIGS.parents[1],
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )

@@ -1,8 +1,12 @@
+import numpy as np
 import pytest
 import torch
 
+from finback.arrays import starts_of
+from finback.config import PAGE
+from finback.kernels import forbid, ngram
 from finback.kernels.sampling import sample_reference, sample_triton
-from tests.kernels.inputs import DEVICE, GPU, randn
+from tests.kernels.inputs import DEVICE, GPU, ints, paged, randn
 
 OFF = 2.0**30
 SETTINGS = [
@@ -40,9 +44,44 @@ def test_draws_follow_the_filtered_distribution(setting, kept):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_broken_logits_still_give_a_token_in_the_vocabulary(value):
-    logits = randn(2 * len(SETTINGS), 100, dtype=torch.float32)
-    logits[: len(SETTINGS)], logits[:, 7] = value, value
+def test_logits_that_are_not_finite_give_no_token(value):
+    logits, rows = randn(3 * len(SETTINGS), 5000, dtype=torch.float32), len(SETTINGS)
+    logits[:rows], logits[rows : 2 * rows, 4500] = value, value
     for sample in (sample_triton, sample_reference):
-        tokens = sample(logits, *inputs(SETTINGS * 2))
-        assert ((tokens >= 0) & (tokens < 100)).all()
+        failed = (sample(logits, *inputs(SETTINGS * 3)) == -1).tolist()
+        assert failed == [True] * rows + [value != -torch.inf] * rows + [False] * rows
+
+
+def test_forbid():
+    logits, rows = randn(4, 5001, dtype=torch.float32), ints([3, 1])
+    allowed, wanted = torch.randint(-(2**31), 2**31, (2, 157), device=DEVICE).int(), logits.clone()
+    forbid.forbid_reference(wanted, rows, allowed)
+    forbid.forbid_triton(logits, rows, allowed)
+    assert torch.equal(logits, wanted) and 4500 < logits.isinf().sum() < 5500
+
+
+@pytest.mark.parametrize("draft", [ngram.ngram_drafts_triton, ngram.ngram_drafts_reference])
+def test_ngram_drafts(draft):
+    cases = [
+        ([1, 2, 3, 4, 5, 9, 2, 6, 7, 8, 1, 2], [3, 4, 5]),  # the longest match
+        ([7, 1, 2, 3, 7, 4, 5, 6, 7], [4, 5, 6]),  # the latest
+        ([5, 1, 2, 1], [2, 1, 2]),  # one that reaches the present
+        ([3, 4], [4, 4, 4]),  # none
+        ([*range(10, 5000), 2060, 2061], [2062, 2063, 2064]),
+    ]
+    sequences = paged([(len(tokens) - 2, 1) for tokens, _ in cases])
+    history, bases = (
+        ints([-7] * PAGE * (len(sequences.pages) + 3)),
+        starts_of(sequences.page_counts),
+    )
+    carry, rows = ints([[0] * 4] * 9), [8, 0, 3, 2, 5]
+    for (tokens, _), base, row in zip(cases, bases, rows, strict=True):
+        at = np.arange(len(tokens) - 1)
+        history[sequences.pages[base + at // PAGE] * PAGE + at % PAGE], carry[row, 0] = (
+            ints(tokens[:-1]),
+            tokens[-1],
+        )
+    draft(
+        history, ints(sequences.pages), ints(bases), ints(sequences.starts + 1), ints(rows), carry
+    )
+    assert carry[rows, 1:].tolist() == [drafts for _, drafts in cases]

@@ -1,0 +1,63 @@
+"""What one rank's step must read and multiply, and so the least time that a GPU needs for it."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+GIB = 2**30
+
+
+class Gpu(NamedTuple):
+    memory: float
+    bytes_per_second: float
+    flops: float  # in 16 bits
+    fp8_flops: float
+
+
+# The H100's figures are measured. The others' are their data sheets', scaled as the H100's are.
+GPUS = {
+    "h100": Gpu(79.2 * GIB, 3.1e12, 720e12, 1300e12),
+    "h800": Gpu(79.2 * GIB, 3.1e12, 720e12, 1300e12),
+    "h200": Gpu(139.8 * GIB, 4.4e12, 720e12, 1300e12),
+    "a100": Gpu(79.2 * GIB, 1.9e12, 230e12, 230e12),
+    "a800": Gpu(79.2 * GIB, 1.9e12, 230e12, 230e12),
+}
+
+
+def known_gpu(name: str) -> Gpu | None:
+    return next((gpu for model, gpu in GPUS.items() if model in name.lower()), None)
+
+
+@dataclass(frozen=True)
+class Costs:
+    weight_bytes: float = 0
+    always_bytes: float = 0  # that every step reads
+    expert_bytes: float = 0  # of the routed experts
+    token_flops: float = 0  # for each token, in 16 bits
+    token_fp8_flops: float = 0
+    head_flops: float = 0  # for each sample
+    pair_flops: float = 0  # for each query and key of a prompt
+    kv_bytes: float = 0  # for each token
+    expert_share: float = 0  # of the routed experts, that one token uses
+
+    def _arithmetic(self, gpu: Gpu, tokens: float) -> float:
+        return tokens * (self.token_flops / gpu.flops + self.token_fp8_flops / gpu.fp8_flops)
+
+    def times(self, gpu: Gpu, tokens: Any, hit: float | None = None) -> tuple[Any, Any]:
+        """Seconds to read the weights for a decode step, and to multiply by them.
+
+        `tokens` may be an array. `hit` is the share of the experts that are used; the default
+        assumes uniform routing.
+        """
+        hit = 1 - (1 - self.expert_share) ** tokens if hit is None else hit
+        reading = (self.always_bytes + hit * self.expert_bytes) / gpu.bytes_per_second
+        return reading, self._arithmetic(gpu, tokens) + tokens * self.head_flops / gpu.flops
+
+    def decode_seconds(
+        self, gpu: Gpu, tokens: int, context: int, hit: float | None = None
+    ) -> float:
+        """`context` is the sum over the step's sequences."""
+        return max(self.times(gpu, tokens, hit)) + context * self.kv_bytes / gpu.bytes_per_second
+
+    def prefill_seconds(self, gpu: Gpu, length: int, prompts: int = 1) -> float:
+        attention = prompts * self.pair_flops * length**2 / 2 / gpu.flops
+        return self._arithmetic(gpu, prompts * length) + attention

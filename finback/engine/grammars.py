@@ -1,0 +1,88 @@
+"""Grammars in the engine: compiling them beside the scheduler, and the tokens that they allow."""
+
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, lru_cache
+from pathlib import Path
+
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask_par
+
+from finback.arrays import Array, ragged_range, starts_of
+from finback.config import read_text
+from finback.engine.messages import Grammar, Submit
+from finback.engine.rows import Rows
+from finback.engine.step import Masks
+
+KEPT_GRAMMARS = 64
+STACK_BYTES = 64 * 2**20  # many times what the frontend's trial had
+MASK_THREADS = 8
+
+
+class Compiler:
+    """Holds requests back until their grammars are ready."""
+
+    def __init__(self, tokenizer: Path, vocab: int) -> None:
+        self._path, self._vocab = tokenizer, vocab
+        self._tokenizer, self._compiled = cache(self._load), lru_cache(KEPT_GRAMMARS)(self._compile)
+        threading.stack_size(STACK_BYTES)
+        self._thread = ThreadPoolExecutor(1)
+        self.pending: dict[int, tuple[Submit, Future[LLMatcher]]] = {}
+
+    def _load(self, ends: tuple[int, ...]) -> LLTokenizer:
+        return LLTokenizer(read_text(self._path), self._vocab, list(ends))
+
+    def _compile(self, grammar: Grammar) -> LLMatcher:
+        return LLMatcher(self._tokenizer(grammar.ends), grammar.text, log_level=0)
+
+    def add(self, submit: Submit) -> None:
+        compiling = self._thread.submit(lambda: self._compiled(submit.grammar).deep_copy())
+        self.pending[submit.id] = submit, compiling
+
+    def abort(self, request_id: int) -> None:
+        if found := self.pending.pop(request_id, None):
+            found[1].cancel()
+
+    def finished(self) -> Iterator[tuple[Submit, LLMatcher | None]]:
+        """None stands for a grammar that could not be compiled."""
+        while self.pending and (first := next(iter(self.pending.values())))[1].done():
+            submit, compiling = self.pending.pop(first[0].id)
+            failed = compiling.exception() or compiling.result().is_error()
+            yield submit, None if failed else compiling.result()
+
+
+@cache
+def _executor() -> LLExecutor:
+    return LLExecutor(min(MASK_THREADS, os.cpu_count() or 1))
+
+
+def write_masks(table: Rows, rows: Array, samples: Array, vocab: int) -> Masks | None:
+    """Each row has `samples`: after its known tokens, then after each of its drafts."""
+    (constrained,) = np.nonzero(table.has_grammar[rows])
+    if not len(constrained):
+        return None
+    counts, firsts = samples[constrained], starts_of(samples)[constrained]
+    # A sample after a draft that is not allowed will not count, so it needs no mask.
+    allowed = np.full((counts.sum(), -(-vocab // 32)), -1, np.int32)
+    matchers = [m for row in rows[constrained].tolist() if (m := table.requests[row].matcher)]
+    drafts = [
+        table.drafts[row, : n - 1].tolist()
+        for row, n in zip(rows[constrained], counts, strict=True)
+    ]
+    valid = [m.validate_tokens(d) if d else 0 for m, d in zip(matchers, drafts, strict=True)]
+    going, places = list(range(len(matchers))), starts_of(counts).tolist()
+    taken = [0] * len(matchers)
+    while going:
+        jobs = [(matchers[i], places[i] + taken[i]) for i in going]
+        fill_next_token_bitmask_par(_executor(), jobs, allowed)
+        going = [i for i in going if taken[i] < valid[i] and not matchers[i].is_stopped()]
+        for i in going:
+            matchers[i].consume_token(drafts[i][taken[i]])
+            taken[i] += 1
+    for matcher, count in zip(matchers, taken, strict=True):
+        if count:
+            matcher.rollback(count)
+    return Masks(ragged_range(firsts, counts), allowed)

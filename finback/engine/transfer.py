@@ -1,0 +1,63 @@
+"""Copies between host and device that the host does not wait for."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finback.arrays import Array
+from finback.engine.step import Logprobs, Sampled
+
+
+def _words(array: Array) -> int:
+    return -(-array.size // 4) * 4  # kernels want 16-byte alignment
+
+
+def views_like(buffer: Tensor, *arrays: Array) -> list[Tensor]:
+    """Where `upload` puts these arrays in an int32 buffer."""
+    sizes = list(map(_words, arrays))
+    return [
+        (piece.view(torch.float32) if a.dtype.kind == "f" else piece)[: a.size].view(a.shape)
+        for piece, a in zip(buffer[: sum(sizes)].split(sizes), arrays, strict=True)
+    ]
+
+
+def stage(device: torch.device, *arrays: Array) -> Tensor:
+    """The pinned allocator does not reuse this block until the copy from it has finished."""
+    host = torch.empty(
+        sum(map(_words, arrays)), dtype=torch.int32, pin_memory=device.type == "cuda"
+    )
+    words, start = host.numpy(), 0
+    for array in arrays:
+        typed = words.view(np.float32) if array.dtype.kind == "f" else words
+        typed[start : start + array.size] = array.ravel()
+        start += _words(array)
+    return host
+
+
+def upload(device: torch.device, *arrays: Array) -> list[Tensor]:
+    """Int32 or float32 copies of the arrays, in one transfer."""
+    return views_like(stage(device, *arrays).to(device, non_blocking=True), *arrays)
+
+
+class Pending(NamedTuple):
+    """A draw's results, on their way to the host."""
+
+    groups: list[list[Tensor]]
+    copied: torch.cuda.Event | None
+
+    @staticmethod
+    def of(tokens: Tensor, *rest: list[Tensor]) -> "Pending":
+        """Then the logprobs, the prompt's logprobs, and the results of drafting."""
+        groups = [[t.to("cpu", non_blocking=True, copy=True) for t in g] for g in ([tokens], *rest)]
+        return Pending(
+            groups, torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+        )
+
+    def result(self) -> Sampled:
+        if self.copied:
+            self.copied.synchronize()
+        (tokens,), *found, drafting = ([tensor.numpy() for tensor in g] for g in self.groups)
+        logprobs, scores = (Logprobs(*group) if group else None for group in found)
+        return Sampled(tokens, logprobs, scores, *drafting)

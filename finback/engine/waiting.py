@@ -1,0 +1,28 @@
+"""The requests that have no row: the highest priority first, then the earliest."""
+
+import heapq
+
+from finback.engine.rows import Request
+
+
+class Waiting:
+    def __init__(self) -> None:
+        self._requests: dict[int, Request] = {}
+        self._heap: list[tuple[int, int, int]] = []  # may name requests that have been removed
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def add(self, request: Request) -> None:
+        self._requests[request.id] = request
+        heapq.heappush(self._heap, (-request.priority, request.arrival, request.id))
+
+    def first(self) -> Request:
+        while self._heap[0][2] not in self._requests:
+            heapq.heappop(self._heap)
+        return self._requests[self._heap[0][2]]
+
+    def remove(self, request_id: int) -> None:
+        self._requests.pop(request_id, None)
+        if len(self._heap) > 2 * len(self._requests):
+            self._heap = sorted({entry for entry in self._heap if entry[2] in self._requests})

@@ -1,0 +1,45 @@
+"""Compiling a caller's grammar in a process of its own, which may be slow, grow or crash.
+
+Run as a program, it reads a list of grammars and prints the text that the engine is to compile.
+"""
+
+import json
+import resource
+import sys
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits
+from llguidance.gbnf_to_lark import any_to_lark
+
+SECONDS, MEMORY_BYTES = 5, 2 * 2**30
+REFUSED = 3  # the exit status, when what it prints is the reason
+
+
+def _converted(grammar: dict[str, Any]) -> dict[str, Any]:
+    if "ebnf" in grammar:
+        grammar["lark_grammar"] = any_to_lark(grammar.pop("ebnf"))
+    if "regex" in grammar:
+        grammar |= json.loads(LLMatcher.grammar_from_regex(grammar.pop("regex")))["grammars"][0]
+    return grammar
+
+
+def main() -> None:
+    limits = {
+        resource.RLIMIT_CPU: SECONDS,
+        resource.RLIMIT_DATA: MEMORY_BYTES,
+        resource.RLIMIT_CORE: 0,
+    }
+    for kind, most in limits.items():
+        resource.setrlimit(kind, (most, most))
+    try:
+        text = json.dumps({"grammars": list(map(_converted, json.load(sys.stdin.buffer)))})
+        brief = LLParserLimits(verbose_errors=False)
+        failed, messages = LLMatcher.validate_grammar_with_warnings(text, limits=brief)
+    except Exception as error:  # the converter raises nothing narrower
+        failed, messages = True, [str(error)]
+    print(json.dumps(messages[0]) if failed else text)
+    sys.exit(REFUSED if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
