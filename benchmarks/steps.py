@@ -19,7 +19,7 @@ import torch
 from finback.config import PAGE, Options
 from finback.config.costs import GPUS, known_gpu
 from finback.engine import startup
-from finback.engine.choices import cache_dtype
+from finback.engine.choices import cache_dtype, choose_device
 from finback.engine.drawing import write_draw
 from finback.engine.graphs import Graphs
 from finback.engine.messages import Sampling, Submit
@@ -47,9 +47,9 @@ def start(options: Options) -> Runner:
         model.vocabulary.embed = lambda tokens: table.index_select(0, tokens)
         return model
 
-    with mock.patch.object(
-        startup, "build_model", with_whole_embedding if options.tp_size > 1 else build_model
-    ):
+    builder = with_whole_embedding if options.tp_size > 1 else build_model
+    alone = choose_device(Options(options.model_path), 0)
+    with mock.patch.multiple(startup, build_model=builder, choose_device=lambda *_: alone):
         runner = startup.start_rank(options, 0, lambda _: Groups.apart(options.split))
     # Real values draw more power than zeros, which lowers the clock.
     for piece in runner.cache.view(-1).split(2**27):

@@ -32,7 +32,8 @@ NEW, TOP, ALLOWED = 256, 64, 1.5
 def full_size(name, overrides):
     """Set FINBACK_TEST_CHECKPOINTS to a folder to keep the checkpoints between runs."""
     with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
-        folder = Path(os.environ.get("FINBACK_TEST_CHECKPOINTS", scratch)) / name
+        folder = Path(os.environ.get("FINBACK_TEST_CHECKPOINTS", scratch))
+        folder /= "-".join([name, *map(str, overrides.values())])
         if not (folder / "model.safetensors.index.json").exists():
             make_checkpoint.main(CONFIGS / name, folder, json.dumps(overrides))
         yield folder

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.make_checkpoint import write_tokenizer
@@ -80,6 +81,17 @@ def write_checkpoint(name, folder):
     (folder / "config.json").write_text(json.dumps(config))  # the published spelling
     write_tokenizer(config, folder)
     return folder
+
+
+def byte_tokenizer():
+    """A token for each byte, which a grammar needs."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.ByteLevel(False),
+        decoders.ByteLevel(),
+    )
+    return tokenizer
 
 
 def read_tensors(folder):

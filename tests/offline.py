@@ -4,6 +4,7 @@ from collections import defaultdict
 from types import SimpleNamespace
 
 from finback.config import Options
+from finback.engine.messages import Sampling, Submit
 from finback.engine.pipeline import Pipeline
 from finback.engine.scheduler import Scheduler
 from finback.engine.startup import start_rank
@@ -38,3 +39,8 @@ def run(pipeline, arrivals):
         for request, reason in update.finished.items():
             results[request].finish = reason
     return results
+
+
+def answer(folder, **options):
+    runner = start_runner(folder, dtype="float32", max_total_tokens=256, **options)
+    return run(pipeline_of(runner), {0: [Submit(0, [3, 4], Sampling(5))]})[0].tokens

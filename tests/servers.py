@@ -74,3 +74,16 @@ def listening(pids):
     """The TCP addresses that these processes listen on."""
     found = (each for pid in pids for each in psutil.Process(pid).net_connections())
     return {tuple(each.laddr) for each in found if each.status == psutil.CONN_LISTEN}
+
+
+def assert_gone(pids):
+    def alive(pid):
+        try:
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+        except OSError:
+            return False
+
+    deadline = time.monotonic() + 10
+    while any(map(alive, pids)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

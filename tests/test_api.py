@@ -153,7 +153,7 @@ BAD_COMPLETIONS = [
     {"stop_token_ids": [-5]}, {"stop": ["a"] * 1000}, {"stop": 5}, {"temperature": float("nan")},
     {"temperature": -1}, {"top_p": 2}, {"top_k": -2}, {"n": 0}, {"n": 10**6}, {"logprobs": 21},
     {"max_tokens": -1}, {"repetition_penalty": 0}, {"seed": 1.5}, {"regex": "a("}, {"best_of": 3},
-    {"response_format": {"type": "json_object"}},
+    {"response_format": {"type": "yaml"}},
 ]  # fmt: skip
 BAD_BODIES = [b"", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b"[" * 10**5]
 
@@ -187,5 +187,6 @@ def test_unknown_routes_and_huge_bodies_get_the_error_shape(server):
         server.get("/nowhere"),
         server.get("/generate"),
         server.post("/generate", content=(b" " * 2**20 for _ in range(33))),
+        server.post("/generate", content=b" " * (2**25 + 1)),
     ]
-    assert [reply.json()["error"]["code"] for reply in replies] == [404, 405, 413]
+    assert [reply.json()["error"]["code"] for reply in replies] == [404, 405, 413, 413]

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 import torch
 from llguidance import LLMatcher, LLTokenizer
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from finback.engine.messages import Sampling, Submit
 from finback.kernels import attention_tiling
-from tests.checkpoints import VOCAB, oracle, oracle_logprobs, random_prompt
+from tests.checkpoints import VOCAB, byte_tokenizer, oracle, oracle_logprobs, random_prompt
 from tests.offline import pipeline_of, run, start_runner
 
 
@@ -107,10 +106,7 @@ def test_one_requests_settings_and_grammar_do_not_touch_anothers(checkpoint):
         max_running_requests=8,
         chunked_prefill_size=64,
     )
-    tokenizer = Tokenizer(
-        models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
-    )
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer = byte_tokenizer()
     digits = LLMatcher(
         LLTokenizer(tokenizer.to_str(), VOCAB, 1), LLMatcher.grammar_from_regex("[0-9]{99}")
     )

@@ -11,9 +11,12 @@ import torch
 import triton
 
 from finback.engine.messages import Sampling, Submit
+from finback.kernels import experts, fp8, linear
+from finback.models import layers
 from finback.models.layers import Vocabulary
-from tests.accuracy import free_gpu_memory, full_size
+from tests.accuracy import ALLOWED, free_gpu_memory, full_size
 from tests.checkpoints import CONFIGS, oracle_logprobs, random_prompt, write_quantised
+from tests.kernels.inputs import value_of
 from tests.offline import pipeline_of, run, start_runner
 from tests.packers import FORMATS
 from tests.servers import serve
@@ -66,20 +69,39 @@ def test_drafts_inside_graphs(algorithm, heads):
 
 @pytest.mark.parametrize(
     ("model", "name", "dtype"),
-    [("wide-qwen2", "awq", "float16"), ("ragged-v3", "nvfp4", "bfloat16"), ("wide-v3", "blocks", "bfloat16")],
+    [("wide-qwen2", "awq", "float16"), ("ragged-v3", "nvfp4", "bfloat16"),
+     ("wide-v3", "blocks", "bfloat16")],
 )  # fmt: skip
 def test_a_quantised_checkpoint(checkpoint, tmp_path, model, name, dtype):
-    """These small models amplify rounding, most of all W8A8's. A misplaced scale gives more."""
+    """It errs no more than the references do on the CPU, in the same type and rounding."""
     folder, plain = write_quantised(checkpoint(model), tmp_path, *FORMATS[name])
-    prompt, runner = random_prompt(200), start_runner(folder, dtype=dtype, **SMALL)
-    result = run_without_compiling(runner, {0: [Submit(0, prompt, Sampling(60), 0, score_from=1)]})[
-        0
-    ]
-    tokens = prompt + result.tokens
-    wanted = oracle_logprobs(plain, tokens)[range(len(tokens) - 1), tokens[1:]]
-    error = (torch.tensor([each.value for each in result.scores + result.logprobs]) - wanted).abs()
-    print(f"\n{name}: median error {error.median():.4f}")
-    assert error.median() < (0.25 if name == "blocks" else 0.05)
+    prompt, value = random_prompt(600), linear.linear_reference
+    wanted = oracle_logprobs(plain, prompt)[range(599), prompt[1:]]
+
+    def error(**options):
+        runner = start_runner(folder, dtype=dtype, **SMALL, **options)
+        found = run_without_compiling(runner, {0: [Submit(0, prompt, Sampling(0), 0, 1)]})[0].scores
+        return (torch.tensor([each.value for each in found]) - wanted).abs().median()
+
+    def rounding_input(x, weight):
+        return (
+            value_of(fp8.round_reference(x, group)).to(x.dtype)
+            if (group := fp8.rounding(weight))
+            else x
+        )
+
+    def rounding(x, weight, *rest):
+        return value(rounding_input(x, weight), weight, *rest)
+
+    on_gpu = error()
+    with (
+        mock.patch.object(linear, "linear_reference", rounding),
+        mock.patch.object(experts, "linear_reference", rounding),
+        mock.patch.object(layers, "linear", rounding),
+    ):
+        on_cpu = error(device="cpu")
+    print(f"\n{name}: median error {on_gpu:.4f}, and {on_cpu:.4f} on the CPU")
+    assert on_gpu < ALLOWED * on_cpu
 
 
 async def all_at_once(server, bodies):

@@ -30,7 +30,7 @@ LAYOUTS = [
 
 @pytest.fixture(scope="module")
 def folder():
-    with full_size("DeepSeek-V3", SMALL_V3) as found:
+    with full_size("DeepSeek-V3", SMALL_V3 | {"vocab_size": 32000}) as found:
         yield found
 
 
@@ -74,6 +74,7 @@ def share_one_card(folder, meeting, rank):
         max_total_tokens=16384,
         disable_cuda_graph=True,
         max_running_requests=8,
+        chunked_prefill_size=512,
     )
     join = partial(Groups.join, options.split, rank, store=dist.FileStore(meeting, 2))
     return dict(generate(startup.start_rank(options, rank, join)))

@@ -7,11 +7,10 @@ import signal
 import socket
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
-from tests.servers import EXACT, LAUNCH, children_of, serve
+from tests.servers import EXACT, LAUNCH, assert_gone, children_of, serve
 
 ENDLESS = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True}
 
@@ -22,19 +21,6 @@ def open_request(server, body):
     head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n"
     connection.sendall((head + data).encode())
     return connection
-
-
-def assert_gone(pids):
-    def alive(pid):
-        try:
-            return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-        except OSError:
-            return False
-
-    deadline = time.monotonic() + 10
-    while any(map(alive, pids)):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_a_full_queue_refuses_and_hanging_up_frees_places_and_pages(checkpoint):

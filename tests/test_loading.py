@@ -10,11 +10,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from finback.config import StartupError, read_shape
-from finback.engine.messages import Sampling, Submit
 from finback.models import build_model
 from finback.models.weights import Weights
 from tests.checkpoints import CONFIGS, read_tensors, write_copy
-from tests.offline import pipeline_of, run, start_runner
+from tests.offline import answer
 from tests.servers import LAUNCH
 
 NORM = "model.norm.weight"
@@ -30,11 +29,6 @@ def change_tensors(folder, changes):
     tensors = load_file(folder / "model.safetensors") | changes
     kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
     save_file(kept, folder / "model.safetensors")
-
-
-def answer(folder, **options):
-    runner = start_runner(folder, dtype="float32", max_total_tokens=256, **options)
-    return run(pipeline_of(runner), {0: [Submit(0, [3, 4], Sampling(5))]})[0].tokens
 
 
 @pytest.mark.parametrize(

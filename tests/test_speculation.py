@@ -87,17 +87,17 @@ def test_the_same_answer_chunked_cached_and_retracted(folder, algorithm):
         pipeline_of(start(folder, algorithm, chunked_prefill_size=64)),
         {3 * s.id: [s] for s in submits()},
     )
-    tight = pipeline_of(start(folder, algorithm, max_total_tokens=640), reuse=False)
+    tight = pipeline_of(start(folder, algorithm, max_total_tokens=576), reuse=False)
     assert_same(roomy, plain_results(folder))
     assert_same(run(tight, {0: submits()}), plain_results(folder))
     assert roomy[2].cached == 128 and tight.scheduler.report().load.retractions > 0
     assert accept_length(roomy) > 1.05
 
 
-@pytest.mark.parametrize(("wrong_every", "least"), [(1000, 3.0), (5, 2.0)])
+@pytest.mark.parametrize(("wrong_every", "runs"), [(1000, {4}), (7, {2, 3, 4})])
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_the_same_answer_with_drafts_that_are_right_in_full_or_in_part(
-    folder, algorithm, wrong_every, least
+    folder, algorithm, wrong_every, runs
 ):
     runner, wanted = start(folder, algorithm), plain_results(folder)
     pipeline, draft = pipeline_of(runner), runner.drafter._draft
@@ -120,7 +120,7 @@ def test_the_same_answer_with_drafts_that_are_right_in_full_or_in_part(
     runner.drafter._draft = knowing
     results = run(pipeline, {0: submits()})
     assert_same(results, wanted)
-    assert accept_length(results) > least
+    assert runs <= {count for result in results.values() for count in np.diff(result.lengths)}
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,8 @@ def _linear(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor, 
         acc = matrix_product(x, x_scales, tokens, m, m < tokens, w, scales, gains, 0,
                              block * BLOCK_N, split, FORM, X_ROW, N, GATED, SPLITS, BLOCK_N,
                              BLOCK_K, STAGES, 1, HOPPER)  # fmt: skip
-        acc, live = join_splits(acc, m < tokens, partials, arrivals, block, split, SPLITS)
+        number = tile * (tl.num_programs(1) // SPLITS) + block
+        acc, live = join_splits(acc, m < tokens, partials, arrivals, number, split, SPLITS)
         if bias is not None:
             n = weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), N, GATED)
             acc += tl.load(bias + n).to(tl.float32)[None, :]
@@ -63,7 +64,7 @@ def _ours(x: Activations, weight: Matrix, bias: Tensor | None, out: Tensor) -> T
     tiles, blocks = triton.cdiv(tokens, tile.m), triton.cdiv(weight.rows, tile.n)
     device.launch(
         _linear, (min(tiles, BAND), blocks * tile.splits, triton.cdiv(tiles, BAND)),
-        data, scales, *matrix_arguments(weight), *tile.meeting(blocks, out),
+        data, scales, *matrix_arguments(weight), *tile.meeting(tiles * blocks, out),
         bias, out, tokens, data.stride(0), width, width < weight.rows, **tile.options(weight),
     )  # fmt: skip
     return out

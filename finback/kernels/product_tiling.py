@@ -33,12 +33,13 @@ def _large_tile(weight: Matrix, tokens: int) -> Tile:
 
 def dense_tile(tokens: int, weight: Matrix) -> Tile:
     card, packed = device.card(), weight.kind >= Kind.INT4
-    if tokens > 64:  # unpacking a weight is spread over more tokens, once the SMs are all busy
+    if tokens > 64 and tokens * weight.rows >= 2**13 * card.sms:
+        # Unpacking a weight is spread over more tokens, once the SMs are all busy.
         tall = packed and card.hopper and tokens * weight.rows >= 2**16 * card.sms
         return _large_tile(weight, 256 if tall else 128)
-    depth = _round_depth(weight, 128 if weight.kind == Kind.PLAIN else 256)
-    tile = Tile(max(triton.next_power_of_2(tokens), 16), 64, depth, warps=4, stages=4)
-    blocks = triton.cdiv(weight.rows, tile.n)
+    depth = _round_depth(weight, 128 if weight.kind == Kind.PLAIN or tokens > 32 else 256)
+    tile = Tile(min(max(triton.next_power_of_2(tokens), 16), 64), 64, depth, warps=4, stages=4)
+    blocks = triton.cdiv(weight.rows, tile.n) * triton.next_power_of_2(triton.cdiv(tokens, tile.m))
     if packed:  # bound by unpacking, so each SM needs several programs to keep it busy
         return tile._replace(stages=3).split(blocks, weight.depth, per_sm=4)
     # Kernels that start early land on whichever SMs have room, often two on one. So unless there

@@ -72,3 +72,8 @@ def batch_of(sequences, tiling, padding=3):
     buffer = np.full(layout.size(len(sequences.pages)), 2**30, np.int32)
     layout.write(buffer, np.zeros(tokens, int), sequences)
     return layout.view(torch.from_numpy(buffer).to(DEVICE))
+
+
+def value_of(rounded):
+    scales = rounded.scales.T.repeat_interleave(min(rounded.group, rounded.data.shape[1]), 1)
+    return rounded.data.float() * scales[:, : rounded.data.shape[1]]

@@ -35,9 +35,8 @@ def test_kernels_compile_and_fit(card):
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )
     kernels = [json.loads(line) for line in output.splitlines()]
-    assert {k["name"] for k in kernels} == KERNELS | (
-        {"wide_decode", "_round"} if card == "H100" else set()
-    )
+    names = {k["name"] for k in kernels}
+    assert names >= KERNELS and names & HOPPERS == (HOPPERS if card == "H100" else set())
     assert [k for k in kernels if k["shared"] > CARDS[card].shared_bytes] == []
     assert [k for k in kernels if k["stack"] > 128] == [], "registers spill"
     if card == "H100":

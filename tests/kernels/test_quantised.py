@@ -11,7 +11,7 @@ from finback.kernels.matrix import FP8, RUN, Kind
 from finback.models import formats
 from finback.models.parts import Part
 from tests import packers
-from tests.kernels.inputs import DEVICE, DTYPE, GPU, assert_close, randn
+from tests.kernels.inputs import DEVICE, DTYPE, GPU, assert_close, randn, value_of
 
 FORMATS = {
     "rows": (formats.Fp8Rows(), packers.fp8_rows),
@@ -36,11 +36,6 @@ def matrix_of(name, heights, depth):
     return matrix
 
 
-def value_of(rounded):
-    scales = rounded.scales.T.repeat_interleave(min(rounded.group, rounded.data.shape[1]), 1)
-    return rounded.data.float() * scales[:, : rounded.data.shape[1]]
-
-
 def as_multiplied(x, weight):
     """In float32. The rounding kernel has its own test."""
     return value_of(fp8.round_triton(x, group)) if (group := fp8.rounding(weight)) else x.float()
@@ -49,7 +44,8 @@ def as_multiplied(x, weight):
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(
-    ("tokens", "rows", "depth"), [(1, 64, 2048), (20, 104, 320), (136, 128, 512)]
+    ("tokens", "rows", "depth"),
+    [(1, 64, 2048), (20, 104, 320), (136, 128, 512), *[(1100, 1024, 256), (2300, 2048, 128)] * GPU],
 )
 def test_linear(form, name, tokens, rows, depth, dtype):
     x, weight = (
