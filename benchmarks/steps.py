@@ -24,7 +24,7 @@ from finback.engine.drawing import write_draw
 from finback.engine.graphs import Graphs
 from finback.engine.messages import Sampling, Submit
 from finback.engine.planning import write_plan
-from finback.engine.profiling import costliest_kernels, start_profiler
+from finback.engine.profiling import start_profiler, stop_profiler
 from finback.engine.rows import Request, Rows
 from finback.engine.runner import Runner
 from finback.engine.step import Draw, Step
@@ -144,11 +144,10 @@ def report(options: Options, runner: Runner, text: str, floors: bool, profile: b
         )
     print(line, flush=True)
     if profile:
-        profiler = start_profiler()
+        start_profiler()
         for pending in [launch(runner, step, draw) for _ in range(3)]:
             pending.result()
-        profiler.stop()
-        print("\n".join(costliest_kernels(profiler)))
+        stop_profiler()
 
 
 if __name__ == "__main__":

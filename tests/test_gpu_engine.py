@@ -1,7 +1,6 @@
 """What only the tuned path has: drafts inside graphs, quantised models, and the pool's margin."""
 
 import asyncio
-import resource
 from unittest import mock
 
 import aiohttp
@@ -11,6 +10,7 @@ import torch
 import triton
 
 from finback.engine.messages import Sampling, Submit
+from finback.engine.network import raise_file_limit
 from finback.kernels import experts, fp8, linear
 from finback.models import layers
 from finback.models.layers import Vocabulary
@@ -117,7 +117,7 @@ async def all_at_once(server, bodies):
 @pytest.mark.parametrize("name", ["Meta-Llama-3-8B", "DeepSeek-V2-Lite"])
 def test_the_worst_load_fits_the_default_pools_margin(name):
     free_gpu_memory()
-    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    raise_file_limit()
     with full_size(name, {}) as folder, serve("--model-path", folder) as server:
         longest = random_prompt(server.get("/server_info").json()["max_req_input_len"], vocab=32000)
         bodies = [{"prompt": longest, "max_tokens": 1, "echo": True, "logprobs": 1}]

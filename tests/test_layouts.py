@@ -155,7 +155,7 @@ def test_a_node_whose_first_never_answers_ends(node):
 @pytest.mark.parametrize(
     ("model", "options", "cause"),
     [
-        ("DeepSeek-V3", {"tp_size": 8}, "These fit: --tp 16 --nnodes 2$"),
+        ("DeepSeek-V3", {"tp_size": 8}, "These fit: --tp 16 --nnodes 2; --tp 8, with a 4-bit"),
         ("DeepSeek-V2", {"tp_size": 4}, "These fit: --tp 8; --tp 4 --quantization fp8$"),
         ("DeepSeek-V2", {"tp_size": 8, "ep_size": 3}, "must each divide --tp"),
         ("Meta-Llama-3-8B", {"tp_size": 2, "ep_size": 2}, "this model has none. These divide it"),

@@ -19,6 +19,7 @@ from finback.engine.messages import (
     FromEngine,
     Load,
     Logprob,
+    Profile,
     Ready,
     Submit,
     ToEngine,
@@ -98,6 +99,9 @@ class EngineClient:
     def flush(self) -> None:
         self._send({scheduler: [Flush()] for scheduler in self._links})
 
+    def profile(self, trace: str | None = None) -> None:
+        self._send({0: [Profile(trace)]})
+
     def _send(self, batches: dict[int, ToEngine]) -> None:
         for scheduler, messages in batches.items():
             self._links[scheduler].socket.send(msgspec.msgpack.encode(messages))
@@ -115,7 +119,7 @@ class EngineClient:
         if len(self._links) == self._options.dp_size:
             each = [self._links[index].ready for index in sorted(self._links)]
             self._router = Router(pools := [one.pool_tokens for one in each])
-            self.ready = Ready(sum(pools), min(one.max_length for one in each))
+            self.ready = Ready(sum(pools), min(one.max_length for one in each), gpu=ready.gpu)
 
     async def run(self, on_ready: Callable[[], None], on_update: Callable[[Update], None]) -> None:
         """Deliver results until the engine fails."""

@@ -45,12 +45,15 @@ def with_split(options: Options, split: Split) -> Options:
 
 
 def layouts_that_fit(options: Options, shape: ModelShape, memory: float) -> Iterator[str]:
-    """The smallest for the weights as they are stored, and for those rounded while they load."""
+    """The smallest for the weights as they are stored, and for a smaller format."""
     choices = {"": shape}
     if not shape.quantisation:
         choices[" --quantization fp8"] = replace(shape, quantisation=Quantisation("fp8_on_load"))
     elif shape.quantisation.format == "fp8_on_load":
         choices = {" --quantization fp8": shape}
+    elif shape.quantisation.format.startswith("fp8"):
+        packed = Quantisation("nvfp4", 16, ("self_attn",))
+        choices[", with a 4-bit export (NVFP4 or AWQ)"] = replace(shape, quantisation=packed)
     for flag, stored in choices.items():
         for split in working_splits(stored):
             if estimate_fit(with_split(options, split), stored, memory).pool_tokens:

@@ -1,5 +1,6 @@
 """Grammars in the engine: compiling them beside the scheduler, and the tokens that they allow."""
 
+import logging
 import os
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from finback.config import read_text
 from finback.engine.messages import Grammar, Submit
 from finback.engine.rows import Rows
 from finback.engine.step import Masks
+
+log = logging.getLogger(__name__)
 
 KEPT_GRAMMARS = 64
 STACK_BYTES = 64 * 2**20  # many times what the frontend's trial had
@@ -50,7 +53,8 @@ class Compiler:
         """None stands for a grammar that could not be compiled."""
         while self.pending and (first := next(iter(self.pending.values())))[1].done():
             submit, compiling = self.pending.pop(first[0].id)
-            failed = compiling.exception() or compiling.result().is_error()
+            if failed := compiling.exception() or compiling.result().get_error():
+                log.warning("A grammar does not suit the tokenizer: %.200r", failed)
             yield submit, None if failed else compiling.result()
 
 

@@ -14,10 +14,11 @@ from finback.config import PAGE, Options
 from finback.config.costs import GPUS, known_gpu
 from finback.engine import network
 from finback.engine.grammars import Compiler
-from finback.engine.messages import Abort, Finish, Ready, Submit, ToEngine
+from finback.engine.messages import Abort, Finish, Profile, Ready, Submit, ToEngine
 from finback.engine.pipeline import Pipeline
 from finback.engine.planning import Plan
 from finback.engine.processes import Placement
+from finback.engine.profiling import start_profiler, stop_profiler
 from finback.engine.runner import Runner
 from finback.engine.scheduler import Scheduler
 from finback.engine.startup import start_rank
@@ -79,7 +80,7 @@ def _scheduler(options: Options, runner: Runner) -> Scheduler:
     if not runner.limits.drafts:
         return scheduler()
     costs = rank_costs(options.shape(), options.split, torch.bfloat16)
-    gpu = known_gpu(torch.cuda.get_device_name()) if runner.device.type == "cuda" else None
+    gpu = known_gpu(runner.device_name)
     # The sum and not the larger, as kernels overlap reading and arithmetic only in part.
     return scheduler(lambda tokens: np.add(*costs.times(gpu or GPUS["h100"], tokens)))
 
@@ -91,6 +92,8 @@ def _take(messages: ToEngine, scheduler: Scheduler, compiler: Compiler) -> None:
         elif isinstance(message, Abort):
             compiler.abort(message.id)
             scheduler.abort(message.id)
+        elif isinstance(message, Profile):
+            stop_profiler(message.trace) if message.trace else start_profiler()
         else:
             scheduler.pool.flush()
 
@@ -145,6 +148,7 @@ def run_rank(place: Placement, process: int, frontend: zmq.Socket) -> None:
     leader, scheduler = Leader(runner, followers), _scheduler(options, runner)
     compiler = Compiler(options.tokenizer_folder() / "tokenizer.json", runner.limits.vocab)
     number, pool = process // group.size, scheduler.pool.size * PAGE
-    frontend.send(msgspec.msgpack.encode(Ready(pool, runner.limits.max_length, number, address)))
+    ready = Ready(pool, runner.limits.max_length, number, address, runner.device_name)
+    frontend.send(msgspec.msgpack.encode(ready))
     pipeline = Pipeline(scheduler, leader, leader.agree)
     _serve(pipeline, compiler, inbox, frontend, number, lockstep=options.split.groups > 1)

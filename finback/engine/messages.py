@@ -46,6 +46,10 @@ class Flush(Struct, tag=True):
     """Forget the cached prefixes."""
 
 
+class Profile(Struct, tag=True):
+    trace: str | None = None  # None starts; a path stops, and writes the trace there
+
+
 class Logprob(Struct, array_like=True):
     value: float
     top_tokens: list[int]
@@ -81,11 +85,12 @@ class Ready(Struct, tag=True):
     max_length: int  # of a prompt and its output together
     scheduler: int = 0
     inbox: str = ""
+    gpu: str = ""
 
 
 class Failed(Struct, tag=True):
     cause: str
 
 
-ToEngine = list[Submit | Abort | Flush]
+ToEngine = list[Submit | Abort | Flush | Profile]
 FromEngine = Update | Ready | Failed

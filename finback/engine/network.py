@@ -1,11 +1,20 @@
-"""Addresses, for ranks on several nodes."""
+"""Addresses and sockets."""
 
+import resource
 import socket
+from contextlib import suppress
 
 import psutil
 import zmq
 
 from finback.config import StartupError
+
+
+def raise_file_limit() -> None:
+    """The usual 1,024 is fewer than one full batch of connections."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def resolve(address: str) -> tuple[str, int]:

@@ -9,13 +9,24 @@ import torch
 LISTED = 15
 
 
-def start_profiler() -> Any:
-    profiler = torch.profiler.profile(acc_events=True)
-    profiler.start()
-    return profiler
+_running: list[Any] = []
 
 
-def costliest_kernels(profiler: Any) -> list[str]:
+def start_profiler() -> None:
+    _running.append(torch.profiler.profile(acc_events=True))
+    _running[0].start()
+
+
+def stop_profiler(trace: str | None = None) -> None:
+    """Print the costliest kernels, and write a trace for Perfetto if a path is given."""
+    profiler = _running.pop()
+    profiler.stop()
+    if trace:
+        profiler.export_chrome_trace(trace)
+    print("\n".join(_costliest_kernels(profiler)), flush=True)
+
+
+def _costliest_kernels(profiler: Any) -> list[str]:
     """Kernels start early and wait, so each is charged from the end of the one before it."""
     events, spent, calls = profiler.events(), Counter[str](), Counter[str]()
     kernels = [e for e in events if e.device_type == torch.autograd.DeviceType.CUDA]

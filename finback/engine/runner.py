@@ -29,6 +29,7 @@ class Runner:
         embedding = model.vocabulary.embedding
         self.model, self.limits, self.graphs = model, limits, Graphs()
         self.device, self.dtype = embedding.device, embedding.dtype
+        self.device_name = torch.cuda.get_device_name() if embedding.is_cuda else "CPU"
         self.on_triton = runs_triton(self.device, self.dtype)
         self._cache_dtype, pad = cache_dtype or self.dtype, padded if self.on_triton else int
         tiling = attention_tiling(

@@ -88,7 +88,7 @@ def _describe(options: Options, shape: ModelShape, runner: Runner) -> None:
         "%s in %s%s on %s (%s), with %s; %d tokens a step, up to %d running requests",
         shape.model_type, str(runner.dtype).removeprefix("torch."),
         f" and {shape.quantisation.format}" if shape.quantisation else "",
-        torch.cuda.get_device_name() if runner.device.type == "cuda" else "CPU",
+        runner.device_name,
         options.split.flags(), "Triton kernels" if runner.on_triton else "torch references",
         runner.limits.chunk_tokens, runner.limits.running,
     )  # fmt: skip

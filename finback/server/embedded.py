@@ -19,7 +19,7 @@ from finback.engine.processes import Ranks
 from finback.server.chat import Chat
 from finback.server.errors import ApiError
 from finback.server.exchange import Json, Translate, Translation
-from finback.server.flags import parse_options
+from finback.server.flags import parse_options, server_parser
 from finback.server.native import Generate
 from finback.server.service import Service, is_batch
 
@@ -62,7 +62,7 @@ class Engine:
 
     def __init__(self, model_path: Any, **flags: Any) -> None:
         arguments = _as_arguments({"model_path": model_path, **flags})
-        options = parse_options(list(arguments), _RaisingParser)
+        options = parse_options(list(arguments), server_parser(kind=_RaisingParser))
         if options.node_rank:
             raise ValueError("an Engine is node 0: start the other nodes with `finback serve`")
         with _plain_errors():

@@ -28,7 +28,7 @@ IDLE_SETTINGS = [
 ]  # fmt: skip
 
 
-def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+def number_in(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
     def number(text: str) -> Any:
         if not low <= (value := kind(text)) <= high:
             raise argparse.ArgumentTypeError(f"{text} is not from {low} to {high}")
@@ -56,7 +56,7 @@ def _address(text: str) -> str:
     return text
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
     try:
         return {**json.loads(text)}
     except (ValueError, TypeError):
@@ -68,7 +68,7 @@ def _model_flags(add: Callable[..., Any]) -> None:
     add("--tokenizer-path", help="if it is not the model's")
     add("--revision", help="a branch, tag or commit on the hub")
     add("--download-dir", help="where to cache hub files")
-    add("--json-model-override-args", type=_json_object, help="merged into config.json")
+    add("--json-model-override-args", type=json_object, help="merged into config.json")
     add("--load-format", choices=["auto", "safetensors", "dummy"], help="dummy: random weights")
     dtypes = ["auto", "bfloat16", "float16", "float32"]
     add("--dtype", type=lambda name: DTYPES.get(name, name), choices=dtypes)
@@ -80,7 +80,7 @@ def _model_flags(add: Callable[..., Any]) -> None:
 
 
 def _parallel_flags(add: Callable[..., Any]) -> None:
-    size = _number(int, 1, 1024)
+    size = number_in(int, 1, 1024)
     add(
         "--tp-size",
         "--tp",
@@ -99,16 +99,16 @@ def _parallel_flags(add: Callable[..., Any]) -> None:
     add("--enable-dp-attention", action="store_true", help="--dp-size divides attention instead")
     add("--attn-dp-size", type=size, help="short for those two")
     add("--enable-symm-mem", action="store_true", help="all-reduce through symmetric memory")
-    add("--base-gpu-id", type=_number(int, 0), help="the first GPU to use (0)")
+    add("--base-gpu-id", type=number_in(int, 0), help="the first GPU to use (0)")
     add("--nnodes", type=size, help="(1)")
-    add("--node-rank", type=_number(int, 0), help="node 0 serves HTTP (0)")
+    add("--node-rank", type=number_in(int, 0), help="node 0 serves HTTP (0)")
     add("--dist-init-addr", type=_address, help="HOST:PORT of node 0")
-    add("--dist-timeout", type=_number(float, 0.1), help="seconds to wait for the nodes (600)")
+    add("--dist-timeout", type=number_in(float, 0.1), help="seconds to wait for the nodes (600)")
 
 
 def _http_flags(add: Callable[..., Any]) -> None:
     add("--host", help="(127.0.0.1)")
-    add("--port", type=_number(int, 0, 65535), help="(30000)")
+    add("--port", type=number_in(int, 0, 65535), help="(30000)")
     add("--served-model-name", help="default: the model path")
     add("--chat-template", help="a Jinja file, chatml or llama-3; default: the tokenizer's")
     tools = {"type": lambda name: PARSER_NAMES.get(name, name), "choices": ["auto", *TOOL_FORMATS]}
@@ -119,7 +119,7 @@ def _http_flags(add: Callable[..., Any]) -> None:
     add("--log-requests", action="store_true", help="log each prompt and answer")
     add("--sampling-defaults", choices=["model", "openai"], help="model: generation_config.json's")
     add("--allow-auto-truncate", action="store_true", help="cut a long prompt's end; do not refuse")
-    add("--stream-interval", type=_number(int, 1), help="tokens in a streamed chunk (1)")
+    add("--stream-interval", type=number_in(int, 1), help="tokens in a streamed chunk (1)")
     add("--log-level", type=str.lower, choices=LEVELS)
     add("--log-level-http", type=str.lower, choices=LEVELS, help="warning hides access lines")
 
@@ -127,16 +127,16 @@ def _http_flags(add: Callable[..., Any]) -> None:
 def _scheduler_flags(add: Callable[..., Any]) -> None:
     add("--context-length", type=_tokens, help="most tokens in a prompt and its output")
     add("--max-total-tokens", type=_tokens, help="most tokens in the KV pool")
-    add("--mem-fraction-static", type=_number(float, 0.01, 1), help="for weights and the KV pool")
+    add("--mem-fraction-static", type=number_in(float, 0.01, 1), help="for weights and the KV pool")
     add("--chunked-prefill-size", type=_chunk, help="tokens in a step; -1: whole prompts")
     add("--max-prefill-tokens", type=_tokens, help="caps the default chunk size (16384)")
-    add("--max-running-requests", type=_number(int, 1), help="(2048)")
-    add("--max-queued-requests", type=_number(int, 0), help="more get status 503")
-    add("--schedule-conservativeness", type=_number(float, 0, 100), help="lower admits more (1)")
+    add("--max-running-requests", type=number_in(int, 1), help="(2048)")
+    add("--max-queued-requests", type=number_in(int, 0), help="more get status 503")
+    add("--schedule-conservativeness", type=number_in(float, 0, 100), help="lower admits more (1)")
     add("--disable-radix-cache", action="store_true", help="never reuse a prompt's prefix")
     add("--disable-cuda-graph", action="store_true")
-    add("--watchdog-timeout", type=_number(float, 0.1), help="most seconds for a step (300)")
-    add("--random-seed", type=_number(int, 0, 2**63 - 1), help="for requests that bring no seed")
+    add("--watchdog-timeout", type=number_in(float, 0.1), help="most seconds for a step (300)")
+    add("--random-seed", type=number_in(int, 0, 2**63 - 1), help="for requests that bring no seed")
 
 
 def _speculation_flags(add: Callable[..., Any]) -> None:
@@ -145,8 +145,8 @@ def _speculation_flags(add: Callable[..., Any]) -> None:
         "choices": ["NEXTN", "NGRAM"],
     }
     add("--speculative-algorithm", **algorithms, help="NEXTN (or EAGLE): DeepSeek's MTP layer")
-    add("--speculative-num-steps", type=_number(int, 1, 15), help="most drafts a step (3)")
-    add("--speculative-num-draft-tokens", type=_number(int, 2, 16), help="one more than that")
+    add("--speculative-num-steps", type=number_in(int, 1, 15), help="most drafts a step (3)")
+    add("--speculative-num-draft-tokens", type=number_in(int, 2, 16), help="one more than that")
     add("--speculative-eagle-topk", type=int, help=argparse.SUPPRESS)
 
 
@@ -160,12 +160,13 @@ def _settle_drafts(given: dict[str, Any], refuse: Callable[[str], Any]) -> None:
         )
 
 
-def parse_options(
-    arguments: list[str] | None = None,
-    kind: type[argparse.ArgumentParser] = argparse.ArgumentParser,
-) -> Options:
-    usage = "finback serve --model-path MODEL [flags]"
-    parser = kind("finback serve", usage, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+def server_parser(
+    command: str = "serve", kind: type[argparse.ArgumentParser] = argparse.ArgumentParser
+) -> argparse.ArgumentParser:
+    usage = f"finback {command} --model-path MODEL [flags]"
+    parser = kind(
+        f"finback {command}", usage, allow_abbrev=False, argument_default=argparse.SUPPRESS
+    )
     _model_flags(parser.add_argument_group("model").add_argument)
     _parallel_flags(parser.add_argument_group("several GPUs").add_argument)
     _http_flags(parser.add_argument_group("HTTP").add_argument)
@@ -174,6 +175,13 @@ def parse_options(
     for flag in IDLE_SWITCHES + IDLE_SETTINGS:
         action = "store_true" if flag in IDLE_SWITCHES else "store"
         parser.add_argument(flag, dest=flag, action=action, help=argparse.SUPPRESS)
+    return parser
+
+
+def parse_options(
+    arguments: list[str] | None = None, parser: argparse.ArgumentParser | None = None
+) -> Options:
+    parser = parser or server_parser()
     given = vars(parser.parse_args(arguments))
     _settle_drafts(given, parser.error)
     if groups := given.get("attn_dp_size"):

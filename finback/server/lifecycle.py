@@ -4,7 +4,6 @@ import asyncio
 import gc
 import json
 import logging
-import resource
 import shlex
 import socket
 from contextlib import suppress
@@ -60,9 +59,7 @@ class Server(uvicorn.Server):
 
 
 def _listen(options: Options) -> socket.socket:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # the usual 1,024 is fewer than one full batch
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    network.raise_file_limit()
     family = network.family(options.host)
     try:
         return socket.create_server((options.host, options.port), family=family, backlog=BACKLOG)

@@ -47,6 +47,9 @@ class Service:
         ends = [config.get("eos_token_id"), generation.get("eos_token_id"), self.tokenizer.eos]
         ends = [token for each in ends for token in (each if isinstance(each, list) else [each])]
         self._eos = frozenset(t for t in ends if isinstance(t, int) and 0 <= t < shape.vocab)
+        self._spelt_eos = tuple(
+            token for token in sorted(self._eos) if self.tokenizer.pieces[token]
+        )
         self._defaults = _model_defaults(generation) if options.sampling_defaults == "model" else {}
         self._ids, self._seeds = itertools.count(), random.Random(options.random_seed)
         self._grammar_check = GrammarCheck()
@@ -133,7 +136,7 @@ class Service:
         self.check_tokens(p.logit_bias, "logit_bias")
         self.check_tokens(p.stop_token_ids, "stop_token_ids")
         field = next(iter(p.constraints()), "tools")
-        if grammars and not (self.tokenizer.spells_bytes and self._eos):
+        if grammars and not (self.tokenizer.spells_bytes and self._spelt_eos):
             raise ApiError(f"{field}: this model's tokenizer cannot follow a grammar", field)
         pieces = self.tokenizer.plain_pieces if p.skip_special_tokens else self.tokenizer.pieces
         stops, patterns = (
@@ -175,7 +178,7 @@ class Service:
         for job in jobs:
             if job.grammars:
                 text = await self._grammar_check.text_of(*job.grammars)
-                job.submit.grammar = Grammar(text, tuple(sorted(self._eos)))
+                job.submit.grammar = Grammar(text, self._spelt_eos)
         self.check_serving()
         if (most := self.options.max_queued_requests) is not None:
             # Until the scheduler says that it holds requests back, a free row counts as room.

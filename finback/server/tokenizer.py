@@ -30,16 +30,20 @@ def _sentencepiece_bytes(piece: str) -> bytes:
     return piece.replace("▁", " ").encode()
 
 
+def load_backend(folder: Path) -> tokenizers.Tokenizer:
+    text = read_text(path := folder / "tokenizer.json")
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise StartupError(f"{path} is damaged: {error}") from error
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
 class Tokenizer:
     def __init__(self, folder: Path, vocab: int) -> None:
-        path = folder / "tokenizer.json"
-        text = read_text(path)
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises nothing narrower
-            raise StartupError(f"{path} is damaged: {error}") from error
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self._backend = load_backend(folder)
         self.settings = read_json(folder / "tokenizer_config.json", optional=True)
         named = read_json(folder / "special_tokens_map.json", optional=True) | self.settings
         self.named_tokens = _named_tokens(named)

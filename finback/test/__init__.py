@@ -1,0 +1,1 @@
+"""Only for the name that SGLang gives `run_eval`."""

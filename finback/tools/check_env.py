@@ -1,0 +1,111 @@
+"""Versions, GPUs, topology and limits, then whatever would stop finback from running."""
+
+import argparse
+import os
+import re
+import resource
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from finback import __version__
+from finback.config.costs import GIB
+
+NEEDED = [
+    "torch", "triton", "numpy", "safetensors", "tokenizers", "huggingface-hub", "fastapi",
+    "pydantic", "uvicorn", "uvloop", "pyzmq", "msgspec", "llguidance", "google-re2", "psutil",
+]  # fmt: skip
+OPTIONAL = ["flashinfer-python", "matplotlib", "pyarrow"]
+LEAST = {"torch": (2, 11), "triton": (3, 6)}
+
+
+def _output(*command: str) -> str | None:
+    try:
+        return subprocess.check_output(
+            command, text=True, stderr=subprocess.DEVNULL, timeout=20
+        ).strip()
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _gpus() -> list[Any]:
+    try:
+        import torch
+    except ImportError:
+        return []
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [torch.cuda.get_device_properties(index) for index in range(count)]
+
+
+def _shared_memory() -> float:
+    return shutil.disk_usage("/dev/shm").total / GIB if Path("/dev/shm").is_dir() else 0
+
+
+def _facts(gpus: list[Any], driver: str | None) -> Iterator[tuple[str, object]]:
+    yield "Python", sys.version.replace("\n", " ")
+    yield "CUDA available", bool(gpus)
+    for index, gpu in enumerate(gpus):
+        yield f"GPU {index}", f"{gpu.name}, {gpu.total_memory / GIB:.1f} GiB"
+        yield f"GPU {index} Compute Capability", f"{gpu.major}.{gpu.minor}"
+    yield "CUDA_HOME", os.environ.get("CUDA_HOME")
+    yield "NVCC", next(iter(re.findall(r"Cuda compilation.*", _output("nvcc", "-V") or "")), None)
+    yield "CUDA Driver Version", driver
+    yield "PyTorch", _version("torch")
+    yield "finback", __version__
+    yield from ((name, _version(name) or "not installed") for name in NEEDED[1:] + OPTIONAL)
+    if topology := _output("nvidia-smi", "topo", "-m"):
+        yield "NVIDIA Topology", "\n" + topology
+    yield "Shared memory", f"{_shared_memory():.1f} GiB"
+    yield "ulimit soft", resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _software_faults() -> Iterator[str]:
+    for name in NEEDED:
+        if not (version := _version(name)):
+            yield f"{name} is not installed"
+        elif tuple(map(int, re.findall(r"\d+", version)[:2])) < LEAST.get(name, ()):
+            yield f"{name} {version} is older than {'.'.join(map(str, LEAST[name]))}"
+    if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) in range(8192):
+        yield f"the hard limit of {files} open files is too low for a full batch of connections"
+
+
+def gpu_faults(gpus: list[Any], driver: str | None) -> Iterator[str]:
+    if not gpus:
+        seen = f"torch cannot use the GPUs of driver {driver}" if driver else "there is no GPU"
+        yield f"{seen}: finback will run on the CPU, slowly"
+        return
+    yield from (f"{gpu.name} is older than the A100's generation" for gpu in gpus if gpu.major < 8)
+    if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+        yield "Triton needs a C compiler: install gcc"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        yield "Triton needs Python's headers: install python3-dev"
+    cache = Path(os.environ.get("TRITON_CACHE_DIR", Path.home() / ".triton"))
+    if not os.access(
+        next(path for path in (cache, *cache.absolute().parents) if path.exists()), os.W_OK
+    ):
+        yield f"compiled kernels cannot be written to {cache}: set TRITON_CACHE_DIR"
+    if len(gpus) > 1 and _shared_memory() < 1:
+        yield "NCCL needs more shared memory: give Docker --shm-size 16g"
+
+
+def main(arguments: list[str] | None) -> None:
+    argparse.ArgumentParser("finback check_env", description=__doc__).parse_args(arguments)
+    gpus = _gpus()
+    drivers = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+    driver = drivers and drivers.split()[0]
+    for name, value in _facts(gpus, driver):
+        print(f"{name}: {value}")
+    for fault in (*_software_faults(), *gpu_faults(gpus, driver)):
+        print(f"Warning: {fault}")

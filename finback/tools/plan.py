@@ -1,0 +1,48 @@
+"""What fits where, from a checkpoint's config alone."""
+
+import sys
+
+from finback.config import ModelShape, Options
+from finback.config.costs import GIB, GPUS, Costs, Gpu
+from finback.server.flags import parse_options, server_parser
+
+CONTEXT = 1024  # of each sequence, for the floors
+
+
+def _floors(costs: Costs, gpu: Gpu, pool_tokens: int) -> None:
+    for batch in (1, 32, 256):
+        if batch * CONTEXT <= pool_tokens:
+            seconds = costs.decode_seconds(gpu, batch, batch * CONTEXT)
+            name = f"Decode floor, {batch} x {CONTEXT:,} tokens:"
+            print(f"{name:36}{1000 * seconds:.2f} ms a step, {batch / seconds:,.0f} tokens/s")
+
+
+def _report(options: Options, shape: ModelShape, name: str) -> bool:
+    from finback.engine.fit import estimate_fit, layouts_that_fit
+
+    gpu, stored = GPUS[name], shape.quantisation.format if shape.quantisation else shape.dtype
+    costs, reserve, pool = estimate_fit(options, shape, gpu.memory)
+    pools = f" in each of {options.dp_size} pools" if options.dp_size > 1 else ""
+    lines = {
+        "Model": f"{shape.model_type} in {stored}, {options.split.flags()}, on {name.upper()}",
+        "Weights on each GPU": f"{costs.weight_bytes / GIB:.1f} of {gpu.memory / GIB:.1f} GiB",
+        "Reserve (an estimate)": f"{reserve / GIB:.1f} GiB",
+        "KV for a token": f"{costs.kv_bytes / 1024:.1f} KiB on each GPU",
+        "KV pool": f"{pool:,} tokens{pools}",
+    }
+    for label, value in lines.items():
+        print(f"{label + ':':36}{value}")
+    _floors(costs, gpu, pool)
+    if not pool:
+        others = list(layouts_that_fit(options, shape, gpu.memory)) or ["none up to --tp 32"]
+        print("The model does not fit. These do:", *others, sep="\n  ")
+    return pool > 0
+
+
+def main(arguments: list[str] | None) -> None:
+    parser = server_parser("plan")
+    parser.description = "Weights, KV capacity and decode floors for the server's flags."
+    parser.add_argument("--gpu", type=str.lower, choices=GPUS, default="h100", help="(h100)")
+    options = parse_options(arguments, parser)
+    if not _report(options, options.shape(), parser.parse_args(arguments).gpu):
+        sys.exit(1)
