@@ -75,8 +75,8 @@ def test_sglangs_client_commands(checkpoint, tmp_path):
         )
         assert re.search(r"Successful requests: +2048 .*generated tokens: +4096 ", report, re.S)
         report = command(
-            "test.run_eval --port 30000 --eval-name gpqa --num-examples 198 --max-tokens 128000 "
-            "--repeat 8 --thinking-mode deepseek-v3",
+            "test.run_eval --port 30000 --eval-name gpqa --num-examples 198 "
+            "--max-tokens 128000 --repeat 8 --thinking-mode deepseek-v3",
             tmp_path,
             *port,
             "--data-path",

@@ -71,10 +71,11 @@ def _ours(x: Activations, weight: Matrix, bias: Tensor | None, out: Tensor) -> T
 
 
 def _suits_cublas(x: Tensor, weight: Matrix) -> bool:
-    if len(x) <= FEW_TOKENS * (2 if rounding(weight) else 1):
-        return False
     if not rounding(weight):
-        return weight.kind == Kind.PLAIN
+        return weight.kind == Kind.PLAIN and len(x) > FEW_TOKENS
+    # In FP8 it takes tiles of 128 x 128 and never splits them, so small products leave SMs idle.
+    if len(x) <= 2 * FEW_TOKENS or len(x) * weight.rows < 128 * 128 * device.card().sms // 4:
+        return False
     aligned = len(x) % 4 == weight.rows % 16 == weight.depth % 16 == 0
     # It reads a row of block scales four at a time.
     blocks = weight.scale_rows == RUN and weight.depth % (4 * RUN) == 0

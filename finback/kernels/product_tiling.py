@@ -45,8 +45,8 @@ def dense_tile(tokens: int, weight: Matrix) -> Tile:
     # Kernels that start early land on whichever SMs have room, often two on one. So unless there
     # are programs enough to even that out, each asks for most of an SM's shared memory.
     tile = tile if blocks >= 2 * card.sms else tile._replace(stages=8)
-    # Joining splits costs a microsecond, and half of the SMs can already read at full speed.
-    few = blocks * (4 if weight.depth > 2048 else 16) <= card.sms
+    # Joining splits costs a microsecond, which a shallow product wins back only if it is tiny.
+    few = blocks * (2 if weight.depth > 2048 else 16) <= card.sms
     return tile.split(blocks, weight.depth) if few else tile
 
 

@@ -54,9 +54,8 @@ def print_comparison(first: Path, second: Path) -> None:
         raise StartupError(f"{first} and {second} have no two questions in common")
     changes = {question: new[question] - old[question] for question in common}
     for path, marks in ((first, old), (second, new)):
-        print(
-            f"{path}: {statistics.fmean(map(marks.__getitem__, common)):.3f} on {len(common)} in common"
-        )
+        score = statistics.fmean(marks[each] for each in common)
+        print(f"{path}: {score:.3f} on {len(common)} in common")
     mean, error = (
         statistics.fmean(changes.values()),
         statistics.stdev(changes.values()) / len(common) ** 0.5,

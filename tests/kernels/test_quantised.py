@@ -45,7 +45,7 @@ def as_multiplied(x, weight):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(
     ("tokens", "rows", "depth"),
-    [(1, 64, 2048), (20, 104, 320), (136, 128, 512), *[(1100, 1024, 256), (2300, 2048, 128)] * GPU],
+    [(1, 64, 2048), (20, 104, 320), (136, 128, 512), *[(1100, 1024, 512), (2300, 2048, 128)] * GPU],
 )
 def test_linear(form, name, tokens, rows, depth, dtype):
     x, weight = (
