@@ -21,7 +21,6 @@ CONTEXTS, SCORED, TOGETHER, CHUNK = (256, 32768), 256, 16, 2048
 TOKENS = np.random.default_rng(0).integers(10, 32_000, CONTEXTS[-1] + SCORED)
 
 
-@torch.inference_mode()
 def logprobs(options: Options) -> list[torch.Tensor]:
     gc.unfreeze()
     gc.collect()

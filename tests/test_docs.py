@@ -10,7 +10,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def test_the_examples_run(capsys):
     examples = re.findall(r"(?s)```python\n(.*?)```", (DOCS / "api.md").read_text())
-    assert len(examples) == 3
+    assert len(examples) == 4
     with serve("--model-path", SMOLLM, *EXACT) as server:
         for example in examples:
             exec(example.replace(":30000", f":{server.base_url.port}"), {})

@@ -65,7 +65,8 @@ def test_sglangs_client_commands(checkpoint, tmp_path):
         assert re.search(r"Successful requests: +2 .*generated tokens: +10 ", report, re.S)
         report = command(
             "bench_serving --backend sglang --dataset-name random --num-prompt 2048 "
-            "--random-input 1024 --random-output 1024 --random-range-ratio 1 --max-concurrency 2048",
+            "--random-input 1024 --random-output 1024 --random-range-ratio 1 "
+            "--max-concurrency 2048",
             tmp_path,
             *port,
             "--random-input",

@@ -14,18 +14,22 @@ from torch import Tensor
 
 from finback.arrays import Array, ragged_range, starts_of
 from finback.config import PAGE
-from finback.kernels.attention_tiling import Tiling
+from finback.kernels.attention_tiling import Heads, Tiling
 from finback.kernels.batch import DecodeKernel, Sequences
 
-WORKSPACE_BYTES = 2**29
 LATENT_ROPE = 64  # the only rotary width that its MLA kernel has
+
+
+def _workspace_bytes(heads: Heads) -> int:
+    """Its GQA kernel keeps a tile of 16 float32 results for each head of each of 2,048 queries."""
+    return 2**28 + (0 if heads.expanded else 2048 * heads.query * 16 * heads.width * 4)
 
 
 class FlashInfer:
     def __init__(self, tiling: Tiling, scale: float, like: Tensor, most_pages: int) -> None:
         """`most_pages` bounds the sum over a step's decodes of their contexts' pages."""
         self._tiling, self._scale, self._dtype = tiling, scale, like.dtype
-        self._workspace = like.new_zeros(WORKSPACE_BYTES, dtype=torch.uint8)
+        self._workspace = like.new_zeros(_workspace_bytes(tiling.heads), dtype=torch.uint8)
         self._pages = like.new_zeros(most_pages, dtype=torch.int32)
         self._planners: dict[int, Any] = {}
         self._planned = torch.cuda.Event()
