@@ -171,6 +171,9 @@ def test_a_template_reads_the_same_in_every_form_and_runs_no_code(checkpoint, tm
             json.dumps({"chat_template": source}, indent=1), "utf-8-sig", newline="\r\n"
         )
         assert render(tmp_path) == "t5 t9\n"
+    settings.write_text('{"chat_template": [1]}')
+    with pytest.raises(StartupError, match="bad chat_template"):
+        render(tmp_path)
     file.write_text(TEMPLATE, "utf-8-sig", newline="\r\n")
     assert render(tmp_path) == "t5 t9\n"
     file.write_text("{{ messages.__class__.__mro__[1].__subclasses__() }}")

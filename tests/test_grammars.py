@@ -173,3 +173,9 @@ def test_the_grammar_of_each_format_applies_after_the_reasoning(tokenizers, name
     for text in (city, "<think>" + thought + city, one):
         assert accepts(text, "allowed", response_format=FORMAT, tools=TOOLS)
     assert not accepts("<think>" + thought + "No.", "allowed", response_format=FORMAT)
+
+
+def test_a_batch_may_not_bring_a_grammar_for_each_of_many_prompts(server):
+    params = [{"regex": f"a{number}"} for number in range(65)]
+    reply = server.post("/generate", json={"text": ["a"] * 65, "sampling_params": params})
+    assert reply.status_code == 400 and "64 different grammars" in reply.text

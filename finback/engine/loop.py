@@ -38,11 +38,12 @@ def _join(place: Placement, process: int, device: torch.device) -> Groups:
     for library in ("GLOO", "NCCL"):
         interface = network.interface_of(place.host) if place.host else "lo"
         os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface)
-    # On one node ranks meet in a file, which no other machine can reach.
-    store: dist.Store = dist.FileStore(f"{place.folder}/group{replica}", split.tp)
+    store: dist.Store
     if place.store:
         listener = None if rank else place.store_socket
         store = dist.TCPStore(*place.store, split.tp, not rank, PATIENCE, master_listen_fd=listener)
+    else:  # no other machine can reach a file
+        store = dist.FileStore(f"{place.folder}/group{replica}", split.tp)
     return Groups.join(split, rank, device, store)
 
 

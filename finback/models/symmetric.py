@@ -10,7 +10,7 @@ from torch import Tensor
 log = logging.getLogger(__name__)
 
 BUFFER_BYTES = 32 * 2**20  # larger sums go to NCCL
-SIZES = (2, 4, 8)  # of the groups that torch's kernels are compiled for
+SIZES = (2, 4, 8)  # of the groups that torch's kernels are specialised for
 
 
 class SymmetricSum:

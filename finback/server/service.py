@@ -25,6 +25,7 @@ from finback.server.tokenizer import Encoded, Tokenizer
 log = logging.getLogger(__name__)
 
 MAX_CHOICES, MAX_PROMPT_TOKENS = 8192, 2**24  # in one request, each prompt counted n times
+MAX_GRAMMARS = 64  # in one request: each new one has a trial
 NEAR_ZERO = 1e-5  # a temperature or top-p below this is greedy
 MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -129,6 +130,10 @@ class Service:
                 rest = (top_logprobs, score_from, p.cache_salt, p.priority)
                 submit = Submit(next(self._ids), prompt.tokens, sampling, *rest)
                 jobs.append(Job(submit, prompt, sample, *forms[id(p)]))
+        if len({form[-1] for form in forms.values()} - {None}) > MAX_GRAMMARS:
+            raise ApiError(
+                f"sampling_params: at most {MAX_GRAMMARS} different grammars", "sampling_params"
+            )
         return jobs
 
     def _form(self, p: SamplingParams, grammars: Grammars) -> tuple[Any, ...]:

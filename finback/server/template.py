@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from finback.config import Options, StartupError, read_text
@@ -44,9 +45,16 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 def _find_source(folder: Path, tokenizer: Tokenizer) -> str:
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
-    source = tokenizer.settings.get("chat_template") or ""
+    try:
+        source = msgspec.convert(
+            tokenizer.settings.get("chat_template") or "", str | list[dict[str, str]]
+        )
+    except msgspec.ValidationError as error:
+        raise StartupError(f"tokenizer_config.json has a bad chat_template: {error}") from error
     if isinstance(source, list):
-        return next((each["template"] for each in source if each["name"] == "default"), "")
+        return next(
+            (each.get("template", "") for each in source if each.get("name") == "default"), ""
+        )
     return source
 
 
