@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from finback.config import StartupError
+from finback.config import StartupError, read_shape
 from finback.engine import sampler
 from finback.engine.messages import Sampling, Submit
+from finback.models.layers import Vocabulary
+from finback.models.parallel import Group
+from finback.models.weights import Weights
 from tests.answers import check_answers
 from tests.checkpoints import (
     VOCAB,
@@ -102,8 +105,8 @@ def test_the_same_answer_with_drafts_that_are_right_in_full_or_in_part(
     runner, wanted = start(folder, algorithm), plain_results(folder)
     pipeline, draft = pipeline_of(runner), runner.drafter._draft
 
-    def knowing(step, loaded, draw, size):
-        draft(step, loaded, draw, size)
+    def knowing(step, loaded, draw):
+        draft(step, loaded, draw)
         for i, row in enumerate(draw.rows):
             request = pipeline.scheduler.table.requests[row]
             first = (
@@ -240,3 +243,16 @@ def test_draft_logits_match_a_plain_reference_at_every_depth(checkpoint, folder)
 def test_a_checkpoint_with_no_mtp_layer_is_refused(checkpoint, model):
     with pytest.raises(StartupError, match="no MTP layer"):
         start(checkpoint(model), "NEXTN")
+
+
+def test_ranks_agree_on_the_best_draft(folder, monkeypatch):
+    """Each rank offers the best of its share of the head. The last share is the shorter."""
+    shape, hidden = read_shape(folder), torch.randn(50, read_shape(folder).hidden)
+    head, offers = torch.randn(shape.vocab, shape.hidden), []
+    monkeypatch.setattr(Group, "gather_rows", lambda _, x: offers.append(x) or torch.cat(offers))
+    for rank in range(3):
+        weights = Weights(torch.device("cpu"), torch.float32, group=Group(rank, 3))
+        vocabulary = Vocabulary(weights, shape)
+        vocabulary.head.copy_(head[vocabulary.first :][: vocabulary.rows])
+        best = vocabulary.best(hidden)
+    assert best.tolist() == (hidden @ head.T).argmax(1).tolist()

@@ -45,17 +45,18 @@ class Drafter(ABC):
 
     def propose(self, step: Step, loaded: Loaded, draw: Draw) -> Tensor:
         """Leave drafts for the draw's rows in the carry, and return them."""
-        size = self._batches.pad(len(draw.at))
-        self._draft(step, loaded, draw, size)
-        return self._carry.tokens[self._sampler.inputs(size).rows[: len(draw.rows)], 1:]
+        self._draft(step, loaded, draw)
+        rows = self._sampler.inputs(self._batches.pad(len(draw.rows))).rows
+        return self._carry.tokens[rows[: len(draw.rows)], 1:]
 
-    def _run_guess(self, place: int, draw: Draw, size: int) -> None:
-        if len(draw.rows):
+    def _run_guess(self, place: int, count: int) -> None:
+        if count:
+            size = self._batches.pad(count)
             self._place.fill_(place)
             self._graphs.run(("guess", size), partial(self._guess, size))
 
     @abstractmethod
-    def _draft(self, step: Step, loaded: Loaded, draw: Draw, size: int) -> None: ...
+    def _draft(self, step: Step, loaded: Loaded, draw: Draw) -> None: ...
 
     @abstractmethod
     def _guess(self, size: int) -> None: ...
@@ -70,8 +71,8 @@ class NgramDrafter(Drafter):
     def observe(self, tokens: Tensor, batch: Batch) -> None:
         self._history[batch.slots] = tokens  # padding's -1 is the spare slot at the end
 
-    def _draft(self, step: Step, loaded: Loaded, draw: Draw, size: int) -> None:
-        self._run_guess(loaded.layout.offsets["pages"], draw, size)
+    def _draft(self, step: Step, loaded: Loaded, draw: Draw) -> None:
+        self._run_guess(loaded.layout.offsets["pages"], len(draw.at))
 
     def _guess(self, size: int) -> None:
         inputs = self._sampler.inputs(size)
@@ -90,7 +91,7 @@ class LayerDrafter(Drafter):
     def layout_jobs(self, loaded: Loaded) -> Jobs:
         yield ("draft", loaded.layout), partial(self._forward, loaded)
 
-    def _draft(self, step: Step, loaded: Loaded, draw: Draw, size: int) -> None:
+    def _draft(self, step: Step, loaded: Loaded, draw: Draw) -> None:
         assert step.following is not None and draw.drafting
         tokens, sampler = loaded.batch().tokens, self._sampler
         following, at = upload(tokens.device, step.following, draw.at)
@@ -100,7 +101,7 @@ class LayerDrafter(Drafter):
             if place > 1:
                 loaded = self._batches.load(draw.drafting.further[place - 2])
             self._graphs.run(("draft", loaded.layout), partial(self._forward, loaded))
-            self._run_guess(place, draw, size)
+            self._run_guess(place, len(draw.rows))
 
     def _forward(self, loaded: Loaded) -> None:
         batch = loaded.batch()
@@ -112,5 +113,4 @@ class LayerDrafter(Drafter):
         last_at, rows = self._sampler.last_at[:size], self._sampler.inputs(size).rows
         self._hidden[:size] = self._hidden.index_select(0, last_at)
         torch.arange(size, out=last_at)
-        drafts = self._model.vocabulary.logits(self._hidden[:size]).argmax(-1)
-        self._carry.tokens[rows, self._place] = drafts.int()
+        self._carry.tokens[rows, self._place] = self._model.vocabulary.best(self._hidden[:size])

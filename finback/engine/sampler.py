@@ -5,7 +5,7 @@ on seed and position, so drafts change neither the output's distribution nor a s
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,10 +27,10 @@ SCORED_TOGETHER = 256  # prompt positions whose logits exist at one time
 class Inputs(NamedTuple):
     """A draw's arrays on the device, all padded to one size. `Draw` and `Drafting` explain them."""
 
+    rows: Tensor  # first, so that it is in the same place for every size
     at: Tensor
     settings: Tensor
     keys: Tensor
-    rows: Tensor
     samples: Tensor
     wanted: Tensor
     bases: Tensor
@@ -72,17 +72,18 @@ class Sampler:
         self._buffer = carry.tokens.new_zeros((pad(most) + 4) * (10 + 2 * self._width))
         # For each sample; then for each sequence, its accepted drafts and its last valid input.
         self.tokens, self.accepted, self.last_at = carry.tokens.new_zeros(3, pad(most))
+        self.inputs = cache(self._views)
 
     def _blank(self, size: int) -> list[Array]:
         ints, width = partial(np.zeros, dtype=np.int32), self._width
         drafting = (ints((size, width)), ints((size, width)) - 1, ints(size), ints(size))
         rows = ints(size) + self._carry.spare_row
-        return [ints(size), np.zeros((size, 4), np.float32), ints((size, 2)), rows, *drafting]
+        return [rows, ints(size), np.zeros((size, 4), np.float32), ints((size, 2)), *drafting]
 
-    def inputs(self, size: int) -> Inputs:
+    def _views(self, size: int) -> Inputs:
         return Inputs(*views_like(self._buffer, *self._blank(size)))
 
-    def load(self, size: int, *given: Array) -> None:
+    def _load(self, size: int, *given: Array) -> None:
         arrays = self._blank(size)
         for array, values in zip(arrays, given, strict=False):
             array[: len(values)] = values
@@ -92,7 +93,7 @@ class Sampler:
     def __call__(self, draw: Draw) -> list[Tensor]:
         """Returns the logprobs. A draw that neither reads nor changes logits may be a graph."""
         size, drafting = self._pad(len(draw.at)), draw.drafting[:4] if draw.drafting else ()
-        self.load(size, draw.at, draw.settings, draw.keys, draw.rows, *drafting)
+        self._load(size, draw.rows, draw.at, draw.settings, draw.keys, *drafting)
         edited = draw.repetition or draw.presence or draw.additions or draw.masks
         if not edited and not len(draw.logprob_samples):
             self._graphs.run(("sample", size), partial(self.sample_plainly, size))

@@ -71,8 +71,18 @@ class Vocabulary:
         mine = rows == tokens - self.first
         return self.group.sum(self.embedding.index_select(0, rows) * mine[:, None])
 
+    def _own_logits(self, hidden: Tensor) -> Tensor:
+        return linear(hidden, Matrix.plain(self.head), None, torch.float32)
+
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = linear(hidden, Matrix.plain(self.head), None, torch.float32)
+        logits = self._own_logits(hidden)
         if len(self.head) < self.rows:
             logits = torch.nn.functional.pad(logits, (0, self.rows - len(self.head)))
         return self.group.gather_columns(logits)[:, : self.size].contiguous()
+
+    def best(self, hidden: Tensor) -> Tensor:
+        """Each row's likeliest token. Ranks exchange only their own best, not their logits."""
+        top, token = self._own_logits(hidden).max(1)
+        own = torch.stack([top, (token + self.first).float()])
+        tops, tokens = self.group.gather_rows(own[None]).unbind(1)
+        return tokens.gather(0, tops.argmax(0, keepdim=True))[0].int()
