@@ -77,6 +77,6 @@ def attention_tiling(heads: Heads, queries: int = 1, item_bytes: int = 2) -> Til
     """`queries` is how many tokens a decoding sequence may bring to a step, and `item_bytes` the
     size of a cached value."""
     # Where a long context costs about the same absorbed as expanded. Few heads are bound by
-    # reading it once for each query, so their turn comes sooner.
-    short_chunk = 96 if heads.expanded and heads.query >= WIDE_ROWS else 16
+    # reading it once for each query, so their turn comes sooner. GQA has nothing to expand.
+    short_chunk = (96 if heads.query >= WIDE_ROWS else 32) if heads.expanded else 16
     return Tiling(heads, _decode_tiling(heads, queries, item_bytes), short_chunk, device.card().sms)

@@ -54,21 +54,23 @@ def plan_decode(
     # Each query has two spans: what its group shares, if it is the group's first, then its own.
     begin, end = np.zeros((2, 2 * len(bases)), int)
     end[0::2], begin[1::2], end[1::2] = (group > 0) * shared, shared, np.maximum(lengths, shared)
-    sizes = -(-(end - begin) // PAGE)
+    # With few pages to read, the time is that of one program, so each gets a single round.
+    unit = tiling.block if (end - begin).sum() <= tiling.programs // 4 * tiling.block else PAGE
+    sizes = -(-(end - begin) // unit)
     ends = (sizes + ITEM_COST * (sizes > 0)).cumsum()
     share = max(-(-ends[-1] // tiling.programs), 1)
     first_share = (ends - sizes) // share
     pieces = ((ends - 1) // share - first_share + 1) * (sizes > 0)
     span, program = np.arange(len(sizes)).repeat(pieces), ragged_range(first_share, pieces)
     query, own = np.divmod(span, 2)
-    start = begin[span] + (program * share - (ends - sizes)[span]) * PAGE
+    start = begin[span] + (program * share - (ends - sizes)[span]) * unit
     shared_parts = pieces[0::2][group > 0].repeat(group[group > 0])
     items = [
         query,
         np.where(own, 1, group[query]),
         bases[query],
         np.maximum(start, begin[span]),
-        np.minimum(start + share * PAGE, end[span]),
+        np.minimum(start + share * unit, end[span]),
         program - first_share[span] + own * shared_parts[query],
     ]
     return {

@@ -16,6 +16,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# Kernels count on fused multiply-adds, which Triton 3.10 makes optional.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+
 
 @dataclass(frozen=True)
 class Card:

@@ -10,13 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.kernels import device
+from finback.kernels.busy_experts import are_busy, busy_product
 from finback.kernels.device import await_inputs
-from finback.kernels.fp8 import Activations, operand, plain
+from finback.kernels.fp8 import Activations, plain
+from finback.kernels.grouped import grouped_product
 from finback.kernels.linear import gated_linear_reference, linear_reference
 from finback.kernels.matrix import Matrix
-from finback.kernels.product_tiling import expert_tile, split_experts
-from finback.kernels.products import matrix_arguments, matrix_product
-from finback.kernels.tiles import finish, join_splits
 
 # So few tokens rarely meet at a routed expert, so each pair is a tile and nothing is sorted.
 UNSORTED_TOKENS = 2
@@ -58,69 +57,6 @@ def _sort(ids: tl.tensor, lists: tl.tensor, counts: tl.tensor, tokens: tl.tensor
     tl.store(counts + expert, count)
 
 
-@triton.jit
-def _find_tile(lists: tl.tensor, counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr,
-               BINS: tl.constexpr, BLOCK_M: tl.constexpr) -> tl.tensor:  # fmt: skip
-    """A tile's expert, its first place in that expert's list and among all pairs, and its pairs."""
-    if counts is None:
-        expert = tl.load(lists + tile)
-        return expert, 0, tile, (expert >= 0).to(tl.int32)
-    else:
-        experts = tl.arange(0, BINS)
-        sizes = tl.load(counts + experts, experts < EXPERTS, 0)
-        ends = tl.cumsum(tl.cdiv(sizes, BLOCK_M))
-        expert = tl.sum((ends <= tile).to(tl.int32))
-        first = (tile - tl.max(tl.where(ends <= tile, ends, 0))) * BLOCK_M
-        left = tl.load(counts + expert, expert < EXPERTS, 0) - first
-        return expert, first, tl.sum(tl.where(ends <= tile, sizes, 0)) + first, left
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _grouped(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor, gains: tl.tensor,
-             FORM: tl.constexpr, partials: tl.tensor, arrivals: tl.tensor, SPLITS: tl.constexpr,
-             out: tl.tensor, weights: tl.tensor, lists: tl.tensor, counts: tl.tensor,
-             tokens: tl.tensor, EXPERTS: tl.constexpr, BINS: tl.constexpr, PER_TOKEN: tl.constexpr,
-             N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-             STAGES: tl.constexpr, SPREAD: tl.constexpr, REPEAT: tl.constexpr, TAIL: tl.constexpr,
-             HOPPER: tl.constexpr) -> None:  # fmt: skip
-    """Without `weights`: from tokens to sorted pairs, gated. With: from those back to pairs.
-
-    Without `counts` nothing was sorted, and `lists` holds each pair's expert.
-    """
-    GATED: tl.constexpr = weights is None
-    ROWS: tl.constexpr = 2 * N if GATED else N
-    LANES: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N // REPEAT
-    # With no loop over the depth, the loop over tiles side by side is the one that is pipelined.
-    UNROLL: tl.constexpr = (FORM.depth + BLOCK_K - 1) // BLOCK_K if REPEAT > 1 else 1
-    await_inputs(HOPPER)
-    program, split = tl.program_id(0), tl.program_id(1)
-    # The grid fits the expected share of the pairs. Further turns cover an unlucky one.
-    for turn in range(SPREAD):
-        tile = (program + turn * tl.num_programs(0)) // LANES
-        expert, first, place, left = _find_tile(lists, counts, tile, EXPERTS, BINS, BLOCK_M)
-        for short in tl.static_range(2 if TAIL else 1):
-            if (left > 0) & ((left <= TAIL) == short):
-                m = tl.arange(0, TAIL if short else BLOCK_M)
-                live, places = m < left, (place + m).to(tl.int64)
-                pair = places
-                if counts is not None:
-                    pair = tl.load(lists + expert * tokens + first + m, live, 0).to(tl.int64)
-                if GATED:
-                    source, sources, target, weight = pair // PER_TOKEN, tokens, places, 1.0
-                else:
-                    source, sources, target = places, tokens * PER_TOKEN, pair
-                    weight = tl.load(weights + pair, live)[:, None]
-                for step in tl.range(REPEAT, num_stages=STAGES):
-                    block = program % LANES * REPEAT + step
-                    acc = matrix_product(
-                        x, x_scales, sources, source, live, w, scales, gains, expert * ROWS,
-                        block * BLOCK_N, split, FORM, FORM.depth, N, GATED, SPLITS, BLOCK_N,
-                        BLOCK_K, STAGES, UNROLL, HOPPER,
-                    )  # fmt: skip
-                    acc, done = join_splits(acc, live, partials, arrivals, program, split, SPLITS)
-                    finish(out + target * N, done, acc * weight, block, N, GATED)
-
-
 def _sorted(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     tokens, per_token = ids.shape
     lists, counts = ids.new_empty(experts, tokens), ids.new_empty(experts)
@@ -133,26 +69,15 @@ def _sorted(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 def experts_triton(
     x: Activations, gate_up: Matrix, down: Matrix, ids: Tensor, weights: Tensor, spread: int = 1
 ) -> Tensor:
-    (tokens, per_token), pairs, count = ids.shape, ids.numel(), down.rows // gate_up.depth
-    unsorted = tokens <= UNSORTED_TOKENS
-    order = (ids, None) if unsorted else _sorted(ids, count)
-
-    def multiply(source: Activations, bank: Matrix, scales: Tensor | None, width: int) -> Tensor:
-        out, tile = plain(x).new_empty(pairs, width), expert_tile(pairs // spread, count, bank)
-        tiles = pairs if unsorted else min(pairs, pairs // (tile.m * spread) + count)
-        tiles *= triton.cdiv(bank.rows // count, tile.n * tile.repeat)
-        tile = split_experts(tile, max(tiles // spread, 1), bank) if unsorted else tile
-        device.launch(
-            _grouped, (tiles, tile.splits),
-            *operand(source, bank), *matrix_arguments(bank), *tile.meeting(tiles, out),
-            out, scales, *order, tokens, count, triton.next_power_of_2(count), per_token, width,
-            SPREAD=1 if unsorted else spread, REPEAT=tile.repeat, TAIL=tile.tail,
-            **tile.options(bank),
-        )  # fmt: skip
-        return out
-
-    hidden = multiply(x, gate_up, None, down.depth)
-    return multiply(hidden, down, weights, gate_up.depth).view(tokens, per_token, -1)
+    tokens, pairs, count = len(ids), ids.numel(), down.rows // gate_up.depth
+    hidden, out = (plain(x).new_empty(pairs, bank.depth) for bank in (down, gate_up))
+    lists, counts = (ids, None) if tokens <= UNSORTED_TOKENS else _sorted(ids, count)
+    for source, bank, target, gains in ((x, gate_up, hidden, None), (hidden, down, out, weights)):
+        if counts is not None and are_busy(pairs // spread, count, gate_up, down):
+            busy_product(plain(source), bank, target, gains, lists, counts)
+        else:
+            grouped_product(source, bank, target, gains, lists, counts, tokens, count, spread)
+    return out.view(*ids.shape, -1)
 
 
 experts = device.dispatch(experts_triton, experts_reference)

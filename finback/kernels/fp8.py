@@ -137,14 +137,16 @@ def store_rounded(data: tl.tensor, scales: tl.tensor, x: tl.tensor, token: tl.te
     tl.store(scales + g * tokens + token, scale, g * SIZE < N)
 
 
-@triton.jit
-def _round(x: tl.tensor, data: tl.tensor, scales: tl.tensor, X_ROW: tl.constexpr, N: tl.constexpr,
-           GROUP: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+@triton.jit(do_not_specialize=["tokens"])
+def _round(x: tl.tensor, data: tl.tensor, scales: tl.tensor, tokens: tl.tensor, X_ROW: tl.constexpr,
+           N: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr
+           ) -> None:  # fmt: skip
     await_inputs(HOPPER)
-    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    first = tl.program_id(1) * BLOCK
     n = first + tl.arange(0, BLOCK)
-    row = tl.load(x + token * X_ROW + n, n < N, 0.0).to(tl.float32)
-    store_rounded(data, scales, row, token, tl.num_programs(0), first, N, GROUP, HOPPER)
+    for token in range(tl.program_id(0).to(tl.int64), tokens, tl.num_programs(0)):
+        row = tl.load(x + token * X_ROW + n, n < N, 0.0).to(tl.float32)
+        store_rounded(data, scales, row, token, tokens, first, N, GROUP, HOPPER)
 
 
 def row_block(width: int, group: int) -> tuple[int, int]:
@@ -156,8 +158,10 @@ def row_block(width: int, group: int) -> tuple[int, int]:
 def round_triton(x: Tensor, group: int) -> Rounded:
     out, (tokens, width) = Rounded.room_for(x, group), x.shape
     block, warps = row_block(width, group)
-    arguments = (x, *out.arguments(), x.stride(0), width, group, block)
-    device.launch(_round, (tokens, triton.cdiv(width, block)), *arguments, num_warps=warps)
+    arguments = (x, *out.arguments(), tokens, x.stride(0), width, group, block)
+    # An expert's rows are so short that starting a program for each would take most of the time.
+    grid = (min(tokens, 64 * device.card().sms), triton.cdiv(width, block))
+    device.launch(_round, grid, *arguments, num_warps=warps)
     return out
 
 

@@ -33,7 +33,7 @@ def _head_linear(x: tl.tensor, weight: tl.tensor, out: tl.tensor, count: tl.tens
 
 
 def head_tile(tokens: int, depth: int) -> Tile:
-    if tokens <= 64:
+    if tokens <= 16:
         return Tile(16, 32, min(triton.next_power_of_2(depth), 512), warps=4, stages=1)
     if tokens <= 256:
         return Tile(64, 64, 128, warps=4, stages=4)

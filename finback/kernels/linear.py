@@ -14,6 +14,7 @@ from finback.kernels.matrix import RUN, Kind, Matrix
 from finback.kernels.product_tiling import dense_tile
 from finback.kernels.products import matrix_arguments, matrix_product
 from finback.kernels.tiles import finish, join_splits, weight_rows
+from finback.kernels.vector import suits_vector, vector_product
 
 FEW_TOKENS = 32
 BAND = 8  # tiles of tokens that run side by side, so that both operands stay in L2
@@ -59,6 +60,8 @@ def _linear(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor, 
 
 
 def _ours(x: Activations, weight: Matrix, bias: Tensor | None, out: Tensor) -> Tensor:
+    if suits_vector(plain(x), weight):
+        return vector_product(plain(x), weight, bias, out)
     (tokens, width), (data, scales) = out.shape, operand(x, weight)
     tile = dense_tile(tokens, weight)
     tiles, blocks = triton.cdiv(tokens, tile.m), triton.cdiv(weight.rows, tile.n)

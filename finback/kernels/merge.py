@@ -23,10 +23,8 @@ def _merge(parts: tl.tensor, part_sums: tl.tensor, out: tl.tensor, part_starts: 
         query = tl.load(splits + index)
         first, end = tl.load(part_starts + query), tl.load(part_starts + query + 1)
         await_inputs(HOPPER)
-        top, total = (
-            tl.full(head.shape, -float("inf"), tl.float32),
-            tl.zeros(head.shape, tl.float32),
-        )
+        top = tl.full(head.shape, -float("inf"), tl.float32)
+        total = tl.zeros(head.shape, tl.float32)
         acc = tl.zeros((BLOCK // 8, 8), tl.float32)
         for start in range(first, end, BLOCK_P):
             part = start + tl.arange(0, BLOCK_P)[:, None]

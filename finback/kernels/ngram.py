@@ -51,10 +51,8 @@ def _ngram(history: tl.tensor, pages: tl.tensor, bases: tl.tensor, lengths: tl.t
            PAGE: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     await_inputs(HOPPER)
     pages += tl.load(bases + tl.program_id(0))
-    length, own = (
-        tl.load(lengths + tl.program_id(0)),
-        carry + tl.load(rows + tl.program_id(0)) * WIDTH,
-    )
+    length = tl.load(lengths + tl.program_id(0))
+    own = carry + tl.load(rows + tl.program_id(0)) * WIDTH
     newest, best = tl.load(own), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, length, BLOCK):
         ends = start + tl.arange(0, BLOCK)

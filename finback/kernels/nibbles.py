@@ -53,28 +53,29 @@ def _fp4(words: tl.tensor, scales: tl.tensor, NIBBLE: tl.constexpr, DTYPE: tl.co
         codes = ((top | top >> 3) & 0x8E00).to(DTYPE, bitcast=True)
     else:
         codes = _pairs(words, _fp4_code(NIBBLE, HALF), DTYPE)
-    first, second = (
-        _fp4_step(scales, NIBBLE % 2 * 2, DTYPE),
-        _fp4_step(scales, NIBBLE % 2 * 2 + 1, DTYPE),
-    )
+    first, second = _fp4_steps(scales, NIBBLE % 2 * 2, DTYPE)
     return codes * tl.where(tl.arange(0, 32)[None, :] < 16, first, second)
 
 
 @triton.jit
-def _fp4_step(scales: tl.tensor, BYTE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def _fp4_steps(scales: tl.tensor, BYTE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """This byte's scale and the next one's."""
     if INTERPRETED:
-        bits = ((scales >> 8 * BYTE & 0xFF) << 7).to(tl.int16)
+        first = ((scales >> 8 * BYTE & 0xFF) << 7).to(tl.int16)
+        second = ((scales >> 8 * BYTE + 8 & 0xFF) << 7).to(tl.int16)
     else:
-        CODE: tl.constexpr = _fp4_step_code(BYTE, tl.float16 == DTYPE)
-        bits = tl.inline_asm_elementwise(CODE, "=h,r", [scales], tl.int16, is_pure=True, pack=1)
-    return bits.to(DTYPE, bitcast=True)
+        CODE: tl.constexpr = _fp4_steps_code(BYTE, tl.float16 == DTYPE)
+        first, second = tl.inline_asm_elementwise(
+            CODE, "=h,=h,r", [scales], (tl.int16, tl.int16), is_pure=True, pack=1
+        )
+    return first.to(DTYPE, bitcast=True), second.to(DTYPE, bitcast=True)
 
 
 @triton.constexpr_function
-def _fp4_step_code(byte: int, half: bool) -> str:
-    placed = "128, 0" if half else f"16, {224 << 7}"
-    code = f"prmt.b32 t, $1, 0, {0x4440 + byte}; mad.lo.u32 t, t, {placed}; cvt.u16.u32 $0, t;"
-    return f"{{ .reg .b32 t; {code} }}"
+def _fp4_steps_code(byte: int, half: bool) -> str:
+    placed = "128, 0" if half else f"16, {(224 << 7) * 0x10001}"
+    code = f"prmt.b32 t, $2, 0, {0x4140 + byte * 0x101}; mad.lo.u32 t, t, {placed};"
+    return f"{{ .reg .b32 t; {code} mov.b32 {{$0, $1}}, t; }}"
 
 
 @triton.constexpr_function

@@ -7,7 +7,7 @@ from finback.kernels.fp8 import rounding
 from finback.kernels.matrix import RUN, Kind, Matrix
 from finback.kernels.tiles import Tile
 
-SHALLOW = 256  # as deep as the last product of V3's experts at TP 8
+SHALLOW = 384  # as deep as the last product of V2's experts at TP 4. V3's is 256 at TP 8
 
 
 def _round_depth(weight: Matrix, wanted: int) -> int:
@@ -52,16 +52,17 @@ def dense_tile(tokens: int, weight: Matrix) -> Tile:
 
 def expert_tile(pairs: int, experts: int, bank: Matrix) -> Tile:
     """Tall enough that most experts' weights are read once."""
-    few, fp8 = pairs <= 8 * experts, rounding(bank)
+    shallow, fp8 = bank.depth <= SHALLOW, rounding(bank)
+    few, height = pairs <= (16 if shallow else 8) * experts, 16 if pairs <= 8 * experts else 32
     if not few:
         tile = _large_tile(bank, 64 if pairs <= 64 * experts else 128)
         tile = tile._replace(tail=32) if fp8 and tile.m == 128 else tile
     elif bank.kind >= Kind.INT4:
-        tile = Tile(16, 64, _round_depth(bank, 256), warps=4, stages=3)
+        tile = Tile(height, 64, _round_depth(bank, 256), warps=4, stages=3)
     else:
         depth = 64 if bank.kind == Kind.PLAIN and bank.depth % 128 else 128
-        tile = Tile(16, 64, depth, warps=4, stages=4 if bank.kind == Kind.PLAIN else 6)
-    if bank.depth > SHALLOW or not (few or fp8):
+        tile = Tile(height, 64, depth, warps=4, stages=4 if bank.kind == Kind.PLAIN else 6)
+    if not shallow or not (few or fp8):
         return tile
     # A tile this shallow is over before its loads have got going, so a program takes several.
     blocks = triton.cdiv(bank.rows // experts, tile.n)

@@ -61,33 +61,54 @@ def _block_scales(x_scales: tl.tensor, tokens: tl.tensor, live: tl.tensor, scale
 
 
 @triton.jit
-def _fp8_product(x_rows: tl.tensor, x_scales: tl.tensor, tokens: tl.tensor, live: tl.tensor,
-                 w: tl.tensor, scales: tl.tensor, n: tl.tensor, ends: tl.tensor, first: tl.tensor,
-                 SPAN: tl.constexpr, FORM: tl.constexpr, BLOCK_K: tl.constexpr,
+def hold_rows(x_rows: tl.tensor, live: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr
+              ) -> tl.tensor:  # fmt: skip
+    """Every round of shallow rows in FP8, for a program that multiplies them by several tiles."""
+    held = ()  # type: tuple
+    for start in tl.static_range(0, K, BLOCK_K):
+        held += (_load(x_rows[:, None], live[:, None], start + tl.arange(0, BLOCK_K)[None, :], K),)
+    return held
+
+
+@triton.jit
+def _fp8_round(x: tl.tensor, x_scales: tl.tensor, tokens: tl.tensor, live: tl.tensor, w: tl.tensor,
+               scales: tl.tensor, n: tl.tensor, ends: tl.tensor, start: tl.tensor,
+               FORM: tl.constexpr, SWAP: tl.constexpr, HOPPER: tl.constexpr
+               ) -> tl.tensor:  # fmt: skip
+    w_rows, every = (w + n.to(tl.int64) * FORM.row)[:, None], tl.full((n.shape[0], 1), 1, tl.int1)
+    weights = _load(w_rows, every, start + tl.arange(0, x.shape[1])[None, :], FORM.depth)
+    if x_scales is None:
+        weights = widen(weights, x.dtype, HOPPER)
+    scale = None
+    if FORM.kind == FP8_BLOCKS:
+        scale = _block_scales(x_scales, tokens, live, scales, n, ends, start // RUN, FORM)
+    sums = tl.dot(weights, tl.trans(x)) if SWAP else tl.dot(x, tl.trans(weights))
+    if scale is not None:
+        sums *= tl.trans(scale) if SWAP else scale
+    return sums
+
+
+@triton.jit
+def _fp8_product(x_rows: tl.tensor, held: tl.tensor, x_scales: tl.tensor, tokens: tl.tensor,
+                 live: tl.tensor, w: tl.tensor, scales: tl.tensor, n: tl.tensor, ends: tl.tensor,
+                 first: tl.tensor, SPAN: tl.constexpr, FORM: tl.constexpr, BLOCK_K: tl.constexpr,
                  STAGES: tl.constexpr, UNROLL: tl.constexpr, HOPPER: tl.constexpr
                  ) -> tl.tensor:  # fmt: skip
     """Each round's sum is added in float32, as FP8 tensor cores keep too few digits."""
     SWAP: tl.constexpr = x_rows.shape[0] < 64 or x_scales is None
-    w_rows, every = (w + n.to(tl.int64) * FORM.row)[:, None], tl.full((n.shape[0], 1), 1, tl.int1)
     acc = tl.zeros((x_rows.shape[0], n.shape[0]), tl.float32)
     if SWAP:
         acc = tl.trans(acc)
-    for offset in tl.range(0, SPAN, BLOCK_K, num_stages=STAGES, loop_unroll_factor=UNROLL):
-        start = first + offset
-        k = start + tl.arange(0, BLOCK_K)[None, :]
-        a, b = (
-            _load(x_rows[:, None], live[:, None], k, FORM.depth),
-            _load(w_rows, every, k, FORM.depth),
-        )
-        if x_scales is None:
-            b = widen(b, a.dtype, HOPPER)
-        if SWAP:
-            a, b = b, a
-        if FORM.kind == FP8_ROWS:
-            acc += tl.dot(a, tl.trans(b))
-        else:
-            scale = _block_scales(x_scales, tokens, live, scales, n, ends, start // RUN, FORM)
-            acc += tl.dot(a, tl.trans(b)) * (tl.trans(scale) if SWAP else scale)
+    if held is None:
+        for offset in tl.range(0, SPAN, BLOCK_K, num_stages=STAGES, loop_unroll_factor=UNROLL):
+            k = first + offset + tl.arange(0, BLOCK_K)[None, :]
+            acc += _fp8_round(_load(x_rows[:, None], live[:, None], k, FORM.depth), x_scales,
+                              tokens, live, w, scales, n, ends, first + offset, FORM, SWAP,
+                              HOPPER)  # fmt: skip
+    else:
+        for i in tl.static_range(len(held)):
+            acc += _fp8_round(held[i], x_scales, tokens, live, w, scales, n, ends, i * BLOCK_K,
+                              FORM, SWAP, HOPPER)  # fmt: skip
     if SWAP:
         acc = tl.trans(acc)
     if FORM.kind == FP8_ROWS and x_scales is not None:
@@ -101,16 +122,14 @@ def _packed_product(x_rows: tl.tensor, live: tl.tensor, w: tl.tensor, scales: tl
                     BLOCK_K: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr
                     ) -> tl.tensor:  # fmt: skip
     """The weights are the left operand, which Hopper takes from registers."""
-    words = (w + loading_order(n).to(tl.int64) * FORM.row)[:, None] + tl.arange(0, RUN // 4)[
-        None, :
-    ]
+    w_rows = w + loading_order(n).to(tl.int64) * FORM.row
+    words = w_rows[:, None] + tl.arange(0, RUN // 4)[None, :]
     acc = tl.zeros((n.shape[0], x_rows.shape[0]), tl.float32)
     for offset in tl.range(0, SPAN, BLOCK_K, num_stages=STAGES, loop_unroll_factor=UNROLL):
         for run in tl.static_range(0, BLOCK_K, RUN):
             start = first + offset + run
-            x = _load(
-                x_rows[:, None], live[:, None], start + tl.arange(0, RUN)[None, :], FORM.depth
-            )
+            k = start + tl.arange(0, RUN)[None, :]
+            x = _load(x_rows[:, None], live[:, None], k, FORM.depth)
             steps = scales + start // FORM.group * FORM.scale_step + n[:, None]
             weights = unpack(as_operand(tl.load(words + start // 4)), steps, FORM.scale_step,
                              FORM.group, FORM.kind == FP4, x.dtype)  # fmt: skip
@@ -124,7 +143,8 @@ def matrix_product(x: tl.tensor, x_scales: tl.tensor, tokens: tl.tensor, m: tl.t
                    base: tl.tensor, column: tl.tensor, split: tl.tensor, FORM: tl.constexpr,
                    X_ROW: tl.constexpr, N: tl.constexpr, GATED: tl.constexpr, SPLITS: tl.constexpr,
                    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
-                   UNROLL: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:  # fmt: skip
+                   UNROLL: tl.constexpr, HOPPER: tl.constexpr, held: tl.tensor = None
+                   ) -> tl.tensor:  # fmt: skip
     """Rows `m` of x by the weight that begins at row `base`, for the tile that begins at `column`.
 
     It covers one of SPLITS equal parts of the depth.
@@ -133,16 +153,8 @@ def matrix_product(x: tl.tensor, x_scales: tl.tensor, tokens: tl.tensor, m: tl.t
     SPAN: tl.constexpr = FORM.depth // SPLITS
     x_rows, first = x + m * X_ROW, split * SPAN if SPLITS > 1 else 0
     if FORM.kind == PLAIN:
-        acc = product(
-            x_rows + first,
-            live,
-            w + n.to(tl.int64) * FORM.row + first,
-            SPAN,
-            1,
-            BLOCK_K,
-            HOPPER,
-            UNROLL,
-        )
+        w_rows = w + n.to(tl.int64) * FORM.row
+        acc = product(x_rows + first, live, w_rows + first, SPAN, 1, BLOCK_K, HOPPER, UNROLL)
     elif FORM.kind >= INT4:
         acc = _packed_product(
             x_rows, live, w, scales, n, first, SPAN, FORM, BLOCK_K, STAGES, UNROLL
@@ -151,8 +163,8 @@ def matrix_product(x: tl.tensor, x_scales: tl.tensor, tokens: tl.tensor, m: tl.t
         if x_scales is not None:
             x_scales += m
         ends = (base + weight_rows(column, N, GATED), base + weight_rows(column + 1, N, GATED))
-        acc = _fp8_product(x_rows, x_scales, tokens, live, w, scales, n, ends, first, SPAN, FORM,
-                           BLOCK_K, STAGES, UNROLL, HOPPER)  # fmt: skip
+        acc = _fp8_product(x_rows, held, x_scales, tokens, live, w, scales, n, ends, first, SPAN,
+                           FORM, BLOCK_K, STAGES, UNROLL, HOPPER)  # fmt: skip
     if gains is not None:
         acc *= tl.load(gains + n)[None, :]
     return acc

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from finback.kernels import device
 from finback.kernels.fp8 import rounding, widen
-from finback.kernels.matrix import Matrix
+from finback.kernels.matrix import RUN, Matrix
 
 
 class Tile(NamedTuple):
@@ -25,13 +25,17 @@ class Tile(NamedTuple):
 
     def options(self, weight: Matrix | None = None) -> dict[str, int]:
         """Launch options, with as many of the stages as the card's shared memory holds."""
-        x_bytes, w_bytes = 2, 2.0
+        x_bytes, w_bytes = 2.0, 2.0
         if weight:
             x_bytes = 1 if rounding(weight) else 2
             w_bytes = sum(each.nbytes for each in weight.tensors) / (weight.rows * weight.depth)
-        depth = weight.depth if weight and self.repeat > 1 else self.k
+        room, depth = device.card().shared_bytes, self.k
+        if weight and self.repeat > 1:  # a stage is a whole tile, and the output passes beside it
+            room, depth = room - 2 * self.m * self.n, weight.depth
+            if rounding(weight):  # x is held throughout, and only its scales are staged
+                room, x_bytes = room - self.m * depth, 4 / RUN
         stage_bytes = int((self.m * x_bytes + self.n * w_bytes) * depth)
-        stages = min(self.stages, device.card().shared_bytes // stage_bytes)
+        stages = min(self.stages, room // stage_bytes)
         sizes = {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
         if weight:  # named in the loop, they also cover the loads of scales
             sizes["STAGES"] = stages

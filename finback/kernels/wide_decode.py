@@ -19,13 +19,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from finback.kernels.device import await_inputs
 from finback.kernels.fp8 import widen
+from finback.kernels.gluon_names import barrier, load_rows
 
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16]))
 RESULT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 256, 16]))
 SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
 BYTES = gl.constexpr(gl.SwizzledSharedLayout(16, 1, 1, [1, 0]))
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
 
 
 @gluon.jit
@@ -37,7 +37,7 @@ def _spread(tile: gl.tensor, rows: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _fetch(tile: gl.tensor, rows: gl.tensor, live: gl.tensor) -> None:
     """Start to copy the live rows into shared memory. The others become zeros."""
-    async_copy.async_copy_global_to_shared(tile, _spread(tile, rows), live[:, None])
+    load_rows(tile, _spread(tile, rows), live[:, None])
 
 
 @gluon.jit

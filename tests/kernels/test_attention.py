@@ -30,7 +30,7 @@ DECODES = {
     "shared prefix": ([(n, 1) for n in (LONG, 383, 320, 450, 256, 70, 400, 401)], 6),
 }
 SPLIT = [(9, 1), (70, 20), (20_000 if GPU else 2100, 140 if GPU else 40)]
-PREFILLS = [(9, 1), (0, 17), (0, 129), (64, 64), (LONG - 300, 260), (37, 50)]
+PREFILLS = [(9, 1), (0, 33), (0, 129), (64, 64), (LONG - 300, 260), (37, 50)]
 
 
 def tiling_of(heads, kv_heads, width, *rest):
@@ -103,7 +103,7 @@ def check_prefill(q, keys, values, latent, batch):
 
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), [(4, 2, 128), (3, 1, 64)])
 @pytest.mark.parametrize(
-    "chunks", [PREFILLS, [(3, 17)] * 9, SPLIT], ids=["ragged", "many", "split"]
+    "chunks", [PREFILLS, [(3, 33)] * 9, SPLIT], ids=["ragged", "many", "split"]
 )
 def test_prefill(chunks, heads, kv_heads, width):
     sequences = paged(chunks)
@@ -181,7 +181,7 @@ def test_common_pages_are_read_once(chunks):
 
 @settings(derandomize=True, deadline=None)
 @given(
-    st.lists(st.tuples(st.integers(0, 131_000), st.integers(17, 700)), min_size=1, max_size=4),
+    st.lists(st.tuples(st.integers(0, 131_000), st.integers(33, 700)), min_size=1, max_size=4),
     st.sampled_from([1, 4, 32]),
 )
 def test_prefill_plan_covers_each_context_once(chunks, heads):

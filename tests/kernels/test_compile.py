@@ -22,9 +22,9 @@ MODELS = {
 KERNELS = {
     "_decode", "_merge", "_prefill", "_expand", "_route", "_sort", "_grouped", "_linear",
     "_head_linear", "_rms_norm", "_rope_and_cache", "_rope_and_cache_latent",
-    "_scan", "_pick", "_forbid", "_ngram", "_combine",
+    "_scan", "_pick", "_forbid", "_ngram", "_combine", "_vector",
 }  # fmt: skip
-HOPPERS = {"wide_decode", "_round"}
+HOPPERS = {"wide_decode", "_busy", "_round"}
 
 
 @pytest.mark.parametrize("card", CARDS)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from finback.config import Routing
-from finback.kernels import experts, product_tiling, routing
+from finback.kernels import experts, grouped, product_tiling, routing
 from finback.kernels.matrix import Matrix
 from tests.kernels.inputs import DEVICE, GPU, assert_close, exact, ints, randn
 
@@ -41,7 +41,7 @@ def test_routing_picks_distinct_real_experts_from_any_logits(rule, value):
 
 @pytest.mark.parametrize(
     ("tokens", "spread"),
-    [(1, 1), (2, 4), (5, 1), (40, 1), (100, 4), (300, 1), (3000 if GPU else 400, 1)],
+    [(1, 1), (1, 3), (2, 4), (5, 1), (40, 1), (100, 4), (300, 1), (4000 if GPU else 400, 1)],
 )
 def test_experts(tokens, spread):
     count, width, inner = (66, 2048, 1408) if GPU else (7, 192, 80)
@@ -53,10 +53,8 @@ def test_experts(tokens, spread):
     ids[real:] = -1
     banks = (Matrix.plain(bank.flatten(0, 1)) for bank in (gate_up, down))
     arguments = (x, *banks, ids.int(), weights, spread)
-    found, wanted = (
-        experts.experts_triton(*arguments),
-        experts.experts_reference(*exact(*arguments)),
-    )
+    found = experts.experts_triton(*arguments)
+    wanted = experts.experts_reference(*exact(*arguments))
     assert_close(found[:real], wanted[:real])
 
 
@@ -65,8 +63,25 @@ def test_experts_with_the_tiles_of_larger_models(changes, monkeypatch):
     def tile(*arguments):
         return product_tiling.expert_tile(*arguments)._replace(n=64, stages=2, **changes)
 
-    monkeypatch.setattr(experts, "expert_tile", tile)
+    monkeypatch.setattr(grouped, "expert_tile", tile)
     x, (weights, ids) = randn(100, 192), torch.rand(100, 3, device=DEVICE).topk(2)
     banks = Matrix.plain(randn(576, 192, scale=0.1)), Matrix.plain(randn(576, 96, scale=0.1))
     arguments = (x, *banks, ids.int(), weights)
     assert_close(experts.experts_triton(*arguments), experts.experts_reference(*exact(*arguments)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("width", "inner"), [(5120, 192), (336, 80)])
+def test_busy_experts_of_uneven_sizes(width, inner, dtype):
+    """One expert has no pair and one has a few. A quarter of the pairs are another rank's."""
+    x, favour = randn(2001, width, dtype=dtype), torch.tensor([0, -9, 0, -0.8, 0, 0], device=DEVICE)
+    weights, ids = (torch.rand(2001, 6, device=DEVICE) + favour).topk(3)
+    ids = ids.where(ids < 5, -1).int()
+    gate_up = Matrix.plain(randn(10 * inner, width, scale=width**-0.5, dtype=dtype))
+    down = Matrix.plain(randn(5 * width, inner, scale=inner**-0.5, dtype=dtype))
+    arguments = (x, gate_up, down, ids, weights, 2)
+    assert experts.are_busy(ids.numel() // 2, 5, gate_up, down)
+    found = experts.experts_triton(*arguments)
+    wanted = experts.experts_reference(*exact(*arguments))
+    assert_close(found[ids >= 0], wanted[ids >= 0])

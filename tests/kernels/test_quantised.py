@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from finback.kernels import activation, experts, fp8, linear, norm
+from finback.kernels import activation, experts, fp8, grouped, linear, norm, product_tiling
 from finback.kernels.matrix import FP8, RUN, Kind
 from finback.models import formats
 from finback.models.parts import Part
@@ -45,33 +45,49 @@ def as_multiplied(x, weight):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(
     ("tokens", "rows", "depth"),
-    [(1, 64, 2048), (20, 104, 320), (136, 128, 512), *[(1100, 1024, 512), (2300, 2048, 128)] * GPU],
+    [(1, 24, 1216), (2, 64, 2048), (20, 104, 320), (136, 128, 512)]
+    + [(1, 1056, 7168), (1, 128, 18432), (1100, 1024, 512), (2300, 2048, 128)] * GPU,
 )
 def test_linear(form, name, tokens, rows, depth, dtype):
-    x, weight = (
-        randn(tokens, depth + 64, dtype=dtype)[:, :depth],
-        matrix_of(name, [rows] * 2, depth),
-    )
-    bias, seen = randn(2 * rows, dtype=dtype), as_multiplied(x, weight)
+    x = randn(tokens, depth + 64, dtype=dtype)[:, :depth]
+    weight = matrix_of(name, [rows] * 2, depth)
+    bias, seen = randn(2 * rows, dtype=dtype), as_multiplied(x, weight) if tokens > 1 else x.float()
     wanted = linear.linear_reference(seen, weight, bias.float())
     assert_close(linear.linear_triton(x, weight, bias), wanted)
     assert_close(linear.gated_linear_triton(x, weight), linear.gated_linear_reference(seen, weight))
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize(("tokens", "inner"), [(1, 128), (5, 192), (40, 128), (150, 128)])
-def test_experts(form, name, tokens, inner):
-    count, width = 3, 7168 if GPU else 1024 if tokens == 1 else 256
-    gate_up, down = (
-        matrix_of(name, [inner] * 2 * count, width),
-        matrix_of(name, [width] * count, inner),
-    )
+@pytest.mark.parametrize(
+    ("tokens", "inner", "count"),
+    [(1, 128, 3), (5, 192, 3), (40, 128, 3), (150, 128, 3)]
+    + [(60, 256, 16), (130, 384, 16), (400, 256, 16), (1100, 384, 16)] * GPU,
+)
+def test_experts(form, name, tokens, inner, count):
+    check_experts(name, tokens, inner, count)
+
+
+@pytest.mark.parametrize("name", ["rows", "blocks"])
+def test_experts_that_hold_their_rows_for_several_tiles(form, name, monkeypatch):
+    def tile(*arguments):
+        return product_tiling.expert_tile(*arguments)._replace(n=64, repeat=2, stages=2)
+
+    monkeypatch.setattr(grouped, "expert_tile", tile)
+    check_experts(name, 20, 192, 3, width=256)
+
+
+def check_experts(name, tokens, inner, count, width=None):
+    width = width or (7168 if GPU else 1024 if tokens == 1 else 256)
+    gate_up = matrix_of(name, [inner] * 2 * count, width)
+    down = matrix_of(name, [width] * count, inner)
     x, (weights, ids) = randn(tokens, width), torch.rand(tokens, count, device=DEVICE).topk(2)
-    with mock.patch.object(experts, "operand", wraps=fp8.operand) as operand:
+    with mock.patch.object(grouped, "operand", wraps=fp8.operand) as operand:
         found = experts.experts_triton(x, gate_up, down, ids.int(), weights).flatten(0, 1)
     # Each product is checked alone, as the first one's last bit decides how its result is rounded.
     hidden, ids = operand.call_args.args[0], ids.flatten()
-    pairs = ids.argsort(stable=True) if tokens > experts.UNSORTED_TOKENS else ids.new_tensor([0, 1])
+    turns = (count - 1 - ids) % 2 * count - ids  # the order of `_expert_at`
+    pairs = turns.argsort(stable=True) if tokens > experts.UNSORTED_TOKENS else torch.arange(2)
+    pairs = pairs.to(DEVICE)
     for expert in ids.unique().tolist():
         own, last = gate_up.slice(2 * inner * expert, 2 * inner), down.slice(width * expert, width)
         middle, pair = hidden[ids[pairs] == expert], pairs[ids[pairs] == expert]

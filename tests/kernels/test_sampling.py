@@ -70,17 +70,13 @@ def test_ngram_drafts(draft):
         ([*range(10, 5000), 2060, 2061], [2062, 2063, 2064]),
     ]
     sequences = paged([(len(tokens) - 2, 1) for tokens, _ in cases])
-    history, bases = (
-        ints([-7] * PAGE * (len(sequences.pages) + 3)),
-        starts_of(sequences.page_counts),
-    )
+    history = ints([-7] * PAGE * (len(sequences.pages) + 3))
+    bases = starts_of(sequences.page_counts)
     carry, rows = ints([[0] * 4] * 9), [8, 0, 3, 2, 5]
     for (tokens, _), base, row in zip(cases, bases, rows, strict=True):
         at = np.arange(len(tokens) - 1)
-        history[sequences.pages[base + at // PAGE] * PAGE + at % PAGE], carry[row, 0] = (
-            ints(tokens[:-1]),
-            tokens[-1],
-        )
+        history[sequences.pages[base + at // PAGE] * PAGE + at % PAGE] = ints(tokens[:-1])
+        carry[row, 0] = tokens[-1]
     draft(
         history, ints(sequences.pages), ints(bases), ints(sequences.starts + 1), ints(rows), carry
     )
