@@ -17,10 +17,8 @@ def check_answers(server, folder, lengths=(1, 9, 64, 250), vocab=VOCAB, new=12):
         top_logprobs_num=5,
     )
     for prompt, reply in zip(prompts, replies, strict=True):
-        wanted, meta = (
-            oracle_logprobs(folder, prompt + reply["output_ids"])[:-1],
-            reply["meta_info"],
-        )
+        wanted = oracle_logprobs(folder, prompt + reply["output_ids"])[:-1]
+        meta = reply["meta_info"]
         assert reply["output_ids"] == wanted[-new:].argmax(-1).tolist()
         top = meta["input_top_logprobs"][1:] + meta["output_top_logprobs"]
         values, ids = (torch.tensor([[entry[i] for entry in row] for row in top]) for i in (0, 1))

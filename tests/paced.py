@@ -28,10 +28,8 @@ async def stream(request):
     body, loop = await request.json(), asyncio.get_running_loop()
     if body.get("flaky") and next(TURNS) % 5 == 0:
         return web.Response(status=503, text="full")
-    tokens, step = (
-        body.get("max_tokens") or body["sampling_params"]["max_new_tokens"],
-        body.get("step", 1),
-    )
+    tokens = body.get("max_tokens") or body["sampling_params"]["max_new_tokens"]
+    step = body.get("step", 1)
     response, start = web.StreamResponse(), loop.time()
     await response.prepare(request)
     for count in range(1, tokens + 1, step):

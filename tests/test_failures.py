@@ -55,11 +55,9 @@ def test_logits_that_are_not_finite_fail_one_request_and_leave_nothing_cached(se
     good, bad = clean_prompt(70), [*clean_prompt(130), POISON, 5]
     alone = ask(good).json()["output_ids"]
     with ThreadPoolExecutor(3) as pool:
-        beside, failed, stream = (
-            pool.submit(ask, good),
-            pool.submit(ask, bad),
-            pool.submit(ask, bad, stream=True),
-        )
+        beside = pool.submit(ask, good)
+        failed = pool.submit(ask, bad)
+        stream = pool.submit(ask, bad, stream=True)
     assert beside.result().json()["output_ids"] == alone
     assert failed.result().status_code == 500 and "not finite" in failed.result().text
     assert "not finite" in stream.result().text and "[DONE]" not in stream.result().text
@@ -70,10 +68,8 @@ def test_logits_that_are_not_finite_fail_one_request_and_leave_nothing_cached(se
 @pytest.mark.parametrize("route", ["/v1/completions", "/tokenize"])
 def test_a_huge_text_is_refused_quickly_and_stalls_no_probe(server, route):
     with ThreadPoolExecutor(1) as pool:
-        start, asking = (
-            time.monotonic(),
-            pool.submit(server.post, route, json={"prompt": "t5 " * 10**7}),
-        )
+        start = time.monotonic()
+        asking = pool.submit(server.post, route, json={"prompt": "t5 " * 10**7})
         while not asking.done():
             assert server.get("/health").elapsed.total_seconds() < 2
             time.sleep(0.05)
@@ -130,10 +126,8 @@ def test_a_second_signal_stops_at_once_and_a_long_prompt_may_be_cut(checkpoint):
     with serve("--model-path", checkpoint("llama-3"), *EXACT, "--allow-auto-truncate") as server:
         usage = server.call("/v1/completions", prompt="t5 " * 9000)["usage"]
         assert (usage["prompt_tokens"], usage["completion_tokens"]) == (8191, 1)
-        ranks, body = (
-            children_of(server.process.pid),
-            {"prompt": [5], "max_tokens": 8000, "ignore_eos": True, "n": 64},
-        )
+        ranks = children_of(server.process.pid)
+        body = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True, "n": 64}
         with server.stream("POST", "/v1/completions", json=body | {"stream": True}):
             server.process.terminate()
             assert server.get("/health").status_code == 503

@@ -102,10 +102,8 @@ def places(value):
 
 @pytest.fixture(scope="module")
 def server(checkpoint, tmp_path_factory):
-    words, text = (
-        tmp_path_factory.mktemp("words"),
-        "{% for m in messages %}{{ m.content }} {% endfor %}",
-    )
+    words = tmp_path_factory.mktemp("words")
+    text = "{% for m in messages %}{{ m.content }} {% endfor %}"
     (words / "chat_template.jinja").write_text(text + "{{ tools | length }}<think>")
     byte_tokenizer().save(str(words / "tokenizer.json"))
     flags = ("--tokenizer-path", words, "--context-length", 128)

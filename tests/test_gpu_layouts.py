@@ -90,11 +90,9 @@ def test_nccl_calls_can_be_captured():
     """A group of one moves nothing between GPUs, so this shows little more than that."""
     device = torch.device("cuda", 0)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device)
-    group, graphs, (x, out) = (
-        Group(0, 1, dist.group.WORLD),
-        Graphs(),
-        torch.zeros(2, 4, 64, device=device),
-    )
+    group = Group(0, 1, dist.group.WORLD)
+    graphs = Graphs()
+    x, out = torch.zeros(2, 4, 64, device=device)
 
     def work():
         group.copy_from_first(x)

@@ -140,10 +140,8 @@ def test_a_bad_grammar_is_a_400_that_says_why(server, fields, cause):
 @pytest.fixture(scope="module", params=["as added tokens", "as text"])
 def tokenizers(request, tmp_path_factory):
     """SmolLM2's, with or without the markers of other models."""
-    backend, folder = (
-        Backend.from_file(str(model_folder(SMOLLM) / "tokenizer.json")),
-        tmp_path_factory.mktemp("words"),
-    )
+    backend = Backend.from_file(str(model_folder(SMOLLM) / "tokenizer.json"))
+    folder = tmp_path_factory.mktemp("words")
     if request.param == "as added tokens":
         backend.add_tokens(
             ["<think>", "</think>", "<tool_call>", "</tool_call>", BEGIN, END, SEPARATOR, *CALLS]

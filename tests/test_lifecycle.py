@@ -52,10 +52,8 @@ def test_a_small_pool_limits_the_length_and_retracts(checkpoint):
 
 def test_sigterm_finishes_open_requests_and_exits_0(checkpoint):
     with serve("--model-path", checkpoint("llama-3"), *EXACT, start_new_session=True) as server:
-        ranks, body = (
-            children_of(server.process.pid),
-            ENDLESS | {"max_tokens": 1000, "stream": True},
-        )
+        ranks = children_of(server.process.pid)
+        body = ENDLESS | {"max_tokens": 1000, "stream": True}
         with server.stream("POST", "/v1/completions", json=body) as reply:
             os.killpg(server.process.pid, signal.SIGTERM)
             assert server.get("/health").status_code == 503

@@ -83,20 +83,16 @@ class Device:
             self.following.flat[[self.slots[i] for i in draw.at]] = result.tokens
         for i, row in enumerate(draw.rows):
             last = samples[i, accepted[i]]
-            tokens, (table, position) = (
-                [*self.context(draw.at[last]), result.tokens[last]],
-                self.where[draw.at[last]],
-            )
+            tokens = [*self.context(draw.at[last]), result.tokens[last]]
+            table, position = self.where[draw.at[last]]
             assert len(tokens) == lengths[i] + accepted[i] + 1
             if self.limits.draft_layer:
                 assert self.following[table].ravel()[: position + 1].tolist() == tokens[1:]
             for _ in range(self.limits.drafts):
                 tokens.append((digest(tokens) + (digest(tokens) % 7 == 0)) % VOCAB)
             codes = self.limits.code(row, np.arange(self.limits.drafts + 1))
-            self.codes[codes], self.moves[codes] = (
-                tokens[-len(codes) :],
-                (wanted[i] >= 0).sum() - accepted[i],
-            )
+            self.codes[codes] = tokens[-len(codes) :]
+            self.moves[codes] = (wanted[i] >= 0).sum() - accepted[i]
             drafts.append(tokens[-self.limits.drafts :])
         for step in further:
             self.following.flat[self.places(step)[1]] = -1

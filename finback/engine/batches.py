@@ -10,6 +10,7 @@ from finback.arrays import NOTHING
 from finback.engine.limits import Limits
 from finback.engine.sizes import DECODE_SIZES, MIXED_SIZES, covering
 from finback.engine.step import Step
+from finback.engine.transfer import staging
 from finback.kernels.attention_tiling import Tiling
 from finback.kernels.batch import Batch, DecodeKernel, Layout, Sequences
 
@@ -26,6 +27,10 @@ class Loaded(NamedTuple):
 
     def batch(self) -> Batch:
         return self.layout.view(self.buffer, self.other_decode)
+
+
+def _sequences(step: Step) -> Sequences:
+    return Sequences(step.starts, step.counts, step.pages)
 
 
 class Batches:
@@ -47,22 +52,17 @@ class Batches:
 
     def extent(self, step: Step) -> list[int]:
         """What decides a step's layout: its tokens, and the pages that its long chunks read."""
-        sequences = Sequences(step.starts, step.counts, step.pages)
-        return [len(step.tokens), sequences.prefill_pages(self.tiling)]
+        return [len(step.tokens), _sequences(step).prefill_pages(self.tiling)]
 
     def load(self, step: Step, layout: Layout | None = None) -> Loaded:
         if layout is None:
             tokens, pages = step.padded_to or self.extent(step)
             needed = Layout(self.pad(tokens), pages, self.tiling)
             layout = next((each for each in self.preferred if each.holds(needed)), needed)
-        # The pinned allocator does not reuse this block until the copy from it has finished.
-        size, sequences = (
-            layout.size(len(step.pages)),
-            Sequences(step.starts, step.counts, step.pages),
-        )
-        staged = torch.empty(size, dtype=torch.int32, pin_memory=self.buffer.is_cuda)
+        sequences = _sequences(step)
+        staged = staging(self.buffer.device, layout.size(len(step.pages)))
         layout.write(staged.numpy(), step.tokens, sequences)
-        self.buffer[:size].copy_(staged, non_blocking=True)
+        self.buffer[: len(staged)].copy_(staged, non_blocking=True)
         # Steps beyond the graphs are nearly all prompt, and keep our kernel for their few decodes.
         plan = self.other_decode if layout.tokens <= MIXED_SIZES[-1] else None
         return Loaded(layout, self.buffer, plan(layout.tokens, sequences) if plan else None)

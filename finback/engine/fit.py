@@ -64,9 +64,8 @@ def layouts_that_fit(options: Options, shape: ModelShape, memory: float) -> Iter
 
 def check_fit(options: Options, shape: ModelShape, memory: float) -> None:
     """Only the weights are judged. What the steps need is measured later."""
-    needed = rank_costs(
-        shape, options.split, choose_dtype(options, shape, on_gpu=True)
-    ).weight_bytes
+    dtype = choose_dtype(options, shape, on_gpu=True)
+    needed = rank_costs(shape, options.split, dtype).weight_bytes
     if needed + CONTEXT_BYTES > memory:
         others = "; ".join(layouts_that_fit(options, shape, memory)) or "none up to --tp 32"
         raise StartupError(

@@ -111,11 +111,9 @@ class Head:
             if (theirs := hello.settings.get(name)) != ours:
                 return f"{name} is {theirs} there and {ours} on node 0"
         taken = self._nodes.get(hello.node, (sender,))[0] != sender
-        return (
-            "its --node-rank is taken"
-            if taken or not 0 < hello.node < self._options.nnodes
-            else None
-        )
+        if taken or not 0 < hello.node < self._options.nnodes:
+            return "its --node-rank is taken"
+        return None
 
     def _send(self, node: bytes, message: Welcome | Goodbye) -> None:
         self._socket.send_multipart([node, msgspec.msgpack.encode(message)])

@@ -29,6 +29,12 @@ class Placement(Struct):
     store_socket: int | None = None  # which rank 0 inherits, already bound
 
 
+def python_child(module: str, *arguments: str) -> tuple[list[str], dict[str, str]]:
+    """A command and environment that import what this process would, and nothing more."""
+    command = [sys.executable, "-P", "-m", module, *arguments]
+    return command, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+
 class Ranks:
     def __init__(self, options: Options, met: tuple[str, Welcome] | None = None) -> None:
         """Nodes after the first give node 0's host and its answer."""
@@ -36,23 +42,20 @@ class Ranks:
         # Only this user can reach the sockets in here. Their paths must stay under 108 bytes.
         short = None if len(tempfile.gettempdir()) < 64 else "/tmp"
         self.folder = Path(tempfile.mkdtemp(prefix="finback-", dir=short))
-        self.placement = place = Placement(
-            options, str(self.folder), f"ipc://{self.folder}/updates"
-        )
+        place = Placement(options, str(self.folder), f"ipc://{self.folder}/updates")
         if self.head:
             place.host, place.store_socket = self.head.host, self.head.store.fileno()
             place.store = self.head.store.getsockname()[:2]
         elif met:
             place.host, place.updates = network.own_address(met[0]), met[1].updates
             place.store = (met[0], met[1].store_port)
+        self.placement = place
         self.processes = {number: self._start(number) for number in options.processes}
 
     def _start(self, number: int) -> subprocess.Popen[bytes]:
-        # A rank imports what this process would, and nothing more from the working directory.
-        command = [sys.executable, "-P", "-m", "finback.engine.worker", str(number)]
-        paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+        command, environment = python_child("finback.engine.worker", str(number))
         # On a CPU, threads that spin are several times slower once anything else wants a core.
-        environment = {"OMP_WAIT_POLICY": "PASSIVE"} | os.environ | paths
+        environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         store = [self.head.store.fileno()] if self.head and number == 0 else []
         process = subprocess.Popen(
             command, 0, stdin=subprocess.PIPE, env=environment, pass_fds=store

@@ -35,10 +35,8 @@ class Runner:
         tiling = attention_tiling(
             model.heads, limits.drafts + 1, min(self._cache_dtype.itemsize, 2)
         )
-        self.batches, self.carry = (
-            Batches(limits, tiling, pad, self.device),
-            Carry(limits, self.device),
-        )
+        self.batches = Batches(limits, tiling, pad, self.device)
+        self.carry = Carry(limits, self.device)
         rows = max(self.batches.most_tokens, MIXED_SIZES[-1])
         self.hidden = embedding.new_zeros(rows, embedding.shape[1])
         self.sampler = Sampler(
@@ -55,10 +53,8 @@ class Runner:
     def use_flashinfer(self) -> None:
         from finback.kernels.flashinfer_decode import FlashInfer
 
-        scale, pages = (
-            self.model.layers[0].attention.scale,
-            MIXED_SIZES[-1] * self.limits.sequence_pages,
-        )
+        scale = self.model.layers[0].attention.scale
+        pages = MIXED_SIZES[-1] * self.limits.sequence_pages
         self.batches.other_decode = FlashInfer(self.batches.tiling, scale, self.hidden, pages).plan
 
     def allocate_cache(self, pages: int) -> None:

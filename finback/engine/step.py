@@ -33,7 +33,7 @@ class Step(Struct, tag=True):
     pages: Array
     tokens: Array  # ids, or codes for those that only the device has yet: see `Carry`
     following: Array | None = None  # for a draft layer: each token's successor, where it is known
-    padded_to: list[int] | None = None  # the largest `Runner.extent` among the attention groups
+    padded_to: list[int] | None = None  # the largest `Batches.extent` among the attention groups
 
 
 class Drafting(NamedTuple):

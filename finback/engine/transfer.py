@@ -23,11 +23,13 @@ def views_like(buffer: Tensor, *arrays: Array) -> list[Tensor]:
     ]
 
 
-def stage(device: torch.device, *arrays: Array) -> Tensor:
+def staging(device: torch.device, words: int) -> Tensor:
     """The pinned allocator does not reuse this block until the copy from it has finished."""
-    host = torch.empty(
-        sum(map(_words, arrays)), dtype=torch.int32, pin_memory=device.type == "cuda"
-    )
+    return torch.empty(words, dtype=torch.int32, pin_memory=device.type == "cuda")
+
+
+def stage(device: torch.device, *arrays: Array) -> Tensor:
+    host = staging(device, sum(map(_words, arrays)))
     words, start = host.numpy(), 0
     for array in arrays:
         typed = words.view(np.float32) if array.dtype.kind == "f" else words
@@ -51,9 +53,8 @@ class Pending(NamedTuple):
     def of(tokens: Tensor, *rest: list[Tensor]) -> "Pending":
         """Then the logprobs, the prompt's logprobs, and the results of drafting."""
         groups = [[t.to("cpu", non_blocking=True, copy=True) for t in g] for g in ([tokens], *rest)]
-        return Pending(
-            groups, torch.cuda.current_stream().record_event() if tokens.is_cuda else None
-        )
+        copied = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+        return Pending(groups, copied)
 
     def result(self) -> Sampled:
         if self.copied:

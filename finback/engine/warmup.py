@@ -29,10 +29,8 @@ def run_demanding_step(runner: Runner, layout: Layout, logprobs: bool = True) ->
     counts = np.minimum(tokens // rows + (samples[:rows] < tokens % rows), limits.max_length)[::-1]
     ids, pages = np.arange(counts.sum()) % limits.vocab, np.zeros((-(-counts // PAGE)).sum(), int)
     runner.forward(Step(zeros[:rows], counts, pages, ids, following=ids), layout)
-    scored, edits = (
-        np.zeros(min(tokens, SCORED_TOGETHER) * logprobs, int),
-        Edits(samples, zeros, np.ones(count)),
-    )
+    scored = np.zeros(min(tokens, SCORED_TOGETHER) * logprobs, int)
+    edits = Edits(samples, zeros, np.ones(count))
     places = np.zeros((rows, limits.drafts + 1), int)
     draw = Draw(
         rows=samples[:rows],

@@ -74,12 +74,10 @@ class LatentAttention:
 
     def _expanded(self, q: Tensor, cache: Tensor, out: Tensor, batch: Batch) -> None:
         """Prompt chunks rebuild their context's keys and values, a few heads at a time."""
-        together = batch.layout.prefill_heads
+        together, widths = batch.layout.prefill_heads, [self.latent.nope, self.latent.value]
         for first in range(0, self.heads.query, together):
             heads = slice(first, first + together)
-            keys, values = expand(cache, self.kv_b[heads], batch).tensor_split(
-                [self.latent.nope], 3
-            )
+            keys, values = expand(cache, self.kv_b[heads], batch).split(widths, 3)
             prefill_attention(q[:, heads], keys, values, cache, out[:, heads], batch, self.scale)
             del keys, values
 

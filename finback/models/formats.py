@@ -43,10 +43,8 @@ class Fp8Rows(Format):
     """One scale for a tensor or for each row. A stored scale for the input is not needed."""
 
     def allocate(self, heights: list[int], depth: int, empty: Empty) -> Matrix:
-        data, gains = (
-            empty(sum(heights), depth, dtype=FP8),
-            empty(sum(heights), dtype=torch.float32),
-        )
+        data = empty(sum(heights), depth, dtype=FP8)
+        gains = empty(sum(heights), dtype=torch.float32)
         return Matrix(Kind.FP8_ROWS, data, depth, gains)
 
     def stored(self, part: Part) -> list[Stored]:

@@ -21,12 +21,8 @@ class GroupedAttention:
         group, width = weights.group, shape.rotary
         kv_shards = min(shape.kv_heads, group.size)  # further ranks hold copies
         q = weights.rows(f"{name}.q_proj", shape.heads * width, shape.hidden)
-        k, v = (
-            Part.whole(f"{name}.{kind}_proj.weight", shape.kv_heads * width, shape.hidden).split(
-                kv_shards, group.rank * kv_shards // group.size
-            )
-            for kind in "kv"
-        )
+        size, shard = (shape.kv_heads * width, shape.hidden), group.rank * kv_shards // group.size
+        k, v = (Part.whole(f"{name}.{x}_proj.weight", *size).split(kv_shards, shard) for x in "kv")
         self.qkv = Linear(weights, q, k, v, bias=shape.qkv_bias)
         self.o = Linear(weights, weights.columns(f"{name}.o_proj", shape.hidden, q.shape[0]))
         self.heads = Heads(q.length // width, k.length // width, width)

@@ -9,9 +9,8 @@ from pydantic import Field
 from finback.server.blocks import BlockTranslation
 from finback.server.conversation import Block, chat_prompt
 from finback.server.errors import ApiError
-from finback.server.exchange import Json
 from finback.server.generation import Choice
-from finback.server.schemas import ChatRequest, Many, Schema, TextPart, joined
+from finback.server.schemas import ChatRequest, Json, Many, Schema, TextPart, joined
 from finback.server.service import Service
 
 DELTAS = {

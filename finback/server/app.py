@@ -15,11 +15,11 @@ from finback.server.anthropic import Messages, count_tokens
 from finback.server.chat import Chat
 from finback.server.completions import Completion
 from finback.server.errors import ApiError
-from finback.server.exchange import Json, Translate, answer, error_response, json_response, parse
+from finback.server.exchange import Translate, answer, error_response, json_response, parse
 from finback.server.gate import KeyGate
 from finback.server.native import Generate
 from finback.server.responses import Responses, Store
-from finback.server.schemas import SamplingParams
+from finback.server.schemas import Json, SamplingParams
 from finback.server.service import Service
 from finback.server.tokenizer import Encoded
 

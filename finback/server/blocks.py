@@ -5,9 +5,9 @@ from abc import abstractmethod
 import msgspec
 
 from finback.server.conversation import Block, Conversation
-from finback.server.exchange import Json, Translation
+from finback.server.exchange import Translation
 from finback.server.generation import Choice, Delta, Generation
-from finback.server.schemas import ChatRequest
+from finback.server.schemas import ChatRequest, Json
 from finback.server.service import Service
 
 
@@ -54,9 +54,8 @@ class BlockTranslation(Translation):
         return events
 
     def last_chunks(self, generation: Generation) -> list[Json]:
-        return (self.close(self.blocks[-1]) if self.blocks else []) + self.end(
-            generation.choices[0]
-        )
+        closing = self.close(self.blocks[-1]) if self.blocks else []
+        return closing + self.end(generation.choices[0])
 
     def frame(self, chunk: Json) -> bytes:
         return b"event: %b\ndata: %b\n\n" % (chunk["type"].encode(), msgspec.json.encode(chunk))

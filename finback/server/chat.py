@@ -2,10 +2,9 @@
 
 from finback.engine.messages import Logprob
 from finback.server.conversation import Conversation, Growth
-from finback.server.exchange import Json
 from finback.server.generation import Delta
 from finback.server.openai import OpenAITranslation
-from finback.server.schemas import ChatRequest
+from finback.server.schemas import ChatRequest, Json
 from finback.server.service import Service
 
 
@@ -22,10 +21,8 @@ class Chat(OpenAITranslation):
         choice, logprobs = delta.choice, None
         message = self._message(choice.index, self._conversation.read(delta)) or {"content": ""}
         if first:
-            message = {
-                "role": "assistant",
-                "content": None if "tool_calls" in message else "",
-            } | message
+            no_text = None if "tool_calls" in message else ""
+            message = {"role": "assistant", "content": no_text} | message
         if self._logprobs:
             tokens, found = choice.output.tokens, choice.output.logprobs
             logprobs = {"content": [self._entry(tokens[i], found[i]) for i in delta.tokens]}

@@ -2,10 +2,9 @@
 
 from finback.engine.messages import Logprob
 from finback.server.errors import ApiError
-from finback.server.exchange import Json
 from finback.server.generation import Choice, Delta
 from finback.server.openai import OpenAITranslation
-from finback.server.schemas import CompletionRequest
+from finback.server.schemas import CompletionRequest, Json
 from finback.server.service import Service
 from finback.server.text import TextStream
 
@@ -55,7 +54,7 @@ class Completion(OpenAITranslation):
         stream, texts, offsets = TextStream(), [], []
         for token in tokens:
             offsets.append(stream.length)
-            texts.append(stream.add(choice.job.pieces[token]))
+            texts.append(stream.add(choice.job.form.pieces[token]))
         return "".join(texts) + stream.add(b"", last=True), offsets
 
     def _alternatives(self, token: int, logprob: Logprob | None) -> dict[str, float] | None:

@@ -2,14 +2,12 @@
 
 import json
 import re
-from typing import Any
 
 from finback.server.errors import ApiError
-from finback.server.schemas import ChatRequest, Definition, SamplingParams
+from finback.server.schemas import ChatRequest, Definition, Json, SamplingParams
 from finback.server.tokenizer import Tokenizer
 from finback.server.tool_formats import ToolFormat
 
-Json = dict[str, Any]
 Grammars = list[Json]  # the first is the whole, and may refer to the others by name
 
 # One space after each separator and no other, so that an answer cannot loop on whitespace.

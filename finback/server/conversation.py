@@ -47,10 +47,8 @@ class Conversation:
         )
         self.blocks: list[list[Block]] = [[] for _ in self.jobs]  # for each choice
         tools = template.tool_format if request.offered_tools else None
-        may_think, several = (
-            template.may_think and request.separate_reasoning,
-            request.parallel_tool_calls,
-        )
+        may_think = template.may_think and request.separate_reasoning
+        several = request.parallel_tool_calls
         self._parsers = [OutputParser(tools, may_think, thinking, several) for _ in self.jobs]
 
     def read(self, delta: Delta) -> list[Growth]:

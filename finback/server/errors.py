@@ -29,10 +29,8 @@ class ApiError(Exception):
         }
 
     def anthropic_body(self) -> dict[str, Any]:
-        kind, message = (
-            ANTHROPIC_TYPES.get(self.status, "api_error"),
-            self.body()["error"]["message"],
-        )
+        kind = ANTHROPIC_TYPES.get(self.status, "api_error")
+        message = self.body()["error"]["message"]
         return {"type": "error", "error": {"type": kind, "message": message}}
 
     @staticmethod

@@ -13,13 +13,13 @@ from starlette.types import Receive, Scope, Send
 
 from finback.server.errors import ApiError
 from finback.server.generation import Delta, Generation, Job
+from finback.server.schemas import Json
 from finback.server.service import Service
 
 MAX_BODY_BYTES = 32 * 2**20
 QUICK_BODY_BYTES = 64 * 2**10  # larger ones are prepared off the event loop
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
-Json = dict[str, Any]
 T = TypeVar("T")
 
 

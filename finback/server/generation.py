@@ -3,7 +3,6 @@
 import asyncio
 import uuid
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from finback.engine.client import EngineClient, Output
@@ -12,23 +11,16 @@ from finback.server.errors import ApiError
 from finback.server.text import TextStream
 from finback.server.tokenizer import Encoded
 
+DEAD_END = "the grammar cannot be followed: it is too complex, or has a dead end"
 FAILURES = {
     "not finite": ("the model's logits were not finite", None, 500),
-    "grammar failed": (
-        "the grammar cannot be followed: it is too complex, or has a dead end",
-        None,
-        400,
-    ),
+    "grammar failed": (DEAD_END, None, 400),
 }
 
 
-@dataclass
-class Job:
-    """One validated sample of one prompt."""
+class Form(NamedTuple):
+    """What a request's parameters ask of its text."""
 
-    submit: Submit
-    prompt: Encoded
-    sample: int  # of the prompt's `n`
     pieces: list[bytes]
     stops: list[str]
     keep_stop: bool
@@ -40,6 +32,15 @@ class Job:
         return bool(self.stops or self.stop_pattern)
 
 
+class Job(NamedTuple):
+    """One validated sample of one prompt."""
+
+    submit: Submit
+    prompt: Encoded
+    sample: int  # of the prompt's `n`
+    form: Form
+
+
 class Choice:
     """A job's progress. `count` tokens of its output have been turned into text."""
 
@@ -49,7 +50,7 @@ class Choice:
         self.offsets: list[int] = []  # of each token in the text, if logprobs were asked for
         self.finish: Finish | None = None
         self.matched: str | int | None = None
-        self._stream = TextStream(job.stops, job.keep_stop, job.stop_pattern)
+        self._stream = TextStream(job.form.stops, job.form.keep_stop, job.form.stop_pattern)
 
     def advance(self) -> "Delta | None":
         job, output, first = self.job, self.output, self.count
@@ -57,10 +58,10 @@ class Choice:
             return None
         if output.finish in FAILURES:
             raise ApiError(*FAILURES[output.finish])
-        pieces = [job.pieces[token] for token in output.tokens[first:]]
-        if output.finish == "stop" and not job.keep_stop:
+        pieces = [job.form.pieces[token] for token in output.tokens[first:]]
+        if output.finish == "stop" and not job.form.keep_stop:
             pieces[-1] = b""
-        if job.watches_text or job.submit.top_logprobs is not None:
+        if job.form.watches_text or job.submit.top_logprobs is not None:
             text = self._add_each(pieces)
         else:
             text, self.count = self._stream.add(b"".join(pieces)), len(output.tokens)
@@ -108,7 +109,7 @@ class Generation:
         self._engine, self._wake, self._closed = engine, asyncio.Event(), False
         self.id, self._on_close = uuid.uuid4().hex, on_close
         self.choices = [
-            Choice(index, job, Output(self._wake, interval or int(job.watches_text)))
+            Choice(index, job, Output(self._wake, interval or int(job.form.watches_text)))
             for index, job in enumerate(jobs)
         ]
         self.completion_tokens = 0

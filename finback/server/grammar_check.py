@@ -2,12 +2,11 @@
 
 import asyncio
 import json
-import os
 import subprocess
-import sys
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
+from finback.engine.processes import python_child
 from finback.server import grammar_trial
 from finback.server.errors import ApiError
 
@@ -16,8 +15,7 @@ KEPT_BYTES, AT_ONCE = 32 * 2**20, 4
 
 
 def _run_trial(grammars: str) -> str | ApiError:
-    command = [sys.executable, "-P", "-m", grammar_trial.__name__]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command, environment = python_child(grammar_trial.__name__)
     done = subprocess.run(
         command, input=grammars, capture_output=True, text=True, errors="replace",
         env=environment, start_new_session=True,  # a signal to the server's group is not for it

@@ -5,8 +5,7 @@ from dataclasses import asdict
 from finback import __version__
 from finback.server.conversation import chat_prompt
 from finback.server.errors import ApiError
-from finback.server.exchange import Json
-from finback.server.schemas import ChatRequest, DetokenizeRequest, TokenizeRequest
+from finback.server.schemas import ChatRequest, DetokenizeRequest, Json, TokenizeRequest
 from finback.server.service import Service
 
 MOST_TOKENISED = 2**19

@@ -4,9 +4,9 @@ import time
 import uuid
 from abc import abstractmethod
 
-from finback.server.exchange import Json, Translation
+from finback.server.exchange import Translation
 from finback.server.generation import Delta, Generation
-from finback.server.schemas import OpenAIRequest
+from finback.server.schemas import Json, OpenAIRequest
 from finback.server.service import Service
 
 

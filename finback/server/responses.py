@@ -13,9 +13,8 @@ from pydantic import Field, TypeAdapter
 from finback.server.blocks import BlockTranslation
 from finback.server.conversation import Block
 from finback.server.errors import ApiError
-from finback.server.exchange import Json
 from finback.server.generation import Choice
-from finback.server.schemas import ChatRequest, Many, Schema, TextPart, joined
+from finback.server.schemas import ChatRequest, Json, Many, Schema, TextPart, joined
 from finback.server.service import Service
 
 STORED_BYTES = 256 * 2**20
@@ -202,7 +201,7 @@ class Responses(BlockTranslation):
         """Up to the one that closes the reasoning."""
         if not self.blocks or self.blocks[0].kind != "reasoning":
             return 0
-        pieces = [choice.job.pieces[token] for token in choice.output.tokens[: choice.count]]
+        pieces = [choice.job.form.pieces[token] for token in choice.output.tokens[: choice.count]]
         thought, closing, _ = b"".join(pieces).partition(b"</think>")
         return bisect_left(list(itertools.accumulate(map(len, pieces))), len(thought + closing)) + 1
 

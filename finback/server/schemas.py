@@ -20,6 +20,7 @@ from finback.server.tool_formats import NAME
 MAX_N, MAX_STOPS, MAX_STOP_LENGTH, MAX_LISTED_TOKENS = 128, 256, 1024, 1024
 MAX_STOP_PATTERNS = 16
 
+Json = dict[str, Any]
 Count = Annotated[int, Field(ge=0)]
 Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -73,9 +74,9 @@ class SamplingParams(Schema):
     stop_regex: Stop | Annotated[list[Stop], Field(max_length=MAX_STOP_PATTERNS)] = ""
     regex: str = _named("regex", "guided_regex", default="")
     ebnf: str = _named("ebnf", "guided_grammar", default="")
-    json_schema: str | dict[str, Any] = _named("json_schema", "guided_json", default="")
+    json_schema: str | Json = _named("json_schema", "guided_json", default="")
 
-    def constraints(self) -> dict[str, Any]:
+    def constraints(self) -> Json:
         """By the field that asks for each."""
         given = {name: getattr(self, name) for name in ("regex", "ebnf", "json_schema")}
         return {name: value for name, value in given.items() if value != ""}
@@ -87,7 +88,7 @@ class StreamOptions(Schema):
 
 
 class NamedSchema(Schema):
-    definition: dict[str, Any] | None = _named("schema")
+    definition: Json | None = _named("schema")
 
 
 class ResponseFormat(NamedSchema):
@@ -96,7 +97,7 @@ class ResponseFormat(NamedSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema = NamedSchema()
 
-    def wanted(self) -> dict[str, Any] | None:
+    def wanted(self) -> Json | None:
         if self.type != "json_schema":
             return {"type": "object"} if self.type == "json_object" else None
         for holder in (self.json_schema, self):
@@ -110,7 +111,7 @@ class OpenAIRequest(SamplingParams):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat()
 
-    def constraints(self) -> dict[str, Any]:
+    def constraints(self) -> Json:
         schema = self.response_format.wanted()
         return super().constraints() | ({} if schema is None else {"response_format": schema})
 
@@ -134,7 +135,7 @@ def joined(content: str | list[TextPart]) -> str:
 
 class Function(Schema):
     name: str
-    arguments: str | dict[str, Any] = "{}"
+    arguments: str | Json = "{}"
 
     @property
     def arguments_text(self) -> str:
@@ -159,7 +160,7 @@ class Message(Schema):
 class Definition(Schema):
     name: str = Field(pattern=f"^{NAME}$")
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: Json | None = None
     strict: bool = Field(default=False, exclude=True)
 
 
@@ -181,7 +182,7 @@ class ChatRequest(OpenAIRequest):
     messages: Many[Message] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: Top = 0
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template_kwargs: Json = Field(default_factory=dict)
     continue_final_message: bool = False
     reasoning_effort: str | None = None
     separate_reasoning: bool = True
@@ -204,11 +205,11 @@ class ChatRequest(OpenAIRequest):
         raise ApiError("tool_choice: tools holds no such function", "tool_choice")
 
     @cached_property
-    def offered_tools(self) -> list[dict[str, Any]]:
+    def offered_tools(self) -> list[Json]:
         tools = [] if self.tool_choice == "none" else self.tools
         return [tool.model_dump(exclude_none=True) for tool in tools]
 
-    def template_variables(self) -> dict[str, Any]:
+    def template_variables(self) -> Json:
         if self.reasoning_effort is None:
             return self.chat_template_kwargs
         on = self.reasoning_effort != "none"  # DeepSeek's name for it, and Qwen's

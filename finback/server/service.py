@@ -14,7 +14,7 @@ from finback.engine.client import EngineClient
 from finback.engine.messages import Grammar, Sampling, Submit
 from finback.server.constraints import Grammars, answer_grammars
 from finback.server.errors import ApiError
-from finback.server.generation import Generation, Job
+from finback.server.generation import Form, Generation, Job
 from finback.server.grammar_check import GrammarCheck
 from finback.server.metrics import Metrics
 from finback.server.schemas import SamplingParams
@@ -119,25 +119,24 @@ class Service:
         tokens = sum(p.n * len(each.tokens) for each, p in zip(prompts, params, strict=True))
         if tokens > MAX_PROMPT_TOKENS:
             raise ApiError(f"n: at most {MAX_PROMPT_TOKENS} prompt tokens over all choices", "n")
-        jobs, forms = [], {}
+        jobs, forms = [], dict[int, Form]()
         for prompt, p in zip(prompts, params, strict=True):
             if id(p) not in forms:  # a batch usually shares one set of parameters
                 forms[id(p)] = self._form(p, grammars_of(p))
             asked = default_max_tokens if p.max_tokens is None else p.max_tokens
             max_tokens = min(asked, self.max_length - len(prompt.tokens))
             for sample in range(p.n):
-                sampling = self._sampling(p, max_tokens, sample, forms[id(p)][-1] is not None)
+                sampling = self._sampling(p, max_tokens, sample, bool(forms[id(p)].grammars))
                 rest = (top_logprobs, score_from, p.cache_salt, p.priority)
                 submit = Submit(next(self._ids), prompt.tokens, sampling, *rest)
-                jobs.append(Job(submit, prompt, sample, *forms[id(p)]))
-        if len({form[-1] for form in forms.values()} - {None}) > MAX_GRAMMARS:
+                jobs.append(Job(submit, prompt, sample, forms[id(p)]))
+        if len({form.grammars for form in forms.values()} - {None}) > MAX_GRAMMARS:
             raise ApiError(
                 f"sampling_params: at most {MAX_GRAMMARS} different grammars", "sampling_params"
             )
         return jobs
 
-    def _form(self, p: SamplingParams, grammars: Grammars) -> tuple[Any, ...]:
-        """The fields of a `Job` that follow from its parameters alone."""
+    def _form(self, p: SamplingParams, grammars: Grammars) -> Form:
         self.check_tokens(p.logit_bias, "logit_bias")
         self.check_tokens(p.stop_token_ids, "stop_token_ids")
         field = next(iter(p.constraints()), "tools")
@@ -148,13 +147,8 @@ class Service:
             [*filter(None, [s] if isinstance(s, str) else s)] for s in (p.stop, p.stop_regex)
         )
         pattern = stop_pattern(patterns) if patterns else None
-        return (
-            pieces,
-            stops,
-            p.no_stop_trim,
-            pattern,
-            (json.dumps(grammars), field) if grammars else None,
-        )
+        asked = (json.dumps(grammars), field) if grammars else None
+        return Form(pieces, stops, p.no_stop_trim, pattern, asked)
 
     def _sampling(self, p: SamplingParams, max_tokens: int, sample: int, bound: bool) -> Sampling:
         """An output that is `bound` by a grammar ends with it, whatever `ignore_eos` says."""
@@ -181,8 +175,8 @@ class Service:
         """Submit all of the jobs, or none."""
         self.check_serving()
         for job in jobs:
-            if job.grammars:
-                text = await self._grammar_check.text_of(*job.grammars)
+            if job.form.grammars:
+                text = await self._grammar_check.text_of(*job.form.grammars)
                 job.submit.grammar = Grammar(text, self._spelt_eos)
         self.check_serving()
         if (most := self.options.max_queued_requests) is not None:

@@ -12,11 +12,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from finback.config import Options, StartupError, read_text
 from finback.server.errors import ApiError
-from finback.server.schemas import ChatRequest, Message, joined
+from finback.server.schemas import ChatRequest, Json, Message, joined
 from finback.server.tokenizer import Tokenizer
 from finback.server.tool_formats import TOOL_FORMATS, detect_tool_format
-
-Plain = dict[str, Any]
 
 TOOLS_PROMPT = """You can call these functions, each given as JSON:
 {tools}
@@ -85,9 +83,8 @@ class ChatTemplate:
         self.source = _named_source(file) if file else _find_source(folder, tokenizer)
         self._template, self._tokens = _compile(self.source), tokenizer.named_tokens
         self._words = set(re.findall(r"\w+", self.source))
-        self.tool_format = TOOL_FORMATS[
-            detect_tool_format(self.source) if parser == "auto" else parser
-        ]
+        parser = detect_tool_format(self.source) if parser == "auto" else parser
+        self.tool_format = TOOL_FORMATS[parser]
         self.may_think = "think>" in self.source or options.reasoning_parser != "auto"
 
     def render(self, request: ChatRequest) -> str:
@@ -109,7 +106,7 @@ class ChatTemplate:
             raise ApiError(f"messages: the chat template says: {error}", "messages") from error
         return text.rsplit(CONTINUE_HERE, 1)[0] if request.continue_final_message else text
 
-    def _describe_tools(self, tools: list[Plain], messages: list[Plain]) -> None:
+    def _describe_tools(self, tools: list[Json], messages: list[Json]) -> None:
         """For a template that would drop the definitions."""
         described = "\n".join(_to_json(tool["function"]) for tool in tools)
         example = self.tool_format.write([("NAME", "ARGUMENTS")])
@@ -119,7 +116,7 @@ class ChatTemplate:
         else:
             messages.insert(0, {"role": "system", "content": prompt})
 
-    def _plain(self, message: Message) -> Plain:
+    def _plain(self, message: Message) -> Json:
         role, text = message.role, joined(message.content)
         if role == "developer" and role not in self._words:
             role = "system"

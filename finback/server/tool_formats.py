@@ -60,8 +60,5 @@ def detect_tool_format(template: str) -> str:
     """A model whose template knows no calls is told to write Hermes's."""
     if SEPARATOR in template:
         return "deepseekv3" if "```json" in template else "deepseekv31"
-    return (
-        "llama3"
-        if "<|start_header_id|>" in template and "<tool_call>" not in template
-        else "hermes"
-    )
+    llama = "<|start_header_id|>" in template and "<tool_call>" not in template
+    return "llama3" if llama else "hermes"

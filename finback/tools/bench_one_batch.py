@@ -9,7 +9,7 @@ from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from finback.config import Options, StartupError
+from finback.config import PAGE, Options, StartupError
 from finback.config.costs import known_gpu
 from finback.engine.client import EngineClient, Output
 from finback.engine.messages import Sampling, Submit, Update
@@ -72,18 +72,14 @@ class Bench:
             return 0, 0
         from finback.engine.fit import estimate_fit
 
-        costs, own = (
-            estimate_fit(self.options, self.shape, gpu.memory).costs,
-            -(-batch // self.options.dp_size),
-        )
+        costs = estimate_fit(self.options, self.shape, gpu.memory).costs
+        own = -(-batch // self.options.dp_size)
         prefill = max(costs.prefill_seconds(gpu, length, own), costs.times(gpu, own * length)[0])
         return prefill, costs.decode_seconds(gpu, own, own * (length + new // 2))
 
     async def measure(self, batch: int, length: int, new: int) -> dict[str, float]:
-        (prefill, *steps), floors = (
-            await self.latencies(batch, length, new),
-            self.floors(batch, length, new),
-        )
+        prefill, *steps = await self.latencies(batch, length, new)
+        floors = self.floors(batch, length, new)
 
         def rate(tokens: int, seconds: float, floor: float = 0) -> str:
             share = f", {floor / seconds:.0%} of the floor's speed" if floor else ""
@@ -121,10 +117,8 @@ async def _run(bench: Bench, args: Namespace) -> None:
     assert bench.engine.ready
     sizes = []
     for batch, length, new in itertools.product(args.batch_size, args.input_len, args.output_len):
-        if (
-            length + new > bench.most
-            or batch * (length + new + 64) > bench.engine.ready.pool_tokens
-        ):
+        slots = batch * (length + new + PAGE)
+        if length + new > bench.most or slots > bench.engine.ready.pool_tokens:
             print(f"Skipping {batch} x ({length} + {new}) tokens: more than the context or pool")
         else:
             sizes.append((batch, length, new))
@@ -160,11 +154,8 @@ def main(arguments: list[str] | None) -> None:
     add("--profile", action="store_true", default=False, help="write a trace, and list the kernels")
     options, args = parse_options(arguments, parser), parser.parse_args(arguments)
     chunk = min(max(args.batch_size) * max(args.input_len), MOST_CHUNK) * options.split.groups
-    options = replace(
-        options,
-        disable_radix_cache=True,
-        max_running_requests=max(args.batch_size) * options.split.groups,
-    )
+    running = max(args.batch_size) * options.split.groups
+    options = replace(options, disable_radix_cache=True, max_running_requests=running)
     options = replace(options, chunked_prefill_size=options.chunked_prefill_size or chunk)
     if options.node_rank:
         raise SystemExit(run_member(options))

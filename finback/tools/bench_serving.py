@@ -142,9 +142,8 @@ async def _run(args: Namespace) -> int:
         words = args.tokenizer or info.get("tokenizer_path") or info.get("model_path") or model
         tokenizer = load_backend(model_folder(words))
         client = Client(http, ROUTES[args.backend], model, args.extra_request_body)
-        for seed, load in enumerate(
-            itertools.product(args.request_rate, args.max_concurrency), args.seed
-        ):
+        loads = itertools.product(args.request_rate, args.max_concurrency)
+        for seed, load in enumerate(loads, args.seed):
             print_report(figures := await _run_once(http, client, args, tokenizer, seed, *load))
             append_record(args.output_file, figures)
             failed += figures["failed"]

@@ -19,6 +19,7 @@ from finback.config.costs import GIB
 NEEDED = [
     "torch", "triton", "numpy", "safetensors", "tokenizers", "huggingface-hub", "fastapi",
     "pydantic", "uvicorn", "uvloop", "pyzmq", "msgspec", "llguidance", "google-re2", "psutil",
+    "aiohttp", "httptools", "jinja2", "prometheus-client", "regex", "tqdm",
 ]  # fmt: skip
 OPTIONAL = ["flashinfer-python", "matplotlib", "pyarrow"]
 LEAST = {"torch": (2, 11), "triton": (3, 6)}
@@ -92,9 +93,8 @@ def gpu_faults(gpus: list[Any], driver: str | None) -> Iterator[str]:
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         yield "Triton needs Python's headers: install python3-dev"
     cache = Path(os.environ.get("TRITON_CACHE_DIR", Path.home() / ".triton"))
-    if not os.access(
-        next(path for path in (cache, *cache.absolute().parents) if path.exists()), os.W_OK
-    ):
+    nearest = next(path for path in (cache, *cache.absolute().parents) if path.exists())
+    if not os.access(nearest, os.W_OK):
         yield f"compiled kernels cannot be written to {cache}: set TRITON_CACHE_DIR"
     if len(gpus) > 1 and _shared_memory() < 1:
         yield "NCCL needs more shared memory: give Docker --shm-size 16g"

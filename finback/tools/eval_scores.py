@@ -19,10 +19,8 @@ def _means(answers: list[Record], key: str = "id") -> dict[str, float]:
 
 
 def wilson_interval(share: float, count: int) -> tuple[float, float]:
-    middle, spread = (
-        share + Z**2 / (2 * count),
-        Z * math.sqrt(share * (1 - share) / count + (Z / count / 2) ** 2),
-    )
+    middle = share + Z**2 / (2 * count)
+    spread = Z * math.sqrt(share * (1 - share) / count + (Z / count / 2) ** 2)
     return (middle - spread) / (1 + Z**2 / count), (middle + spread) / (1 + Z**2 / count)
 
 
@@ -56,10 +54,8 @@ def print_comparison(first: Path, second: Path) -> None:
     for path, marks in ((first, old), (second, new)):
         score = statistics.fmean(marks[each] for each in common)
         print(f"{path}: {score:.3f} on {len(common)} in common")
-    mean, error = (
-        statistics.fmean(changes.values()),
-        statistics.stdev(changes.values()) / len(common) ** 0.5,
-    )
+    mean = statistics.fmean(changes.values())
+    error = statistics.stdev(changes.values()) / len(common) ** 0.5
     print(f"Change: {mean:+.3f} (95% interval {mean - Z * error:+.3f} to {mean + Z * error:+.3f})")
     better, worse = ([each for each in common if sign * changes[each] > 0] for sign in (1, -1))
     p = sign_test(len(better), len(worse))

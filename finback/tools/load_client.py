@@ -77,20 +77,18 @@ class Trace:
         if chunk.error:
             raise aiohttp.ClientError(f"the stream failed: {str(chunk.error)[:300]}")
         if meta := chunk.meta_info:  # /generate repeats all earlier text
-            if chunk.text and (meta.completion_tokens or 0) > (
-                self.counts[-1] if self.counts else 0
-            ):
+            count, before = meta.completion_tokens or 0, self.counts[-1] if self.counts else 0
+            if chunk.text and count > before:
                 self.times.append(now)
-                self.counts.append(meta.completion_tokens or 0)
+                self.counts.append(count)
             self.texts, self.tokens = [chunk.text or ""], meta.completion_tokens
             self.complete = meta.finish_reason is not None
         if chunk.usage:
             self.tokens = chunk.usage.completion_tokens
         for choice in chunk.choices:
             self.complete = choice.finish_reason is not None
-            if text := choice.text or (
-                choice.delta and (choice.delta.content or choice.delta.reasoning_content)
-            ):
+            delta = choice.delta
+            if text := choice.text or (delta and (delta.content or delta.reasoning_content)):
                 self.times.append(now)
                 self.texts.append(text)
 
@@ -115,11 +113,9 @@ class Client:
         return {**body, **asked, "stream_options": {"include_usage": True}, **self._extra}
 
     async def send(self, prompt: Prompt) -> Trace:
-        body, json, rest = (
-            msgspec.json.encode(self._body(prompt)),
-            {"Content-Type": "application/json"},
-            b"",
-        )
+        body = msgspec.json.encode(self._body(prompt))
+        json = {"Content-Type": "application/json"}
+        rest = b""
         trace = Trace(prompt, sent=perf_counter())
         try:
             async with self._http.post(self._route, data=body, headers=json) as response:
@@ -143,12 +139,10 @@ class Client:
         done: Callable[[], object],
     ) -> list[Trace]:
         """Poisson arrivals at `rate` a second, with at most `most` in flight."""
-        slots, rng, due, tasks = (
-            asyncio.Semaphore(most or len(prompts)),
-            random.Random(seed),
-            perf_counter(),
-            [],
-        )
+        slots = asyncio.Semaphore(most or len(prompts))
+        rng = random.Random(seed)
+        due = perf_counter()
+        tasks = []
 
         async def one(prompt: Prompt) -> Trace:
             async with slots:

@@ -104,9 +104,8 @@ async def _ask(http: aiohttp.ClientSession, args: Namespace, task: Task) -> dict
         body |= {"chat_template_kwargs": THINKING[args.thinking_mode]} if args.thinking_mode else {}
     else:
         body |= {"prompt": task.prompt, "stop": GSM8K_STOPS}
-    async with http.post(
-        "v1/chat/completions" if chat else "v1/completions", json=body
-    ) as response:
+    route = "v1/chat/completions" if chat else "v1/completions"
+    async with http.post(route, json=body) as response:
         await remote.check_status(response)
         reply = await response.json()
     choice, question = reply["choices"][0], task.question

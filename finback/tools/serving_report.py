@@ -68,11 +68,9 @@ def _peaks(traces: list[Trace], gaps: list[Array]) -> Figures:
 def figures_of(traces: list[Trace], duration: float) -> Figures:
     """`traces` are the successful requests, of which there must be one."""
     outputs = [trace.tokens or trace.prompt.output for trace in traces]
-    read, written, gaps = (
-        sum(t.prompt.length for t in traces),
-        sum(outputs),
-        list(map(_gaps, traces)),
-    )
+    read = sum(t.prompt.length for t in traces)
+    written = sum(outputs)
+    gaps = list(map(_gaps, traces))
     firsts = [trace.times[0] if trace.times else trace.ended for trace in traces]
     each = list(zip(traces, firsts, outputs, strict=True))
     seconds = {
@@ -96,11 +94,8 @@ def figures_of(traces: list[Trace], duration: float) -> Figures:
 
 def print_report(figures: Figures) -> None:
     def line(label: str, value: Any) -> None:
-        print(
-            f"{label + ':':<40} {value:<10.2f}"
-            if isinstance(value, float)
-            else f"{label + ':':<40} {value:<10}"
-        )
+        shown = f"{value:.2f}" if isinstance(value, float) else value
+        print(f"{label + ':':<40} {shown:<10}")
 
     print(f"\n{' Serving Benchmark Result ':=^50}")
     shown = figures | {"request_rate": str(figures["request_rate"] or "inf")}

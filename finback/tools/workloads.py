@@ -34,11 +34,7 @@ def _sharegpt(args: Namespace, tokenizer: Tokenizer, rng: random.Random) -> Iter
             raise record.fault("a turn has no text in 'value'")
         length, output = (len(tokenizer.encode(turn["value"])) for turn in turns)
         output = args.sharegpt_output_len or output
-        if (
-            min(length, output) >= LEAST_TOKENS
-            and length <= MOST_PROMPT
-            and length + output <= MOST_TOTAL
-        ):
+        if LEAST_TOKENS <= length <= MOST_PROMPT and LEAST_TOKENS <= output <= MOST_TOTAL - length:
             yield Prompt(turns[0]["value"], length, output)
 
 
