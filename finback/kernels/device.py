@@ -1,5 +1,6 @@
 """The card that kernels are tiled for, and the one way to launch them."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -86,12 +87,15 @@ def compile_only() -> Iterator[list[Any]]:
     """Launches in this block compile, side by side, and run nothing. Yields the kernels."""
     global _compiled
     kernels: list[Any] = []
-    _compiled = kernels
+    _compiled, collecting = kernels, gc.isenabled()
+    gc.disable()  # in Python 3.11, a collection can switch threads inside ast.parse and break it
     try:
         with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
             yield kernels
     finally:
         _compiled = None
+        if collecting:
+            gc.enable()
     kernels[:] = {k.result() if hasattr(k, "result") else k for k in kernels}
 
 
