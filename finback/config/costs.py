@@ -61,3 +61,8 @@ class Costs:
     def prefill_seconds(self, gpu: Gpu, length: int, prompts: int = 1) -> float:
         attention = prompts * self.pair_flops * length**2 / 2 / gpu.flops
         return self._arithmetic(gpu, prompts * length) + attention
+
+    def first_token_seconds(self, gpu: Gpu, length: int, prompts: int = 1) -> float:
+        """A step of prompts alone must also read the weights."""
+        reading, _ = self.times(gpu, prompts * length)
+        return max(self.prefill_seconds(gpu, length, prompts), reading)

@@ -74,7 +74,7 @@ class Bench:
 
         costs = estimate_fit(self.options, self.shape, gpu.memory).costs
         own = -(-batch // self.options.dp_size)
-        prefill = max(costs.prefill_seconds(gpu, length, own), costs.times(gpu, own * length)[0])
+        prefill = costs.first_token_seconds(gpu, length, own)
         return prefill, costs.decode_seconds(gpu, own, own * (length + new // 2))
 
     async def measure(self, batch: int, length: int, new: int) -> dict[str, float]:
