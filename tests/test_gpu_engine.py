@@ -1,4 +1,4 @@
-"""What only the tuned path has: drafts inside graphs, quantised models, and the pool's margin."""
+"""What only the tuned path has: drafts in graphs, streams, quantised models, the pool's margin."""
 
 import asyncio
 from unittest import mock
@@ -65,6 +65,23 @@ def test_drafts_inside_graphs(algorithm, heads):
             np.array([e.top_values for e in r.logprobs]) for r in (scored[length], wanted)
         )
         assert np.abs(found - expected).mean() < 0.01
+
+
+def test_a_shared_expert_gives_the_same_on_its_own_stream():
+    def logprobs():
+        submits = [Submit(n, random_prompt(n), Sampling(n % 40), 5) for n in (5, 30, 300)]
+        results = run_without_compiling(runner, {0: submits})
+        return [[each.top_values for each in results[submit.id].logprobs] for submit in submits]
+
+    with mock.patch("finback.models.experts._can_fold", return_value=False):
+        runner = start_runner(
+            CONFIGS / "DeepSeek-V2-Lite", load_format="dummy", **SMALL,
+            json_model_override_args={"num_hidden_layers": 4, "moe_intermediate_size": 128},
+        )  # fmt: skip
+    found = logprobs()
+    runner.graphs.captured.clear()
+    with mock.patch("finback.models.experts.side_by_side", lambda _, a, b: (a(), b())):
+        assert logprobs() == found
 
 
 @pytest.mark.parametrize(

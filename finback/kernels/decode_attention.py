@@ -21,7 +21,7 @@ from finback.kernels import device
 from finback.kernels.attention_tiling import WIDE_ROWS
 from finback.kernels.batch import Batch
 from finback.kernels.decode_plan import ITEM_FIELDS
-from finback.kernels.device import await_inputs
+from finback.kernels.device import await_inputs, prefetch
 from finback.kernels.fp8 import widen_pairs
 from finback.kernels.matrix import FP8
 from finback.kernels.merge import merge_parts, part_buffers
@@ -144,6 +144,8 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
         whole = tl.load(part_starts + query + 1, live, 0) == first_part
         part = (first_part + tl.load(item + 5)) * HEADS + head
         query, page = query.to(tl.int64), tl.load(pages + base + start // PAGE)
+        row = page.to(tl.int64) * (KV_HEADS * PAGE * ROW) + start % PAGE * ROW
+        prefetch(keys + kv_head + row, 2 * BLOCK * ROW, HOPPER)  # or it would queue behind q
         await_inputs(HOPPER)
         main = tl.load(q + (query * Q_ROW + head * WIDTH)[:, None] + d, live[:, None], 0.0)
         rope = main
@@ -160,12 +162,11 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
         await_inputs(HOPPER)
 
 
-def decode_attention_triton(
+def attend_in_parts(
     q: Tensor, q_rope: Tensor | None, keys: Tensor, values: Tensor | None,
     out: Tensor, batch: Batch, scale: float,
-) -> None:  # fmt: skip
-    if batch.other_decode:
-        return batch.other_decode(q, q_rope, keys, values, out)
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Queries that are in one piece go to `out`. Returns the `part_buffers` of the others."""
     (tokens, heads, width), tiling = q.shape, batch.layout.tiling.decode
     parts, rope = part_buffers(out, tiling.part_slots(tokens)), keys.shape[3] - width
     if keys.dtype == FP8:
@@ -180,6 +181,16 @@ def decode_attention_triton(
         tiling.heads, tiling.rows, tiling.block,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
+    return parts
+
+
+def decode_attention_triton(
+    q: Tensor, q_rope: Tensor | None, keys: Tensor, values: Tensor | None,
+    out: Tensor, batch: Batch, scale: float,
+) -> None:  # fmt: skip
+    if batch.other_decode:
+        return batch.other_decode(q, q_rope, keys, values, out)
+    parts = attend_in_parts(q, q_rope, keys, values, out, batch, scale)
     merge_parts(*parts, out, batch.decode_parts)
 
 

@@ -38,6 +38,7 @@ class Card:
 
 # Without a GPU, kernels run only under Triton's interpreter, where few programs are quicker.
 INTERPRETER = Card(capability=0, sms=4, shared_bytes=101_376)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # it runs no assembly
 
 
 @cache
@@ -100,12 +101,34 @@ def compile_only() -> Iterator[list[Any]]:
 
 
 @triton.jit
+def let_next_start(HOPPER: tl.constexpr) -> None:
+    if HOPPER:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_earlier(HOPPER: tl.constexpr) -> None:
+    if HOPPER:
+        gdc_wait()
+
+
+@triton.jit
 def await_inputs(HOPPER: tl.constexpr) -> None:
     """Let the next kernel start, then wait until all earlier ones have finished.
 
     Before this a program may only read weights and the step's plan. At least one program of each
     launch must call it, as the next kernel waits only for this one.
     """
+    let_next_start(HOPPER)
+    await_earlier(HOPPER)
+
+
+@triton.jit
+def prefetch(start: tl.tensor, BYTES: tl.constexpr, HOPPER: tl.constexpr) -> None:
+    """Bring memory as far as L2, which a program may do before it waits."""
     if HOPPER:
-        gdc_launch_dependents()
-        gdc_wait()
+        tl.inline_asm_elementwise(
+            """{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;
+            @first cp.async.bulk.prefetch.L2.global [$1], $2; }""",
+            "=r,l,r", [start, tl.full((), BYTES, tl.int32)], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip

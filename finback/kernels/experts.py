@@ -16,6 +16,7 @@ from finback.kernels.fp8 import Activations, plain
 from finback.kernels.grouped import grouped_product
 from finback.kernels.linear import gated_linear_reference, linear_reference
 from finback.kernels.matrix import Matrix
+from finback.kernels.vector import pair_products, suits_vector
 
 # So few tokens rarely meet at a routed expert, so each pair is a tile and nothing is sorted.
 UNSORTED_TOKENS = 2
@@ -66,6 +67,13 @@ def _sorted(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return lists, counts
 
 
+def _too_few_tiles(ids: Tensor, spread: int, gate_up: Matrix, down: Matrix) -> bool:
+    """Whether tiles of 64 rows would leave SMs idle, so that `vector` is faster."""
+    tiles = ids.numel() // spread * 2 * down.depth // 64
+    few = len(ids) <= UNSORTED_TOKENS and tiles < 2 * device.card().sms
+    return few and suits_vector(gate_up) and suits_vector(down)
+
+
 def experts_triton(
     x: Activations, gate_up: Matrix, down: Matrix, ids: Tensor, weights: Tensor, spread: int = 1
 ) -> Tensor:
@@ -73,7 +81,9 @@ def experts_triton(
     hidden, out = (plain(x).new_empty(pairs, bank.depth) for bank in (down, gate_up))
     lists, counts = (ids, None) if tokens <= UNSORTED_TOKENS else _sorted(ids, count)
     for source, bank, target, gains in ((x, gate_up, hidden, None), (hidden, down, out, weights)):
-        if counts is not None and are_busy(pairs // spread, count, gate_up, down):
+        if _too_few_tiles(ids, spread, gate_up, down):
+            pair_products(plain(source), bank, target, gains, ids, spread)
+        elif counts is not None and are_busy(pairs // spread, count, gate_up, down):
             busy_product(plain(source), bank, target, gains, lists, counts)
         else:
             grouped_product(source, bank, target, gains, lists, counts, tokens, count, spread)

@@ -1,7 +1,5 @@
 """The grouped product, for any format and card: a program for each tile of an expert's pairs."""
 
-import math
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,9 +8,9 @@ from finback.kernels import device
 from finback.kernels.device import await_inputs
 from finback.kernels.fp8 import Activations, operand
 from finback.kernels.matrix import Matrix
-from finback.kernels.product_tiling import expert_tile, split_experts
+from finback.kernels.product_tiling import expert_tile
 from finback.kernels.products import hold_rows, matrix_arguments, matrix_product
-from finback.kernels.tiles import finish, join_splits
+from finback.kernels.tiles import finish
 
 
 @triton.jit
@@ -50,12 +48,12 @@ def _find_tile(lists: tl.tensor, counts: tl.tensor, tile: tl.tensor, EXPERTS: tl
 
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor, gains: tl.tensor,
-             FORM: tl.constexpr, partials: tl.tensor, arrivals: tl.tensor, SPLITS: tl.constexpr,
-             out: tl.tensor, weights: tl.tensor, lists: tl.tensor, counts: tl.tensor,
-             tokens: tl.tensor, EXPERTS: tl.constexpr, BINS: tl.constexpr, PER_TOKEN: tl.constexpr,
-             N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-             STAGES: tl.constexpr, SPREAD: tl.constexpr, REPEAT: tl.constexpr, TAIL: tl.constexpr,
-             HOPPER: tl.constexpr) -> None:  # fmt: skip
+             FORM: tl.constexpr, out: tl.tensor, weights: tl.tensor, lists: tl.tensor,
+             counts: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr, BINS: tl.constexpr,
+             PER_TOKEN: tl.constexpr, N: tl.constexpr, BLOCK_M: tl.constexpr,
+             BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+             SPREAD: tl.constexpr, REPEAT: tl.constexpr, TAIL: tl.constexpr, HOPPER: tl.constexpr
+             ) -> None:  # fmt: skip
     """Without `weights`: from tokens to sorted pairs, gated. With: from those back to pairs.
 
     Without `counts` nothing was sorted, and `lists` holds each pair's expert.
@@ -66,15 +64,13 @@ def _grouped(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor,
     # With no loop over the depth, the loop over tiles side by side is the one that is pipelined.
     UNROLL: tl.constexpr = (FORM.depth + BLOCK_K - 1) // BLOCK_K if REPEAT > 1 else 1
     await_inputs(HOPPER)
-    program, split = tl.program_id(0), tl.program_id(1)
+    program, turns = tl.program_id(0), 1
     # The grid fits the expected share of the pairs. Further turns cover an unlucky one.
-    turns = SPREAD
     if SPREAD > 1 and counts is not None:
         needed = tl.sum(tl.cdiv(_sizes(counts, EXPERTS, BINS), BLOCK_M)) * LANES
         turns = tl.cdiv(needed - program, tl.num_programs(0))
     for turn in range(turns):
-        number = program + turn * tl.num_programs(0)
-        tile = number // LANES
+        tile = (program + turn * tl.num_programs(0)) // LANES
         expert, first, place, left = _find_tile(lists, counts, tile, EXPERTS, BINS, BLOCK_M)
         for short in tl.static_range(2 if TAIL else 1):
             if (left > 0) & ((left <= TAIL) == short):
@@ -95,11 +91,10 @@ def _grouped(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor,
                     block = program % LANES * REPEAT + step
                     acc = matrix_product(
                         x, x_scales, sources, source, live, w, scales, gains, expert * ROWS,
-                        block * BLOCK_N, split, FORM, FORM.depth, N, GATED, SPLITS, BLOCK_N,
-                        BLOCK_K, STAGES, UNROLL, HOPPER, held,
+                        block * BLOCK_N, 0, FORM, FORM.depth, N, GATED, 1, BLOCK_N, BLOCK_K,
+                        STAGES, UNROLL, HOPPER, held,
                     )  # fmt: skip
-                    acc, done = join_splits(acc, live, partials, arrivals, number, split, SPLITS)
-                    finish(out + target * N, done, acc * weight, block, N, GATED)
+                    finish(out + target * N, live, acc * weight, block, N, GATED)
 
 
 def grouped_product(
@@ -108,15 +103,9 @@ def grouped_product(
 ) -> None:  # fmt: skip
     (pairs, width), tile = out.shape, expert_tile(len(out) // spread, count, bank)
     lanes = triton.cdiv(bank.rows // count, tile.n * tile.repeat)
-    if counts is None:
-        spread = math.gcd(pairs, spread)
-        tiles = pairs // spread * lanes
-        tile = split_experts(tile, tiles, bank)
-    else:
-        tiles = min(pairs, pairs // (tile.m * spread) + count) * lanes
+    tiles = pairs if counts is None else min(pairs, pairs // (tile.m * spread) + count)
     device.launch(
-        _grouped, (tiles, tile.splits),
-        *operand(x, bank), *matrix_arguments(bank), *tile.meeting(tiles * spread, out),
+        _grouped, (tiles * lanes,), *operand(x, bank), *matrix_arguments(bank),
         out, weights, lists, counts, tokens, count, triton.next_power_of_2(count), pairs // tokens,
         width, SPREAD=spread, REPEAT=tile.repeat, TAIL=tile.tail, **tile.options(bank),
     )  # fmt: skip

@@ -60,7 +60,7 @@ def _linear(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor, 
 
 
 def _ours(x: Activations, weight: Matrix, bias: Tensor | None, out: Tensor) -> Tensor:
-    if suits_vector(plain(x), weight):
+    if len(out) == 1 and suits_vector(weight):
         return vector_product(plain(x), weight, bias, out)
     (tokens, width), (data, scales) = out.shape, operand(x, weight)
     tile = dense_tile(tokens, weight)

@@ -1,12 +1,14 @@
 """A weight as it lies in memory, in any format, and its plain value for the references.
 
 The 4-bit kinds pack each run of 128 inputs into 32 int16 words, in the order in which a tensor
-core's threads want them: input 32 i + 8 j + 2 q + h is nibble i of word 8 q + 2 j + h. Their
-scales are stored with rows adjacent, so that a tile reads them in one piece.
+core's threads want them: input 32 i + 8 j + 2 q + h is nibble i of word 8 q + 2 j + h. FP4 then
+moves a word's bits to `FP4_PLACES`. Rows lie in pairs whose runs alternate, because memory is read
+fastest in pieces of 256 bytes. Scales are stored with rows adjacent, for the same reason.
 """
 
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -14,6 +16,8 @@ from torch import Tensor
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 RUN = 128  # inputs that are packed together, or that share a block's scale
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+# A bfloat16 wants a code's bits at 6, 7, 8 and 15. Three of the four are a shift away from that.
+FP4_PLACES = (6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 13, 14, 10, 11)
 
 
 class Kind(IntEnum):
@@ -21,7 +25,7 @@ class Kind(IntEnum):
     FP8_ROWS = 1  # with `gains`
     FP8_BLOCKS = 2  # with float32 `scales`
     INT4 = 3  # a word of `scales` holds a float16 scale, and above it the zero point
-    FP4 = 4  # with `gains`; a word of `scales` holds four bytes of `fp4_scale_bytes`
+    FP4 = 4  # with `gains`; a word of `scales` holds a run's eight bytes of `fp4_scale_bytes`
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,11 @@ class Matrix:
         if self.kind == Kind.FP8_BLOCKS:
             scales = scales.repeat_interleave(self.scale_rows, 0)[: self.rows]
             return self.data.float() * spread(scales, self.group)[:, : self.depth]
-        words = self.data.view(self.rows, -1, 1, 4, 4, 2).transpose(3, 4)
+        words = self.data
+        if self.kind == Kind.FP4:
+            words = fp4_words(words.device)[1][words.int()]
+        words = words.view(self.rows // 2, -1, 2, RUN // 4).transpose(1, 2)
+        words = words.reshape(self.rows, -1, 1, 4, 4, 2).transpose(3, 4)
         codes = (words >> _shifts(words) & 15).flatten(1).int()
         if self.kind == Kind.INT4:
             steps = scales.short().view(torch.float16).float()
@@ -97,8 +105,17 @@ def pad_columns(x: Tensor, multiple: int) -> Tensor:
 
 def pack_nibbles(codes: Tensor) -> Tensor:
     """From codes of [rows, depth]."""
-    runs = pad_columns(codes.short(), RUN).reshape(len(codes), -1, 4, 4, 4, 2)
-    return (runs << _shifts(codes)).sum(2, dtype=torch.int16).transpose(2, 3).flatten(1)
+    pairs = pad_columns(codes.short(), RUN).reshape(len(codes) // 2, 2, -1, 4, 4, 4, 2)
+    words = (pairs << _shifts(codes)).sum(3, dtype=torch.int16)
+    return words.permute(0, 2, 1, 4, 3, 5).reshape(len(codes), -1)
+
+
+@cache
+def fp4_words(where: torch.device) -> tuple[Tensor, Tensor]:
+    """Tables of every word with its bits moved to `FP4_PLACES`, and moved back."""
+    every = torch.arange(2**16, device=where)
+    moved = torch.stack([(every >> bit & 1) << to for bit, to in enumerate(FP4_PLACES)]).sum(0)
+    return moved.short(), moved.argsort().short()
 
 
 def fp4_scale_bytes(scales: Tensor) -> Tensor:

@@ -50,8 +50,8 @@ def part_buffers(out: Tensor, slots: int) -> tuple[Tensor, Tensor]:
 def merge_parts(parts: Tensor, part_sums: Tensor, out: Tensor, plan: Parts) -> None:
     tokens, heads, width = out.shape
     # Few queries are each cut into many parts, and many queries into few.
-    block_parts, block = (64, 64) if tokens <= 4 else (8, 1024)
+    block_parts, block = (64, 64) if tokens <= 4 else (8 if tokens <= 128 else 4, 1024)
     blocks = triton.cdiv(heads * width, block)
-    grid = (blocks, min(tokens, triton.cdiv(8 * device.card().sms, blocks)))
+    grid = (blocks, min(tokens, triton.cdiv(16 * device.card().sms, blocks)))
     sizes = (heads, out.stride(0), width, block_parts, block)
     device.launch(_merge, grid, parts, part_sums, out, *plan, *sizes, num_stages=1)

@@ -57,8 +57,10 @@ def expert_tile(pairs: int, experts: int, bank: Matrix) -> Tile:
     if not few:
         tile = _large_tile(bank, 64 if pairs <= 64 * experts else 128)
         tile = tile._replace(tail=32) if fp8 and tile.m == 128 else tile
-    elif bank.kind >= Kind.INT4:
-        tile = Tile(height, 64, _round_depth(bank, 256), warps=4, stages=3)
+    elif bank.kind >= Kind.INT4 and pairs <= 2 * experts and bank.depth % 512 == 0:
+        tile = Tile(8, 64, 512, warps=4, stages=3)
+    elif bank.kind >= Kind.INT4:  # with no more registers, four programs fit on an SM
+        tile = Tile(height, 64, _round_depth(bank, 256), warps=4, stages=3, registers=128)
     else:
         depth = 64 if bank.kind == Kind.PLAIN and bank.depth % 128 else 128
         tile = Tile(height, 64, depth, warps=4, stages=4 if bank.kind == Kind.PLAIN else 6)
@@ -69,10 +71,3 @@ def expert_tile(pairs: int, experts: int, bank: Matrix) -> Tile:
     most = min(min(pairs, experts) * blocks // (8 * device.card().sms), 16)
     repeat = max((n for n in range(1, most + 1) if blocks % n == 0), default=1)
     return tile._replace(repeat=repeat, stages=3)
-
-
-def split_experts(tile: Tile, tiles: int, bank: Matrix) -> Tile:
-    """For a token or two, whose experts may have too few tiles for the SMs."""
-    if tile.repeat > 1:
-        return tile
-    return tile.split(tiles, bank.depth, per_sm=4 if bank.kind >= Kind.INT4 else 2)

@@ -9,7 +9,7 @@ import triton.language as tl
 from finback.kernels import matrix
 from finback.kernels.fp8 import as_bytes, rounding, widen
 from finback.kernels.matrix import Kind, Matrix
-from finback.kernels.nibbles import as_operand, loading_order, unpack
+from finback.kernels.nibbles import FP4_GAIN, add_run, load_scales, load_words, stored_order
 from finback.kernels.tiles import product, weight_rows
 
 PLAIN, FP8_ROWS, FP8_BLOCKS, INT4, FP4 = (tl.constexpr(int(kind)) for kind in Kind)
@@ -119,22 +119,23 @@ def _fp8_product(x_rows: tl.tensor, held: tl.tensor, x_scales: tl.tensor, tokens
 @triton.jit
 def _packed_product(x_rows: tl.tensor, live: tl.tensor, w: tl.tensor, scales: tl.tensor,
                     n: tl.tensor, first: tl.tensor, SPAN: tl.constexpr, FORM: tl.constexpr,
-                    BLOCK_K: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr
-                    ) -> tl.tensor:  # fmt: skip
+                    BLOCK_K: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
+                    HOPPER: tl.constexpr) -> tl.tensor:  # fmt: skip
     """The weights are the left operand, which Hopper takes from registers."""
-    w_rows = w + loading_order(n).to(tl.int64) * FORM.row
-    words = w_rows[:, None] + tl.arange(0, RUN // 4)[None, :]
     acc = tl.zeros((n.shape[0], x_rows.shape[0]), tl.float32)
+    if x_rows.shape[0] <= (8 if HOPPER else 16):
+        acc = tl.reshape(acc, (n.shape[0] // 16, 16, x_rows.shape[0]))
     for offset in tl.range(0, SPAN, BLOCK_K, num_stages=STAGES, loop_unroll_factor=UNROLL):
-        for run in tl.static_range(0, BLOCK_K, RUN):
-            start = first + offset + run
-            k = start + tl.arange(0, RUN)[None, :]
+        run = (first + offset) // RUN
+        words = load_words(w, n, run, FORM.row, BLOCK_K // RUN, False)
+        # A load is pipelined well only if it has an element for every thread.
+        steps = load_scales(scales + n, run, FORM.scale_step, FORM.group, BLOCK_K // FORM.group, 2)
+        for i in tl.static_range(len(words)):
+            k = first + offset + i * RUN + tl.arange(0, RUN)[None, :]
             x = _load(x_rows[:, None], live[:, None], k, FORM.depth)
-            steps = scales + start // FORM.group * FORM.scale_step + n[:, None]
-            weights = unpack(as_operand(tl.load(words + start // 4)), steps, FORM.scale_step,
-                             FORM.group, FORM.kind == FP4, x.dtype)  # fmt: skip
-            acc = tl.dot(weights, tl.trans(x), acc)
-    return tl.trans(acc) * (128.0 if FORM.kind == FP4 else 1.0)
+            acc = add_run(acc, words, steps, i, FORM.group, x)
+    acc = tl.trans(tl.reshape(acc, (n.shape[0], x_rows.shape[0])))
+    return acc * FP4_GAIN if FORM.kind == FP4 else acc
 
 
 @triton.jit
@@ -156,9 +157,9 @@ def matrix_product(x: tl.tensor, x_scales: tl.tensor, tokens: tl.tensor, m: tl.t
         w_rows = w + n.to(tl.int64) * FORM.row
         acc = product(x_rows + first, live, w_rows + first, SPAN, 1, BLOCK_K, HOPPER, UNROLL)
     elif FORM.kind >= INT4:
-        acc = _packed_product(
-            x_rows, live, w, scales, n, first, SPAN, FORM, BLOCK_K, STAGES, UNROLL
-        )
+        acc = _packed_product(x_rows, live, w, scales, stored_order(n, GATED), first, SPAN, FORM,
+                              BLOCK_K, STAGES, UNROLL, HOPPER)  # fmt: skip
+        acc = stored_order(acc, GATED)
     else:
         if x_scales is not None:
             x_scales += m

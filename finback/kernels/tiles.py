@@ -22,8 +22,9 @@ class Tile(NamedTuple):
     splits: int = 1  # programs that share its depth
     repeat: int = 1  # tiles side by side that one program takes
     tail: int = 0  # the height that it shrinks to if no more tokens are left
+    registers: int | None = None  # the most that a thread may use
 
-    def options(self, weight: Matrix | None = None) -> dict[str, int]:
+    def options(self, weight: Matrix | None = None) -> dict[str, int | None]:
         """Launch options, with as many of the stages as the card's shared memory holds."""
         x_bytes, w_bytes = 2.0, 2.0
         if weight:
@@ -39,7 +40,7 @@ class Tile(NamedTuple):
         sizes = {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
         if weight:  # named in the loop, they also cover the loads of scales
             sizes["STAGES"] = stages
-        return sizes | {"num_warps": self.warps, "num_stages": stages}
+        return {**sizes, "num_warps": self.warps, "num_stages": stages, "maxnreg": self.registers}
 
     def split(self, tiles: int, depth: int, per_sm: int = 1) -> "Tile":
         """Cut the depth so that `tiles` of these give each SM about `per_sm` programs."""

@@ -5,10 +5,9 @@ from torch import Tensor
 from finback.config import Latent, ModelShape
 from finback.kernels.attention_tiling import Heads
 from finback.kernels.batch import Batch
-from finback.kernels.decode_attention import decode_attention
 from finback.kernels.expand import expand
 from finback.kernels.fp8 import Activations
-from finback.kernels.head_linear import head_linear
+from finback.kernels.latent_decode import latent_decode
 from finback.kernels.prefill_attention import prefill_attention
 from finback.kernels.rope import rope_and_cache_latent
 from finback.models.decoder import Decoder, DraftLayer, FeedForward, Layer
@@ -41,7 +40,6 @@ class LatentAttention:
         expanded = shape.heads * (latent.nope + latent.value)
         kv_b = weights.dequantised(weights.rows(f"{name}.kv_b_proj", expanded, latent.kv_rank))
         self.kv_b = kv_b.view(self.heads.query, -1, latent.kv_rank)
-        self.key_up, self.value_up = self.kv_b.split([latent.nope, latent.value], dim=1)
         o = weights.columns(f"{name}.o_proj", hidden, shape.heads * latent.value)
         self.o = Linear(weights, o)
         self.scale = query**-0.5 * yarn_gain(shape.rope, shape.rope.mscale_all_dim) ** 2
@@ -58,19 +56,10 @@ class LatentAttention:
         gain, eps = self.kv_norm.gain, self.kv_norm.eps
         rope_and_cache_latent(q_rope, kv, gain, eps, angles, batch.positions, batch.slots, cache)
         out = q.new_empty(*q.shape[:2], self.latent.value)
-        self._absorbed(q_nope, q_rope, cache, out, batch)
+        latent_decode(q_nope, q_rope, cache, self.kv_b, out, batch, self.scale)
         if batch.layout.prefill_pages:
             self._expanded(q, cache, out, batch)
         return self.o(out.flatten(1))
-
-    def _absorbed(
-        self, q_nope: Tensor, q_rope: Tensor, cache: Tensor, out: Tensor, batch: Batch
-    ) -> None:
-        """Decodes bring the query to the latent's space, and the result back."""
-        q_latent, mixed = out.new_empty(2, *out.shape[:2], self.latent.kv_rank)
-        head_linear(q_nope, self.key_up.mT, q_latent, batch.decodes)
-        decode_attention(q_latent, q_rope, cache, None, mixed, batch, self.scale)
-        head_linear(mixed, self.value_up, out, batch.decodes)
 
     def _expanded(self, q: Tensor, cache: Tensor, out: Tensor, batch: Batch) -> None:
         """Prompt chunks rebuild their context's keys and values, a few heads at a time."""

@@ -1,6 +1,7 @@
 """DeepSeek's mixture of experts: a router, routed experts, and a shared MLP."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from finback.kernels.fp8 import Activations, rounding
 from finback.kernels.linear import linear
 from finback.kernels.matrix import Matrix
 from finback.kernels.routing import route
+from finback.kernels.streams import side_by_side
 from finback.models.layers import MLP
 from finback.models.parallel import Groups
 from finback.models.parts import Part
@@ -48,15 +50,20 @@ class Experts:
         mlps += [(f"{name}.shared_experts", rule.shared, i) for i in range(rule.shared)]
         self.gate_up, self.down = _banks(weights.over(groups.expert), mlps, hidden, moe.inner)
         self.rule, self.rounding = rule, rounding(self.gate_up)
-        self._alone = groups.all.size == 1 and not self.shared
+        self._alone = groups.all.size == 1
 
     def __call__(self, x: Activations, slots: Tensor) -> Tensor:
-        logits = linear(x, self.router, None, torch.float32)
+        routed = partial(self._routed, x, linear(x, self.router, None, torch.float32), slots)
+        if self.shared:
+            chosen, shared = side_by_side(slots, routed, partial(self.shared, x, slots))
+            return combine(*chosen, shared)
+        pairs, ids = routed()
+        # With no other rank, the next norm sums them as it reads.
+        return pairs if self._alone else combine(pairs, ids, None)
+
+    def _routed(self, x: Activations, logits: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         ids, gains = route(logits, self.bias, slots, self.rule, self.held)
-        pairs = experts(x, self.gate_up, self.down, ids, gains, self.spread)
-        if self._alone:  # the next norm sums them as it reads
-            return pairs
-        return combine(pairs, ids, self.shared(x, slots) if self.shared else None)
+        return experts(x, self.gate_up, self.down, ids, gains, self.spread), ids
 
 
 def _banks(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from finback.config import Quantisation
+from finback.config import Quantisation, StartupError
 from finback.kernels.fp8 import WHOLE, round_reference
 from finback.kernels.matrix import (
     FP8,
@@ -15,6 +15,7 @@ from finback.kernels.matrix import (
     Kind,
     Matrix,
     fp4_scale_bytes,
+    fp4_words,
     pack_nibbles,
     pad_columns,
 )
@@ -86,13 +87,14 @@ class Fp8Blocks(Format):
         return Matrix(Kind.FP8_BLOCKS, data, data.shape[1], None, scales.float(), RUN, RUN)
 
 
-def _packed(kind: Kind, rows: int, depth: int, group: int, empty: Empty) -> Matrix:
-    padded = -(-depth // RUN) * RUN
+def _packed(kind: Kind, heights: list[int], depth: int, group: int, empty: Empty) -> Matrix:
+    if any(height % 2 for height in heights):
+        raise StartupError("each rank's share of a 4-bit weight must have an even number of rows")
+    rows, padded = sum(heights), -(-depth // RUN) * RUN
     data = empty(rows, padded // 4, dtype=torch.int16)
     gains = empty(rows, dtype=torch.float32) if kind == Kind.FP4 else None
-    return Matrix(
-        kind, data, depth, gains, empty(padded // group, rows, dtype=torch.int32).T, 1, group
-    )
+    scales = empty(padded // group, rows, dtype=torch.int64 if kind == Kind.FP4 else torch.int32)
+    return Matrix(kind, data, depth, gains, scales.T, 1, group)
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class Awq(Format):
     group: int
 
     def allocate(self, heights: list[int], depth: int, empty: Empty) -> Matrix:
-        return _packed(Kind.INT4, sum(heights), depth, self.group, empty)
+        return _packed(Kind.INT4, heights, depth, self.group, empty)
 
     def stored(self, part: Part) -> list[Stored]:
         codes = part.stored("qweight", ("I32",), per=(8, 1))
@@ -119,7 +121,7 @@ class Nvfp4(Format):
     """Used for its weights only, so the scale for the input is not needed."""
 
     def allocate(self, heights: list[int], depth: int, empty: Empty) -> Matrix:
-        return _packed(Kind.FP4, sum(heights), depth, 64, empty)
+        return _packed(Kind.FP4, heights, depth, RUN, empty)
 
     def stored(self, part: Part) -> list[Stored]:
         return [
@@ -131,9 +133,10 @@ class Nvfp4(Format):
     def convert(self, part: Part, *tensors: Tensor) -> Matrix:
         pairs, steps, gain = tensors
         codes = torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1)
-        scales = pad_columns(fp4_scale_bytes(steps), RUN // 16).view(torch.int32)
+        scales = pad_columns(fp4_scale_bytes(steps), RUN // 16).view(torch.int64)
         gains = gain.float().flatten().expand(len(codes))
-        return Matrix(Kind.FP4, pack_nibbles(codes), codes.shape[1], gains, scales, 1, 64)
+        words = fp4_words(codes.device)[0][pack_nibbles(codes).int()]
+        return Matrix(Kind.FP4, words, codes.shape[1], gains, scales, 1, RUN)
 
 
 def format_of(module: str, form: Quantisation | None, names: Container[str] | None) -> Format:

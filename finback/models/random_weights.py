@@ -12,7 +12,7 @@ from finback.models.parts import Part
 from finback.models.weights import Weights
 
 INT4_SPREAD, FP4_SPREAD = 4.64, (sum(level**2 for level in E2M1) / len(E2M1)) ** 0.5
-UNIT_FP4_SCALES = 0xB0B0B0B0 - 2**32
+UNIT_FP4_SCALES = 0xB0B0B0B0B0B0B0B0 - 2**64
 
 
 def randomise(matrix: Matrix, std: float, generator: torch.Generator) -> None:

@@ -2,12 +2,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from finback.config import PAGE
 from finback.kernels import decode_attention as decode
-from finback.kernels import expand, prefill_attention
+from finback.kernels import expand, latent_decode, prefill_attention
 from finback.kernels.attention_tiling import DecodeTiling, Heads, attention_tiling
 from finback.kernels.matrix import FP8
 from tests.kernels.inputs import (
@@ -90,6 +91,26 @@ def check_decode(
     assert not wanted[4][:decodes].isnan().any()
     written = decodes if other else tokens  # ours must leave the other rows alone
     assert_close(arguments[4][:written], wanted[4][:written])
+
+
+@pytest.mark.parametrize(
+    ("chunks", "heads"),
+    [([(0, 1), (LONG, 1)], 3), ([(70, 1)], 3), ([(70, 1), (0, 2)], 9)]
+    + [([(7288, 1)], 16), ([(31, 1)], 16)] * GPU,
+)
+def test_latent_decode(chunks, heads, monkeypatch):
+    if not GPU:  # so that the interpreter's few parts take several rounds
+        monkeypatch.setattr(latent_decode, "PARTS", tl.constexpr(2))
+    sequences, width = paged(chunks), 128 if GPU else 24
+    batch = batch_of(sequences, tiling_of(heads, 1, 576), padding=1)
+    q, up = randn(batch.layout.tokens, heads, 192), randn(heads, 128 + width, 512, scale=0.05)
+    cache, out = filled_cache(sequences, 1, 576, DTYPE), poison(len(q), heads, width)
+    arguments = (q[..., :128], q[..., 128:], cache, up, out, batch, 0.07)
+    wanted = exact(*arguments)
+    latent_decode.latent_decode_reference(*wanted)
+    latent_decode.latent_decode_triton(*arguments)
+    assert not wanted[4][:-1].isnan().any()
+    assert_close(out, wanted[4])
 
 
 def check_prefill(q, keys, values, latent, batch):

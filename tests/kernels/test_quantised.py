@@ -6,7 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from finback.kernels import activation, experts, fp8, grouped, linear, norm, product_tiling
+from finback.config import StartupError
+from finback.kernels import activation, experts, fp8, grouped, linear, norm, product_tiling, vector
 from finback.kernels.matrix import FP8, RUN, Kind
 from finback.models import formats
 from finback.models.parts import Part
@@ -36,6 +37,11 @@ def matrix_of(name, heights, depth):
     return matrix
 
 
+def test_a_4_bit_weight_with_an_odd_height_is_refused():
+    with pytest.raises(StartupError, match="even number of rows"):
+        matrix_of("nvfp4", [3, 5], 128)
+
+
 def as_multiplied(x, weight):
     """In float32. The rounding kernel has its own test."""
     return value_of(fp8.round_triton(x, group)) if (group := fp8.rounding(weight)) else x.float()
@@ -60,11 +66,18 @@ def test_linear(form, name, tokens, rows, depth, dtype):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(
     ("tokens", "inner", "count"),
-    [(1, 128, 3), (5, 192, 3), (40, 128, 3), (150, 128, 3)]
+    [(1, 64, 3), (2, 128, 3), (3, 192, 3), (40, 128, 3), (150, 128, 3)]
     + [(60, 256, 16), (130, 384, 16), (400, 256, 16), (1100, 384, 16)] * GPU,
 )
 def test_experts(form, name, tokens, inner, count):
     check_experts(name, tokens, inner, count)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(("tokens", "inner"), [(1, 2048), (2, 2176), (3, 1024), (12, 1024)])
+def test_a_few_tokens_in_deep_experts(form, name, tokens, inner):
+    check_experts(name, tokens, inner, 3, width=1024)
 
 
 @pytest.mark.parametrize("name", ["rows", "blocks"])
@@ -77,23 +90,34 @@ def test_experts_that_hold_their_rows_for_several_tiles(form, name, monkeypatch)
 
 
 def check_experts(name, tokens, inner, count, width=None):
-    width = width or (7168 if GPU else 1024 if tokens == 1 else 256)
+    width = width or (7168 if GPU else 512 if tokens <= 3 else 256)
     gate_up = matrix_of(name, [inner] * 2 * count, width)
     down = matrix_of(name, [width] * count, inner)
     x, (weights, ids) = randn(tokens, width), torch.rand(tokens, count, device=DEVICE).topk(2)
-    with mock.patch.object(grouped, "operand", wraps=fp8.operand) as operand:
+    with (
+        mock.patch.object(experts, "grouped_product", wraps=grouped.grouped_product) as tiled,
+        mock.patch.object(experts, "pair_products", wraps=vector.pair_products) as untiled,
+    ):
         found = experts.experts_triton(x, gate_up, down, ids.int(), weights).flatten(0, 1)
     # Each product is checked alone, as the first one's last bit decides how its result is rounded.
-    hidden, ids = operand.call_args.args[0], ids.flatten()
+    hidden, ids = (tiled.call_args or untiled.call_args).args[0], ids.flatten()
+    seen = as_multiplied if tiled.called else lambda x, _: x.float()
     turns = (count - 1 - ids) % 2 * count - ids  # the order of `_expert_at`
-    pairs = turns.argsort(stable=True) if tokens > experts.UNSORTED_TOKENS else torch.arange(2)
-    pairs = pairs.to(DEVICE)
+    pairs = (turns * (tokens > experts.UNSORTED_TOKENS)).argsort(stable=True)
     for expert in ids.unique().tolist():
         own, last = gate_up.slice(2 * inner * expert, 2 * inner), down.slice(width * expert, width)
         middle, pair = hidden[ids[pairs] == expert], pairs[ids[pairs] == expert]
-        assert_close(middle, linear.gated_linear_reference(as_multiplied(x, own)[pair // 2], own))
-        wanted = linear.linear_reference(as_multiplied(middle, last), last)
+        assert_close(middle, linear.gated_linear_reference(seen(x, own)[pair // 2], own))
+        wanted = linear.linear_reference(seen(middle, last), last)
         assert_close(found[pair], wanted * weights.flatten()[pair, None])
+
+
+@pytest.mark.parametrize("group", [32, 128])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_other_awq_groups(group, tokens, monkeypatch):
+    monkeypatch.setitem(FORMATS, "awq", (formats.Awq(group), partial(packers.awq, group=group)))
+    x, weight = randn(tokens, 512), matrix_of("awq", [32], 512)
+    assert_close(linear.linear_triton(x, weight), linear.linear_reference(x.float(), weight))
 
 
 def assert_rounded(found, x):
