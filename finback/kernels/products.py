@@ -10,7 +10,7 @@ from finback.kernels import matrix
 from finback.kernels.fp8 import as_bytes, rounding, widen
 from finback.kernels.matrix import Kind, Matrix
 from finback.kernels.nibbles import FP4_GAIN, add_run, load_scales, load_words, stored_order
-from finback.kernels.tiles import product, weight_rows
+from finback.kernels.tiles import product, settled, weight_rows
 
 PLAIN, FP8_ROWS, FP8_BLOCKS, INT4, FP4 = (tl.constexpr(int(kind)) for kind in Kind)
 RUN = tl.constexpr(matrix.RUN)
@@ -134,6 +134,8 @@ def _packed_product(x_rows: tl.tensor, live: tl.tensor, w: tl.tensor, scales: tl
             k = first + offset + i * RUN + tl.arange(0, RUN)[None, :]
             x = _load(x_rows[:, None], live[:, None], k, FORM.depth)
             acc = add_run(acc, words, steps, i, FORM.group, x)
+        if BLOCK_K == RUN:  # with more, Triton waits for each run before it unpacks the next
+            acc = settled(acc)
     acc = tl.trans(tl.reshape(acc, (n.shape[0], x_rows.shape[0])))
     return acc * FP4_GAIN if FORM.kind == FP4 else acc
 

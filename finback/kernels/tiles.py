@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.kernels import device
+from finback.kernels.device import INTERPRETED
 from finback.kernels.fp8 import rounding, widen
 from finback.kernels.matrix import RUN, Matrix
 
@@ -69,6 +70,17 @@ def weight_rows(n: tl.tensor, N: tl.constexpr, GATED: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def settled(acc: tl.tensor) -> tl.tensor:
+    """End a loop's round only when its product has. One whose left operand is in registers must.
+
+    Triton 3.6 lets the next round overwrite them: github.com/triton-lang/triton/issues/9433.
+    """
+    if not INTERPRETED:
+        acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, True, 1)
+    return acc
+
+
+@triton.jit
 def product(x_rows: tl.tensor, live: tl.tensor, w_rows: tl.tensor, K: tl.constexpr,
             W_STEP: tl.constexpr, BLOCK_K: tl.constexpr, HOPPER: tl.constexpr = False,
             UNROLL: tl.constexpr = 1) -> tl.tensor:  # fmt: skip
@@ -88,6 +100,8 @@ def product(x_rows: tl.tensor, live: tl.tensor, w_rows: tl.tensor, K: tl.constex
             x, w = tl.load(xs, live[:, None] & inside, 0.0), tl.load(ws, inside, 0.0)
         x = widen(x, w.dtype, HOPPER)
         acc = tl.dot(w, tl.trans(x), acc) if SWAP else tl.dot(x, tl.trans(w), acc)
+        if xs.dtype.element_ty == tl.uint8:
+            acc = settled(acc)
         xs += BLOCK_K
         ws += BLOCK_K * W_STEP
     if SWAP:

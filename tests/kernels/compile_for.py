@@ -4,6 +4,7 @@ python -m tests.kernels.compile_for CARD MODEL...
 """
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -74,6 +75,12 @@ def kernels_of(model):
     return kernels
 
 
+def overlaps_registers(ptx):
+    """Whether products that read registers are left running in turn: see `tiles.settled`."""
+    from_registers = re.search(r"wgmma.mma_async\S+ {[^}]+}, {", ptx)
+    return bool(from_registers and re.search(r"wgmma.wait_group.sync.aligned [1-9]", ptx))
+
+
 def describe(kernel):
     with tempfile.NamedTemporaryFile() as cubin:
         Path(cubin.name).write_bytes(kernel.asm["cubin"])
@@ -86,6 +93,7 @@ def describe(kernel):
         "registers": int(usage["REG"]),
         "stack": int(usage["STACK"]),
         "wgmma": "wgmma.mma_async" in kernel.asm["ptx"],
+        "overlaps_registers": overlaps_registers(kernel.asm["ptx"]),
     }
 
 

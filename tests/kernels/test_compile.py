@@ -39,5 +39,6 @@ def test_kernels_compile_and_fit(card):
     assert names >= KERNELS and names & HOPPERS == (HOPPERS if card == "H100" else set())
     assert [k for k in kernels if k["shared"] > CARDS[card].shared_bytes] == []
     assert [k for k in kernels if k["stack"] > 128] == [], "registers spill"
+    assert [k for k in kernels if k["overlaps_registers"]] == []
     if card == "H100":
         assert all(k["wgmma"] for k in kernels if k["name"] in ("_grouped", "_prefill", "_expand"))
