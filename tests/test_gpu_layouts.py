@@ -65,12 +65,13 @@ def test_a_served_layout(folder, flags):
     ).all()
 
 
-def share_one_card(folder, meeting, rank):
+def share_one_card(folder, meeting, ep_size, rank):
     """Both ranks run the same scheduler on the same requests, so they need no messages."""
     parallel.BACKENDS["cuda"], startup.choose_device = "gloo", lambda *_: torch.device("cuda", 0)
     options = Options(
         str(folder),
         tp_size=2,
+        ep_size=ep_size,
         max_total_tokens=16384,
         disable_cuda_graph=True,
         max_running_requests=8,
@@ -80,9 +81,11 @@ def share_one_card(folder, meeting, rank):
     return dict(generate(startup.start_rank(options, rank, join)))
 
 
-def test_two_ranks_that_share_a_card_over_gloo(folder, tmp_path):
+@pytest.mark.parametrize("ep_size", [1, 2])
+def test_two_ranks_that_share_a_card_over_gloo(folder, tmp_path, ep_size):
+    rank = partial(share_one_card, folder, str(tmp_path / "meeting"), ep_size)
     with multiprocessing.get_context("spawn").Pool(2) as pool:
-        results, _ = pool.map(partial(share_one_card, folder, str(tmp_path / "meeting")), range(2))
+        results, _ = pool.map(rank, range(2))
     assert (error_ratios(folder, "bfloat16", {"two ranks": results})["two ranks"] <= ALLOWED).all()
 
 

@@ -116,8 +116,9 @@ def await_earlier(HOPPER: tl.constexpr) -> None:
 def await_inputs(HOPPER: tl.constexpr) -> None:
     """Let the next kernel start, then wait until all earlier ones have finished.
 
-    Before this a program may only read weights and the step's plan. At least one program of each
-    launch must call it, as the next kernel waits only for this one.
+    Before this a program may only read weights and the step's plan, or what the kernel before it
+    waited for before it let this one start. At least one program of each launch must call it, as
+    the next kernel waits only for this one.
     """
     let_next_start(HOPPER)
     await_earlier(HOPPER)

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from finback.kernels import device
 from finback.kernels.busy_experts import are_busy, busy_product
+from finback.kernels.combine import combine_reference
 from finback.kernels.device import await_inputs
 from finback.kernels.fp8 import Activations, plain
 from finback.kernels.grouped import grouped_product
 from finback.kernels.linear import gated_linear_reference, linear_reference
 from finback.kernels.matrix import Matrix
-from finback.kernels.vector import pair_products, suits_vector
+from finback.kernels.vector import suits_vector
+from finback.kernels.vector_experts import Projections, pair_products, token_experts_triton
 
 # So few tokens rarely meet at a routed expert, so each pair is a tile and nothing is sorted.
 UNSORTED_TOKENS = 2
@@ -38,6 +40,14 @@ def experts_reference(
         y = linear_reference(hidden, down.slice(expert * width, width))
         out[token, place] = (y * weights[token, place, None]).to(x.dtype)
     return out
+
+
+def token_experts_reference(
+    x: Tensor, routed: Projections, shared: Projections, ids: Tensor, weights: Tensor, spread: int
+) -> Tensor:
+    """One token's weighted experts, plus the shared MLP."""
+    common = linear_reference(gated_linear_reference(x, shared[0]), shared[1])
+    return combine_reference(experts_reference(x, *routed, ids, weights), ids, common)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -67,11 +77,18 @@ def _sorted(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return lists, counts
 
 
-def _too_few_tiles(ids: Tensor, spread: int, gate_up: Matrix, down: Matrix) -> bool:
+def _too_few_tiles(pairs: int, gate_up: Matrix, down: Matrix) -> bool:
     """Whether tiles of 64 rows would leave SMs idle, so that `vector` is faster."""
-    tiles = ids.numel() // spread * 2 * down.depth // 64
-    few = len(ids) <= UNSORTED_TOKENS and tiles < 2 * device.card().sms
+    few = pairs * 2 * down.depth // 64 < 2 * device.card().sms
     return few and suits_vector(gate_up) and suits_vector(down)
+
+
+def suits_token_experts(
+    per_token: int, spread: int, routed: Projections, shared: Projections
+) -> bool:
+    """Its second product takes the experts in turn, so most of them must be elsewhere."""
+    alike = all(a.kind == b.kind and suits_vector(b) for a, b in zip(routed, shared, strict=True))
+    return spread > 1 and alike and _too_few_tiles(per_token // spread, *routed)
 
 
 def experts_triton(
@@ -80,8 +97,9 @@ def experts_triton(
     tokens, pairs, count = len(ids), ids.numel(), down.rows // gate_up.depth
     hidden, out = (plain(x).new_empty(pairs, bank.depth) for bank in (down, gate_up))
     lists, counts = (ids, None) if tokens <= UNSORTED_TOKENS else _sorted(ids, count)
+    untiled = counts is None and _too_few_tiles(pairs // spread, gate_up, down)
     for source, bank, target, gains in ((x, gate_up, hidden, None), (hidden, down, out, weights)):
-        if _too_few_tiles(ids, spread, gate_up, down):
+        if untiled:
             pair_products(plain(source), bank, target, gains, ids, spread)
         elif counts is not None and are_busy(pairs // spread, count, gate_up, down):
             busy_product(plain(source), bank, target, gains, lists, counts)
@@ -91,3 +109,4 @@ def experts_triton(
 
 
 experts = device.dispatch(experts_triton, experts_reference)
+token_experts = device.dispatch(token_experts_triton, token_experts_reference)

@@ -19,7 +19,8 @@ from finback.kernels.head_linear import head_linear_reference, head_linear_trito
 
 # Of tokens times heads. Several programs merge each head's parts, which pays only while SMs idle.
 FEW_HEADS = 32
-ROWS, PARTS = map(tl.constexpr, (16, 32))  # of a program's weight, and of one of its rounds
+# Of a program's weight, and of one of its rounds. More and smaller programs slow the later kernels.
+ROWS, PARTS = map(tl.constexpr, (64, 32))
 
 
 def latent_decode_reference(
@@ -49,7 +50,7 @@ def _merge_up(parts: tl.tensor, part_sums: tl.tensor, mixed: tl.tensor, weight: 
     await_inputs(HOPPER)
     top, total, acc = -float("inf"), 0.0, tl.zeros((ROWS,), tl.float32)
     end = tl.where(live, tl.maximum(size, 1), 0)
-    for start in tl.range(0, end, PARTS, num_stages=3):
+    for start in tl.range(0, end, PARTS, num_stages=2):
         part = start + tl.arange(0, PARTS)
         x = tl.load(rows + part[:, None] * HEADS * K + k, part[:, None] < end, 0.0)
         sums = tl.load(part_sums + (first + part) * HEADS + head, part < size, 0.0)

@@ -52,7 +52,7 @@ def rms_norm_triton(
     width, parts = len(weight), x.shape[1] if x.ndim == 3 else 1
     out, block = x.new_empty(len(x), width), triton.next_power_of_2(width)
     # No two warps may share an element: one could read the residual after the other wrote it.
-    warps = min(max(block // 256, 1), 8)
+    warps = min(max(block // 256, 1), 8 if block <= 4096 else 16)
     rounded = Rounded.room_for(out, group) if group else None
     tensors = (x, weight, residual, out, *(rounded.arguments() if rounded else (None, None)))
     sizes = (x.stride(0), parts, width, group, block)

@@ -22,7 +22,7 @@ def _round_depth(weight: Matrix, wanted: int) -> int:
 def _large_tile(weight: Matrix, tokens: int) -> Tile:
     if weight.kind == Kind.PLAIN:
         if tokens == 64:
-            return Tile(64, 128, 64, warps=4, stages=3)
+            return Tile(64, 128, 64, warps=4, stages=3, tail=16)
         return Tile(128, 256 if device.card().hopper else 128, 64, warps=8, stages=4)
     if rounding(weight):
         return Tile(tokens, 128, 128, warps=tokens // 16, stages=4)
@@ -52,18 +52,19 @@ def dense_tile(tokens: int, weight: Matrix) -> Tile:
 
 def expert_tile(pairs: int, experts: int, bank: Matrix) -> Tile:
     """Tall enough that most experts' weights are read once."""
-    shallow, fp8 = bank.depth <= SHALLOW, rounding(bank)
-    few, height = pairs <= (16 if shallow else 8) * experts, 16 if pairs <= 8 * experts else 32
+    shallow, fp8, plain = bank.depth <= SHALLOW, rounding(bank), bank.kind == Kind.PLAIN
+    few = pairs <= (16 if shallow or plain else 8) * experts
+    height = 16 if pairs <= 8 * experts else 32
     if not few:
-        tile = _large_tile(bank, 64 if pairs <= 64 * experts else 128)
+        tile = _large_tile(bank, 64 if pairs <= (80 if plain else 64) * experts else 128)
         tile = tile._replace(tail=32) if fp8 and tile.m == 128 else tile
     elif bank.kind >= Kind.INT4 and pairs <= 2 * experts and bank.depth % 512 == 0:
         tile = Tile(8, 64, 512, warps=4, stages=3)
     elif bank.kind >= Kind.INT4:  # with no more registers, four programs fit on an SM
         tile = Tile(height, 64, _round_depth(bank, 256), warps=4, stages=3, registers=128)
     else:
-        depth = 64 if bank.kind == Kind.PLAIN and bank.depth % 128 else 128
-        tile = Tile(height, 64, depth, warps=4, stages=4 if bank.kind == Kind.PLAIN else 6)
+        depth = 64 if plain and bank.depth % 128 else 128
+        tile = Tile(height, 64, depth, warps=4, stages=4 if plain else 6)
     if not shallow or not (few or fp8):
         return tile
     # A tile this shallow is over before its loads have got going, so a program takes several.

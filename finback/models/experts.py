@@ -8,8 +8,8 @@ from torch import Tensor
 
 from finback.config import MoE
 from finback.kernels.combine import combine
-from finback.kernels.experts import experts
-from finback.kernels.fp8 import Activations, rounding
+from finback.kernels.experts import experts, suits_token_experts, token_experts
+from finback.kernels.fp8 import Activations, plain, rounding
 from finback.kernels.linear import linear
 from finback.kernels.matrix import Matrix
 from finback.kernels.routing import route
@@ -48,22 +48,27 @@ class Experts:
             self.shared = MLP(weights.over(groups.all), f"{name}.shared_experts", hidden, inner)
         mlps = [(f"{name}.experts.{i}", 1, 0) for i in self.held]
         mlps += [(f"{name}.shared_experts", rule.shared, i) for i in range(rule.shared)]
-        self.gate_up, self.down = _banks(weights.over(groups.expert), mlps, hidden, moe.inner)
-        self.rule, self.rounding = rule, rounding(self.gate_up)
+        self.banks = _banks(weights.over(groups.expert), mlps, hidden, moe.inner)
+        self.rule, self.rounding = rule, rounding(self.banks[0])
         self._alone = groups.all.size == 1
 
     def __call__(self, x: Activations, slots: Tensor) -> Tensor:
-        routed = partial(self._routed, x, linear(x, self.router, None, torch.float32), slots)
-        if self.shared:
-            chosen, shared = side_by_side(slots, routed, partial(self.shared, x, slots))
-            return combine(*chosen, shared)
-        pairs, ids = routed()
-        # With no other rank, the next norm sums them as it reads.
-        return pairs if self._alone else combine(pairs, ids, None)
+        logits = linear(x, self.router, None, torch.float32)
+        choose = partial(route, logits, self.bias, slots, self.rule, self.held)
 
-    def _routed(self, x: Activations, logits: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-        ids, gains = route(logits, self.bias, slots, self.rule, self.held)
-        return experts(x, self.gate_up, self.down, ids, gains, self.spread), ids
+        def routed() -> tuple[Tensor, Tensor]:
+            ids, gains = choose()
+            return experts(x, *self.banks, ids, gains, self.spread), ids
+
+        if not self.shared:
+            pairs, ids = routed()
+            # With no other rank, the next norm sums them as it reads.
+            return pairs if self._alone else combine(pairs, ids, None)
+        both = self.banks, self.shared.projections
+        if len(slots) == 1 and suits_token_experts(self.rule.top_k, self.spread, *both):
+            return token_experts(plain(x), *both, *choose(), self.spread)
+        chosen, shared = side_by_side(slots, routed, partial(self.shared, x, slots))
+        return combine(*chosen, shared)
 
 
 def _banks(

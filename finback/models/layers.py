@@ -41,12 +41,13 @@ class Linear:
 class MLP:
     def __init__(self, weights: Weights, name: str, hidden: int, inner: int) -> None:
         halves = (weights.rows(f"{name}.{half}_proj", inner, hidden) for half in ("gate", "up"))
-        self.gate_up = weights.matrix(*halves)
-        self.down = Linear(weights, weights.columns(f"{name}.down_proj", hidden, inner))
-        self.rounding = rounding(self.gate_up)
+        down = weights.columns(f"{name}.down_proj", hidden, inner)
+        self.projections = weights.matrix(*halves), weights.matrix(down)
+        self.rounding = rounding(self.projections[0])
 
     def __call__(self, x: Activations, slots: Tensor) -> Tensor:
-        return self.down(gated_linear(x, self.gate_up, self.down.rounding))
+        gate_up, down = self.projections
+        return linear(gated_linear(x, gate_up, rounding(down)), down)
 
 
 class Vocabulary:

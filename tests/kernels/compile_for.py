@@ -29,6 +29,7 @@ from finback.models.weights import Weights
 
 CONFIGS = Path(__file__).parents[2] / "benchmarks" / "configs"
 GROUPS = {"fp8": 1, "fp8_blocks": 128, "awq": 128, "nvfp4": 16}
+SPLITS = {"tp8": Split(8), "ep8": Split(8, 8)}
 CARDS = {
     "A100": device.Card(80, 108, 166_912),
     "A40": device.Card(86, 84, 101_376),
@@ -55,11 +56,11 @@ def pretend(card):
 
 
 def kernels_of(model):
-    """A config's name, then any of a format, "cache", "ngram" and "tp8", joined by colons."""
+    """A config's name, then any of a format, "cache", "ngram" and a split, joined by colons."""
     name, *extras = model.split(":")
     shape = read_shape(CONFIGS / name, {"num_hidden_layers": 2, "first_k_dense_replace": 1})
     form = next((Quantisation(each, GROUPS[each]) for each in extras if each in GROUPS), None)
-    groups = Groups.apart(Split(8) if "tp8" in extras else Split())
+    groups = Groups.apart(next((SPLITS[each] for each in extras if each in SPLITS), Split()))
     decoder = build_model(
         replace(shape, mtp=False), Weights(torch.device("meta"), torch.bfloat16, form), groups
     )

@@ -14,9 +14,10 @@ MODELS = {
     "H100": [
         "DeepSeek-V2-Lite",
         "DeepSeek-V3:fp8_blocks:cache:tp8:ngram",
+        "DeepSeek-V3:nvfp4:ep8",
         "Qwen2-72B-Instruct-AWQ:awq",
     ],
-    "A100": ["DeepSeek-V3:nvfp4:tp8:ngram", "Meta-Llama-3-8B:fp8:cache"],
+    "A100": ["DeepSeek-V3:nvfp4:tp8:ngram", "DeepSeek-V3:nvfp4:ep8", "Meta-Llama-3-8B:fp8:cache"],
     "A40": ["DeepSeek-V3:fp8_blocks:tp8:ngram", "SmolLM2-135M-Instruct"],
 }
 KERNELS = {
@@ -37,6 +38,7 @@ def test_kernels_compile_and_fit(card):
     kernels = [json.loads(line) for line in output.splitlines()]
     names = {k["name"] for k in kernels}
     assert names >= KERNELS and names & HOPPERS == (HOPPERS if card == "H100" else set())
+    assert ("_token_down" in names) == any("ep8" in model for model in MODELS[card])
     assert [k for k in kernels if k["shared"] > CARDS[card].shared_bytes] == []
     assert [k for k in kernels if k["stack"] > 128] == [], "registers spill"
     assert [k for k in kernels if k["overlaps_registers"]] == []

@@ -63,7 +63,7 @@ def test_a_token_whose_experts_are_mostly_elsewhere(held):
     ids = torch.full((1, 8), -1, dtype=torch.int32, device=DEVICE)
     ids[0, held] = ints([3, 0, 2, 1][: len(held)])
     banks = Matrix.plain(randn(256, 48, scale=0.1)), Matrix.plain(randn(192, 32, scale=0.1))
-    assert experts._too_few_tiles(ids, 8, *banks)
+    assert experts._too_few_tiles(1, *banks)
     arguments = (randn(1, 48), *banks, ids, torch.rand(1, 8, device=DEVICE), 8)
     found = experts.experts_triton(*arguments)
     assert_close(found[ids >= 0], experts.experts_reference(*exact(*arguments))[ids >= 0])

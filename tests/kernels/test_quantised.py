@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from finback.config import StartupError
-from finback.kernels import activation, experts, fp8, grouped, linear, norm, product_tiling, vector
-from finback.kernels.matrix import FP8, RUN, Kind
+from finback.kernels import activation, experts, fp8, grouped, linear, norm, product_tiling
+from finback.kernels.matrix import FP8, RUN, Kind, Matrix
 from finback.models import formats
 from finback.models.parts import Part
 from tests import packers
-from tests.kernels.inputs import DEVICE, DTYPE, GPU, assert_close, randn, value_of
+from tests.kernels.inputs import DEVICE, DTYPE, GPU, assert_close, ints, randn, value_of
 
 FORMATS = {
     "rows": (formats.Fp8Rows(), packers.fp8_rows),
@@ -96,7 +96,7 @@ def check_experts(name, tokens, inner, count, width=None):
     x, (weights, ids) = randn(tokens, width), torch.rand(tokens, count, device=DEVICE).topk(2)
     with (
         mock.patch.object(experts, "grouped_product", wraps=grouped.grouped_product) as tiled,
-        mock.patch.object(experts, "pair_products", wraps=vector.pair_products) as untiled,
+        mock.patch.object(experts, "pair_products", wraps=experts.pair_products) as untiled,
     ):
         found = experts.experts_triton(x, gate_up, down, ids.int(), weights).flatten(0, 1)
     # Each product is checked alone, as the first one's last bit decides how its result is rounded.
@@ -110,6 +110,24 @@ def check_experts(name, tokens, inner, count, width=None):
         assert_close(middle, linear.gated_linear_reference(seen(x, own)[pair // 2], own))
         wanted = linear.linear_reference(seen(middle, last), last)
         assert_close(found[pair], wanted * weights.flatten()[pair, None])
+
+
+@pytest.mark.parametrize("name", [*FORMATS, "plain"])
+@pytest.mark.parametrize(("held", "spread"), [([], 8), ([4], 8), ([0, 3, 7], 8), ([1, 2, 6], 4)])
+def test_one_token_with_its_shared_expert(form, name, held, spread):
+    def projections(count, inner):
+        sizes = ([inner] * 2 * count, width), ([width] * count, inner)
+        if name == "plain":
+            return [Matrix.plain(randn(sum(rows), k, scale=k**-0.5)) for rows, k in sizes]
+        return [matrix_of(name, *size) for size in sizes]
+
+    width, inner, shared_inner = (3584, 1152, 256) if GPU else (128, 128, 64)
+    routed, shared = projections(3, inner), projections(1, shared_inner)
+    ids = torch.full((1, 8), -1, dtype=torch.int32, device=DEVICE)
+    ids[0, held] = ints([2, 0, 1][: len(held)])
+    x, rest = randn(1, width), (routed, shared, ids, torch.rand(1, 8, device=DEVICE), spread)
+    found = experts.token_experts_triton(x, *rest)
+    assert_close(found, experts.token_experts_reference(x.float(), *rest))
 
 
 @pytest.mark.parametrize("group", [32, 128])
