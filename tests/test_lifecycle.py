@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import time
+from itertools import pairwise
 
 import pytest
 
@@ -48,6 +49,21 @@ def test_a_small_pool_limits_the_length_and_retracts(checkpoint):
         reply = server.call("/v1/completions", **ENDLESS, n=3)
         assert reply["usage"]["completion_tokens"] == 3 * 255
         assert server.metric("num_retracted_reqs_total") > 0
+
+
+def test_a_frontend_that_fell_behind_sends_several_tokens_a_chunk(checkpoint):
+    with serve("--model-path", checkpoint("llama-3"), *EXACT) as server:
+        usage = {"stream": True, "stream_options": {"continuous_usage_stats": True}}
+        body = ENDLESS | {"max_tokens": 600} | usage
+        with server.stream("POST", "/v1/completions", json=body) as reply:
+            lines = reply.iter_lines()
+            next(lines)
+            server.process.send_signal(signal.SIGSTOP)
+            time.sleep(2)
+            server.process.send_signal(signal.SIGCONT)
+            chunks = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+    counts = [chunk["usage"]["completion_tokens"] for chunk in chunks]
+    assert counts[-1] == 600 and max(b - a for a, b in pairwise(counts)) >= 20
 
 
 def test_sigterm_finishes_open_requests_and_exits_0(checkpoint):

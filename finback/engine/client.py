@@ -1,6 +1,7 @@
 """The frontend's end of the engine: submit token ids, and have the results delivered."""
 
 import asyncio
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -27,6 +28,10 @@ from finback.engine.messages import (
 )
 from finback.engine.processes import WATCH_SECONDS, Ranks
 from finback.engine.router import Router
+
+# A backlog is delivered before any stream writes, so a frontend that falls behind sends fewer,
+# larger chunks and catches up. Past so many updates, HTTP gets its turn all the same.
+UPDATES_A_TURN = 256
 
 
 @dataclass(slots=True)
@@ -124,7 +129,7 @@ class EngineClient:
     async def run(self, on_ready: Callable[[], None], on_update: Callable[[Update], None]) -> None:
         """Deliver results until the engine fails."""
         decode = msgspec.msgpack.Decoder(FromEngine).decode
-        watcher = asyncio.create_task(self._watch())
+        watcher, delivered = asyncio.create_task(self._watch()), itertools.count(1)
         try:
             while not self.failure:
                 message = decode(await self._updates.recv())
@@ -137,7 +142,8 @@ class EngineClient:
                 else:
                     self._deliver(message)
                     on_update(message)
-                    await asyncio.sleep(0)  # a backlog must not keep HTTP from running
+                    if next(delivered) % UPDATES_A_TURN == 0:
+                        await asyncio.sleep(0)
         finally:
             watcher.cancel()
             self.failure = self.failure or "the engine has stopped"
