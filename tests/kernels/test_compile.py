@@ -14,7 +14,7 @@ MODELS = {
     "H100": [
         "DeepSeek-V2-Lite",
         "DeepSeek-V3:fp8_blocks:cache:tp8:ngram",
-        "DeepSeek-V3:nvfp4:ep8",
+        "DeepSeek-V3:fp8_blocks:ep8",
         "Qwen2-72B-Instruct-AWQ:awq",
     ],
     "A100": ["DeepSeek-V3:nvfp4:tp8:ngram", "DeepSeek-V3:nvfp4:ep8", "Meta-Llama-3-8B:fp8:cache"],
