@@ -151,7 +151,7 @@ def test_an_eval_is_scored_resumed_and_compared(tmp_path, capsys):
             "Score: 0.500" in score(server, *sums, tmp_path / "sums")
             and server.prompt.count("####") == 5
         )
-        server.service.draining = True
+        server.engine.ready = None  # as while the weights load
         with pytest.raises(SystemExit, match="no score, as 2 requests failed: 2 with status 503"):
             score(server, *sums, tmp_path / "failed", "--model", "m")
 
