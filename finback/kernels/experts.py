@@ -98,10 +98,11 @@ def experts_triton(
     hidden, out = (plain(x).new_empty(pairs, bank.depth) for bank in (down, gate_up))
     lists, counts = (ids, None) if tokens <= UNSORTED_TOKENS else _sorted(ids, count)
     untiled = counts is None and _too_few_tiles(pairs // spread, gate_up, down)
+    busy = are_busy(pairs // spread, count, gate_up, down)
     for source, bank, target, gains in ((x, gate_up, hidden, None), (hidden, down, out, weights)):
         if untiled:
             pair_products(plain(source), bank, target, gains, ids, spread)
-        elif counts is not None and are_busy(pairs // spread, count, gate_up, down):
+        elif counts is not None and busy:
             busy_product(plain(source), bank, target, gains, lists, counts)
         else:
             grouped_product(source, bank, target, gains, lists, counts, tokens, count, spread)

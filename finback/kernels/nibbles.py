@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
+from finback.kernels import matrix
 from finback.kernels.device import INTERPRETED
 
+RUN, RUN_WORDS = tl.constexpr(matrix.RUN), tl.constexpr(matrix.RUN // 4)
 FP4_GAIN = tl.constexpr(128.0)  # its weights come out so much too small, which keeps them in range
 
 
@@ -43,7 +45,7 @@ def _fp4(words: tl.tensor, scales: tl.tensor, NIBBLE: tl.constexpr, DTYPE: tl.co
     else:
         codes = _pairs(words, _fp4_code(NIBBLE, tl.float16 == DTYPE), DTYPE)
     first, second = _fp4_steps((scales >> NIBBLE // 2 * 32).to(tl.int32), NIBBLE % 2 * 2, DTYPE)
-    return codes * tl.where(tl.arange(0, 32)[None, :] < 16, first, second)
+    return codes * tl.where(tl.arange(0, RUN_WORDS)[None, :] < 16, first, second)
 
 
 @triton.jit
@@ -113,10 +115,10 @@ def stored_order(x: tl.tensor, GATED: tl.constexpr) -> tl.tensor:
 def load_words(w: tl.tensor, n: tl.tensor, run: tl.tensor, ROW: tl.constexpr, RUNS: tl.constexpr,
                ONCE: tl.constexpr) -> tl.tensor:  # fmt: skip
     """So many runs of rows `n`, from `run` on. Rows that are read only `ONCE` leave L2 first."""
-    starts = (n // 2).to(tl.int64) * (2 * ROW) + run * 64
+    starts = (n // 2).to(tl.int64) * (2 * ROW) + run * (2 * RUN_WORDS)
     # A load gives each warp 8 rows in turn, and a tensor core wants 16 that are adjacent.
     pairs, _ = tl.split(tl.reshape(_swap(starts, n.numel // 16, 2, 8), (n.numel // 2, 2)))
-    places = tl.multiple_of(w + pairs, 16)[:, None] + tl.arange(0, 64 * RUNS)[None, :]
+    places = tl.multiple_of(w + pairs, 16)[:, None] + tl.arange(0, 2 * RUN_WORDS * RUNS)[None, :]
     return _columns(tl.load(places, eviction_policy="evict_first" if ONCE else ""), RUNS)
 
 
@@ -124,7 +126,7 @@ def load_words(w: tl.tensor, n: tl.tensor, run: tl.tensor, ROW: tl.constexpr, RU
 def _as_operand(pairs: tl.tensor) -> tl.tensor:
     """Undo the load's order and the packing's. With a warp for 16 rows, no data moves."""
     pieces = tl.reshape(pairs, (2, pairs.shape[0] // 8, 8, 4, 4, 2))
-    return tl.reshape(tl.permute(pieces, (1, 0, 2, 4, 3, 5)), (2 * pairs.shape[0], 32))
+    return tl.reshape(tl.permute(pieces, (1, 0, 2, 4, 3, 5)), (2 * pairs.shape[0], RUN_WORDS))
 
 
 @triton.jit
@@ -132,30 +134,30 @@ def load_scales(rows: tl.tensor, run: tl.tensor, STEP: tl.constexpr, GROUP: tl.c
                 GROUPS: tl.constexpr, LEAST: tl.constexpr = 1) -> tl.tensor:  # fmt: skip
     """A column for each group, from `run` on, and copies if there are fewer than `LEAST`."""
     group = tl.arange(0, max(GROUPS, LEAST))[:, None] % GROUPS
-    places = (rows + run * (128 // GROUP * STEP))[None, :] + group * STEP
+    places = (rows + run * (RUN // GROUP * STEP))[None, :] + group * STEP
     scales = tl.reshape(tl.load(tl.reshape(places, (places.numel,))), places.shape)
     return _columns(tl.trans(scales), places.shape[0])
 
 
 @triton.jit
-def add_run(acc: tl.tensor, runs: tl.tensor, scales: tl.tensor, RUN: tl.constexpr,
+def add_run(acc: tl.tensor, runs: tl.tensor, scales: tl.tensor, WHICH: tl.constexpr,
             GROUP: tl.constexpr, x: tl.tensor) -> tl.tensor:  # fmt: skip
     """acc + weights @ x.T, for one of the loaded runs.
 
     A 3-D `acc` has a piece for each warp, which then multiplies without waiting for the others.
     """
-    words, quarters = _as_operand(runs[RUN]), ()  # type: tl.tensor, tuple
+    words, quarters = _as_operand(runs[WHICH]), ()  # type: tl.tensor, tuple
     for nibble in tl.static_range(4):
-        scale = scales[(4 * RUN + nibble) * 32 // GROUP]
+        scale = scales[(4 * WHICH + nibble) * RUN_WORDS // GROUP]
         if scale.dtype == tl.int64:
             quarters += (_fp4(words, scale, nibble, x.dtype),)
         else:
             quarters += (_int4(words, scale, nibble, x.dtype),)
     even, odd = tl.join(quarters[0], quarters[2]), tl.join(quarters[1], quarters[3])
-    weights = tl.reshape(tl.permute(tl.join(even, odd), (0, 2, 3, 1)), (words.shape[0], 128))
+    weights = tl.reshape(tl.permute(tl.join(even, odd), (0, 2, 3, 1)), (words.shape[0], RUN))
     if len(acc.shape) == 3:  # Triton gives its threads four inputs at a time, and ours hold two
         weights, x = _swap(weights, 2, 4, 2), _swap(x, 2, 4, 2)
-        each = tl.broadcast_to(tl.trans(x)[None], (acc.shape[0], 128, x.shape[0]))
-        return tl.dot(tl.reshape(weights, (acc.shape[0], 16, 128)), each, acc)
+        each = tl.broadcast_to(tl.trans(x)[None], (acc.shape[0], RUN, x.shape[0]))
+        return tl.dot(tl.reshape(weights, (acc.shape[0], 16, RUN)), each, acc)
     else:
         return tl.dot(weights, tl.trans(x), acc)

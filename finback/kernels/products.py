@@ -6,14 +6,12 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from finback.kernels import matrix
 from finback.kernels.fp8 import as_bytes, rounding, widen
 from finback.kernels.matrix import Kind, Matrix
-from finback.kernels.nibbles import FP4_GAIN, add_run, load_scales, load_words, stored_order
+from finback.kernels.nibbles import FP4_GAIN, RUN, add_run, load_scales, load_words, stored_order
 from finback.kernels.tiles import product, settled, weight_rows
 
 PLAIN, FP8_ROWS, FP8_BLOCKS, INT4, FP4 = (tl.constexpr(int(kind)) for kind in Kind)
-RUN = tl.constexpr(matrix.RUN)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ idle, and the card's registers hold some 20 MB, so a weight up to that size has 
 Each row's depth is dealt out to lanes. The token is never rounded to FP8.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -15,15 +15,24 @@ from finback.kernels import device
 from finback.kernels.device import await_inputs
 from finback.kernels.fp8 import as_bytes, widen
 from finback.kernels.matrix import Kind, Matrix
-from finback.kernels.nibbles import FP4_GAIN, add_run, load_scales, load_words, stored_order
-from finback.kernels.products import FP4, INT4, RUN, matrix_arguments
+from finback.kernels.nibbles import FP4_GAIN, RUN, add_run, load_scales, load_words, stored_order
+from finback.kernels.products import FP4, INT4, matrix_arguments
 from finback.kernels.tiles import finish, weight_rows
 
 EACH = tl.constexpr(8)  # adjacent values that a thread loads at once
 # A tensor core's tile: the most lanes in a packed row, and a program's rows times its lanes.
 PACKED_LANES, PACKED_PIECES = map(tl.constexpr, (16, 64))
-RUN_REGISTERS = 20  # that a thread needs for a packed run, its scales and the token
 HELD_BYTES, MOST_DEPTH = 24e6, 2**15
+
+
+class Share(NamedTuple):
+    """About how much of a weight a thread takes."""
+
+    registers: int  # of an unpacked one that is too large to be held whole
+    runs: int  # of a packed one. Each needs some 20 registers, with its scales and the token
+
+
+DENSE_SHARE = Share(registers=20, runs=2)
 
 
 @triton.jit
@@ -161,19 +170,17 @@ def suits_vector(weight: Matrix) -> bool:
     return weight.depth % 16 == 0 and weight.depth <= MOST_DEPTH
 
 
-def vector_options(weight: Matrix, rows: int, gated: bool, streamed: int) -> dict[str, int]:
-    """For a launch that reads this many rows. If they cannot all be held, a thread takes about
-    `streamed` registers of them."""
+def vector_options(weight: Matrix, rows: int, gated: bool, share: Share) -> dict[str, int]:
+    """For a launch that reads this many rows."""
     if weight.kind >= Kind.INT4:
-        runs = max(streamed // RUN_REGISTERS, 2)  # for each lane
-        lanes = triton.next_power_of_2(triton.cdiv(weight.depth, runs * RUN.value))
+        lanes = triton.next_power_of_2(triton.cdiv(weight.depth, share.runs * RUN.value))
         lanes = min(lanes, PACKED_LANES.value)
         return {"ROWS": PACKED_PIECES.value // lanes, "LANES": lanes, "num_warps": 4}
     loads, size = weight.depth // EACH.value, weight.data.itemsize
     # A lane takes about four loads, or adding the lanes up would cost more than they do.
     lanes = min(max(triton.next_power_of_2(loads) // 4, 8), 128 if loads <= 1024 else 256)
     threads = max(lanes, 128)
-    registers = 40 if rows * weight.depth * size <= HELD_BYTES else streamed
+    registers = 40 if rows * weight.depth * size <= HELD_BYTES else share.registers
     room = registers * 4 * threads // (triton.cdiv(loads, lanes) * lanes * EACH.value * size)
     most = max(min(room, rows // device.card().sms), 1 + gated)
     return {"ROWS": 1 << most.bit_length() - 1, "LANES": lanes, "num_warps": threads // 32}
@@ -186,7 +193,7 @@ def vector_arguments(weight: Matrix) -> tuple[Any, ...]:
 
 def vector_product(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> Tensor:
     width, gated = out.shape[1], out.shape[1] < weight.rows
-    options = vector_options(weight, weight.rows, gated, streamed=20)
+    options = vector_options(weight, weight.rows, gated, DENSE_SHARE)
     grid = (triton.cdiv(weight.rows, options["ROWS"]),)
     device.launch(_vector, grid, x, bias, out, *vector_arguments(weight), width, gated, **options)
     return out

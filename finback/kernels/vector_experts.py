@@ -11,9 +11,16 @@ from torch import Tensor
 from finback.kernels import device
 from finback.kernels.device import await_earlier, await_inputs, let_next_start
 from finback.kernels.matrix import Matrix
-from finback.kernels.vector import hold, multiply, vector_arguments, vector_block, vector_options
+from finback.kernels.vector import (
+    Share,
+    hold,
+    multiply,
+    vector_arguments,
+    vector_block,
+    vector_options,
+)
 
-STREAMED = 80  # registers: more than a dense product's, as finding an expert takes time
+SHARE = Share(registers=80, runs=4)  # more than a dense product's, as finding an expert takes time
 
 Projections = tuple[Matrix, Matrix]  # gate and up, then down
 
@@ -70,7 +77,7 @@ def pair_products(
     """Each pair by itself. The grid fits the expected share of them, and takes turns at more."""
     (pairs, width), gated = out.shape, weights is None
     rows, together = width * (1 + gated), triton.cdiv(pairs, spread)
-    options = vector_options(bank, rows * together, gated, STREAMED)
+    options = vector_options(bank, rows * together, gated, SHARE)
     device.launch(
         _pairs, (triton.cdiv(rows, options["ROWS"]), together), x, ids, weights, out,
         *vector_arguments(bank), pairs, triton.next_power_of_2(pairs), ids.shape[1], width,
@@ -121,13 +128,13 @@ def token_experts_triton(
     pairs, width, inners = ids.numel(), x.shape[1], (down.depth, shared_down.depth)
     hidden, out = x.new_empty(pairs * down.depth + shared_down.depth), x.new_empty(1, width)
     sizes, together = (pairs, triton.next_power_of_2(pairs)), triton.cdiv(pairs, spread)
-    options = vector_options(gate_up, 2 * down.depth * together, True, STREAMED)
+    options = vector_options(gate_up, 2 * down.depth * together, True, SHARE)
     blocks = sum(triton.cdiv(2 * inner, options["ROWS"]) for inner in inners)
     device.launch(
         _token_up, (blocks, together), x, ids, hidden, *vector_arguments(gate_up),
         *vector_arguments(shared_gate_up), *sizes, *inners, num_stages=1, **options,
     )  # fmt: skip
-    options = vector_options(down, width, False, STREAMED)
+    options = vector_options(down, width, False, SHARE)
     device.launch(
         _token_down, (triton.cdiv(width, options["ROWS"]),), hidden, ids, weights, out,
         *vector_arguments(down), *vector_arguments(shared_down), *sizes, width,
