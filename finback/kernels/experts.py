@@ -13,8 +13,8 @@ from finback.kernels import device
 from finback.kernels.busy_experts import are_busy, busy_product
 from finback.kernels.combine import combine_reference
 from finback.kernels.device import await_inputs
-from finback.kernels.fp8 import Activations, plain
-from finback.kernels.grouped import grouped_product
+from finback.kernels.fp8 import Activations, plain, rounding
+from finback.kernels.grouped import Pairs, grouped_product
 from finback.kernels.linear import gated_linear_reference, linear_reference
 from finback.kernels.matrix import Matrix
 from finback.kernels.vector import suits_vector
@@ -51,9 +51,9 @@ def token_experts_reference(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _sort(ids: tl.tensor, lists: tl.tensor, counts: tl.tensor, tokens: tl.tensor,
-          PER_TOKEN: tl.constexpr, PLACES: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr
-          ) -> None:  # fmt: skip
+def _sort(ids: tl.tensor, lists: tl.tensor, counts: tl.tensor, written: tl.tensor,
+          tokens: tl.tensor, PER_TOKEN: tl.constexpr, PLACES: tl.constexpr, BLOCK: tl.constexpr,
+          HOPPER: tl.constexpr) -> None:  # fmt: skip
     """One program for each expert lists and counts its pairs."""
     await_inputs(HOPPER)
     expert, place, count = tl.program_id(0), tl.arange(0, PLACES)[None, :], 0
@@ -66,15 +66,16 @@ def _sort(ids: tl.tensor, lists: tl.tensor, counts: tl.tensor, tokens: tl.tensor
         tl.store(lists + expert * tokens + count + tl.cumsum(found) - 1, pair, pair >= 0)
         count += tl.sum(found)
     tl.store(counts + expert, count)
+    tl.store(written + expert, 0)
 
 
-def _sorted(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+def _sorted(ids: Tensor, experts: int) -> Pairs:
     tokens, per_token = ids.shape
-    lists, counts = ids.new_empty(experts, tokens), ids.new_empty(experts)
+    found = Pairs(ids.new_empty(experts, tokens), ids.new_empty(experts), ids.new_empty(experts))
     block, warps = (128, 4) if tokens <= 256 else (1024, 16)
     sizes = (tokens, per_token, triton.next_power_of_2(per_token), block)
-    device.launch(_sort, (experts,), ids, lists, counts, *sizes, num_warps=warps)
-    return lists, counts
+    device.launch(_sort, (experts,), ids, *found, *sizes, num_warps=warps)
+    return found
 
 
 def _too_few_tiles(pairs: int, gate_up: Matrix, down: Matrix) -> bool:
@@ -96,16 +97,18 @@ def experts_triton(
 ) -> Tensor:
     tokens, pairs, count = len(ids), ids.numel(), down.rows // gate_up.depth
     hidden, out = (plain(x).new_empty(pairs, bank.depth) for bank in (down, gate_up))
-    lists, counts = (ids, None) if tokens <= UNSORTED_TOKENS else _sorted(ids, count)
-    untiled = counts is None and _too_few_tiles(pairs // spread, gate_up, down)
+    chosen = Pairs(ids) if tokens <= UNSORTED_TOKENS else _sorted(ids, count)
+    if rounding(down):  # a kernel stands between the products, and it waits for the whole first one
+        chosen = chosen._replace(written=None)
+    untiled = chosen.counts is None and _too_few_tiles(pairs // spread, gate_up, down)
     busy = are_busy(pairs // spread, count, gate_up, down)
     for source, bank, target, gains in ((x, gate_up, hidden, None), (hidden, down, out, weights)):
         if untiled:
             pair_products(plain(source), bank, target, gains, ids, spread)
-        elif counts is not None and busy:
-            busy_product(plain(source), bank, target, gains, lists, counts)
+        elif chosen.counts is not None and busy:
+            busy_product(plain(source), bank, target, gains, chosen.lists, chosen.counts)
         else:
-            grouped_product(source, bank, target, gains, lists, counts, tokens, count, spread)
+            grouped_product(source, bank, target, gains, chosen, tokens, count, spread)
     return out.view(*ids.shape, -1)
 
 

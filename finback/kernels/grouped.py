@@ -1,16 +1,28 @@
-"""The grouped product, for any format and card: a program for each tile of an expert's pairs."""
+"""The grouped product, for any format and card: a program for each tile of an expert's pairs.
+
+The second product does not wait for the whole of the first, whose last programs would leave most
+SMs idle. Each tile waits until its own expert's rows are written.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from finback.kernels import device
-from finback.kernels.device import await_inputs
+from finback.kernels.device import await_earlier, await_inputs, let_next_start
 from finback.kernels.fp8 import Activations, operand
 from finback.kernels.matrix import Matrix
 from finback.kernels.product_tiling import expert_tile
 from finback.kernels.products import hold_rows, matrix_arguments, matrix_product
 from finback.kernels.tiles import finish
+
+
+class Pairs(NamedTuple):
+    lists: Tensor  # each expert's pairs. Without counts nothing was sorted: each pair's expert
+    counts: Tensor | None = None
+    written: Tensor | None = None  # how many of each expert's outputs the first product has stored
 
 
 @triton.jit
@@ -46,24 +58,44 @@ def _find_tile(lists: tl.tensor, counts: tl.tensor, tile: tl.tensor, EXPERTS: tl
         return expert, first, tl.sum(tl.where(ends <= tile, sizes, 0)) + first, left
 
 
+@triton.jit
+def _begin(written: tl.tensor, FIRST: tl.constexpr, HOPPER: tl.constexpr) -> None:
+    """The second product starts only once every program of the first has, so it blocks none."""
+    if written is None:
+        await_inputs(HOPPER)
+    else:
+        if FIRST:
+            await_earlier(HOPPER)
+        let_next_start(HOPPER)
+
+
+@triton.jit
+def _announce(written: tl.tensor, outputs: tl.tensor) -> None:
+    tl.debug_barrier()  # one thread speaks for the stores of all
+    tl.atomic_add(written, outputs, sem="release")
+
+
+@triton.jit
+def _await_outputs(written: tl.tensor, outputs: tl.tensor) -> None:
+    while tl.atomic_add(written, 0, sem="acquire") < outputs:
+        pass
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor, gains: tl.tensor,
              FORM: tl.constexpr, out: tl.tensor, weights: tl.tensor, lists: tl.tensor,
-             counts: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr, BINS: tl.constexpr,
-             PER_TOKEN: tl.constexpr, N: tl.constexpr, BLOCK_M: tl.constexpr,
+             counts: tl.tensor, written: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr,
+             BINS: tl.constexpr, PER_TOKEN: tl.constexpr, N: tl.constexpr, BLOCK_M: tl.constexpr,
              BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
-             SPREAD: tl.constexpr, REPEAT: tl.constexpr, TAIL: tl.constexpr, HOPPER: tl.constexpr
-             ) -> None:  # fmt: skip
-    """Without `weights`: from tokens to sorted pairs, gated. With: from those back to pairs.
-
-    Without `counts` nothing was sorted, and `lists` holds each pair's expert.
-    """
+             SPREAD: tl.constexpr, REPEAT: tl.constexpr, TAIL: tl.constexpr, AHEAD: tl.constexpr,
+             HOPPER: tl.constexpr) -> None:  # fmt: skip
+    """Without `weights`: from tokens to sorted pairs, gated. With: from those back to pairs."""
     GATED: tl.constexpr = weights is None
     ROWS: tl.constexpr = 2 * N if GATED else N
     LANES: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N // REPEAT
     # With no loop over the depth, the loop over tiles side by side is the one that is pipelined.
     UNROLL: tl.constexpr = (FORM.depth + BLOCK_K - 1) // BLOCK_K if REPEAT > 1 else 1
-    await_inputs(HOPPER)
+    _begin(written, GATED, HOPPER)
     program, turns = tl.program_id(0), 1
     # The grid fits the expected share of the pairs. Further turns cover an unlucky one.
     if SPREAD > 1 and counts is not None:
@@ -84,6 +116,8 @@ def _grouped(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor,
                 else:
                     source, sources, target = places, tokens * PER_TOKEN, pair
                     weight = tl.load(weights + pair, live)[:, None]
+                    if written is not None:
+                        _await_outputs(written + expert, (first + left) * FORM.depth)
                 held = None
                 if REPEAT > 1 and x_scales is not None:
                     held = hold_rows(x + source * FORM.depth, live, FORM.depth, BLOCK_K)
@@ -92,20 +126,26 @@ def _grouped(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor,
                     acc = matrix_product(
                         x, x_scales, sources, source, live, w, scales, gains, expert * ROWS,
                         block * BLOCK_N, 0, FORM, FORM.depth, N, GATED, 1, BLOCK_N, BLOCK_K,
-                        STAGES, UNROLL, HOPPER, held,
+                        STAGES, UNROLL, HOPPER, held, AHEAD,
                     )  # fmt: skip
-                    finish(out + target * N, live, acc * weight, block, N, GATED)
+                    finish(out + target * N, live, acc * weight, block, N, GATED, KEEP=GATED)
+                if GATED and written is not None:
+                    SPAN: tl.constexpr = REPEAT * BLOCK_N // 2
+                    columns = tl.minimum(SPAN, N - program % LANES * SPAN)
+                    _announce(written + expert, tl.minimum(left, BLOCK_M) * columns)
+    if not GATED and written is not None and program == tl.num_programs(0) - 1:
+        await_earlier(HOPPER)  # the next kernel waits only for this one
 
 
 def grouped_product(
-    x: Activations, bank: Matrix, out: Tensor, weights: Tensor | None, lists: Tensor,
-    counts: Tensor | None, tokens: int, count: int, spread: int,
+    x: Activations, bank: Matrix, out: Tensor, weights: Tensor | None, chosen: Pairs,
+    tokens: int, count: int, spread: int,
 ) -> None:  # fmt: skip
     (pairs, width), tile = out.shape, expert_tile(len(out) // spread, count, bank)
     lanes = triton.cdiv(bank.rows // count, tile.n * tile.repeat)
-    tiles = pairs if counts is None else min(pairs, pairs // (tile.m * spread) + count)
+    tiles = pairs if chosen.counts is None else min(pairs, pairs // (tile.m * spread) + count)
     device.launch(
         _grouped, (tiles * lanes,), *operand(x, bank), *matrix_arguments(bank),
-        out, weights, lists, counts, tokens, count, triton.next_power_of_2(count), pairs // tokens,
-        width, SPREAD=spread, REPEAT=tile.repeat, TAIL=tile.tail, **tile.options(bank),
+        out, weights, *chosen, tokens, count, triton.next_power_of_2(count), pairs // tokens, width,
+        SPREAD=spread, REPEAT=tile.repeat, TAIL=tile.tail, AHEAD=tile.ahead, **tile.options(bank),
     )  # fmt: skip

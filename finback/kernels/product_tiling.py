@@ -3,7 +3,7 @@
 import triton
 
 from finback.kernels import device
-from finback.kernels.fp8 import rounding
+from finback.kernels.fp8 import WHOLE, rounding
 from finback.kernels.matrix import RUN, Kind, Matrix
 from finback.kernels.tiles import Tile
 
@@ -22,7 +22,7 @@ def _round_depth(weight: Matrix, wanted: int) -> int:
 def _large_tile(weight: Matrix, tokens: int) -> Tile:
     if weight.kind == Kind.PLAIN:
         if tokens == 64:
-            return Tile(64, 128, 64, warps=4, stages=3, tail=16)
+            return Tile(64, 128, 64, warps=4, stages=3)
         return Tile(128, 256 if device.card().hopper else 128, 64, warps=8, stages=4)
     if rounding(weight):
         return Tile(tokens, 128, 128, warps=tokens // 16, stages=4)
@@ -50,22 +50,40 @@ def dense_tile(tokens: int, weight: Matrix) -> Tile:
     return tile.split(blocks, weight.depth) if few else tile
 
 
+def _tile_for_few(pairs: int, experts: int, bank: Matrix) -> Tile | None:
+    """For experts with so few pairs that nothing counts but reading their weights."""
+    shallow, plain = bank.depth <= SHALLOW, bank.kind == Kind.PLAIN
+    long_rounds = rounding(bank) == WHOLE and not shallow and bank.depth % 256 == 0
+    if pairs > (16 if shallow or plain or long_rounds else 8) * experts:
+        return None
+    height, tail = (16, 0) if pairs <= 8 * experts else (32, 16)
+    if bank.kind >= Kind.INT4:
+        if pairs <= 2 * experts and bank.depth % 512 == 0:
+            return Tile(8, 64, 512, warps=4, stages=3)
+        # With no more registers, four programs fit on an SM.
+        return Tile(height, 64, _round_depth(bank, 256), warps=4, stages=3, registers=128)
+    if plain:
+        depth = 64 if bank.depth % 128 else 128
+        return Tile(height, 64, depth, warps=4, stages=3 if tail else 4, tail=tail)
+    depth, stages = (256, 3) if long_rounds else (128, 6)
+    return Tile(height, 64, depth, warps=4, stages=stages, tail=tail)
+
+
+def _tile_for_many(pairs: int, experts: int, bank: Matrix) -> Tile:
+    plain = bank.kind == Kind.PLAIN
+    tile = _large_tile(bank, 64 if pairs <= (80 if plain else 64) * experts else 128)
+    if not plain:
+        return tile._replace(tail=32) if rounding(bank) and tile.m == 128 else tile
+    # Where an expert has several tiles, all but one find its weights in L2 anyway.
+    reads_ahead = device.card().hopper and pairs <= 128 * experts
+    return tile._replace(tail=tile.m // 2, ahead=tile.stages - 1 if reads_ahead else 0)
+
+
 def expert_tile(pairs: int, experts: int, bank: Matrix) -> Tile:
     """Tall enough that most experts' weights are read once."""
-    shallow, fp8, plain = bank.depth <= SHALLOW, rounding(bank), bank.kind == Kind.PLAIN
-    few = pairs <= (16 if shallow or plain else 8) * experts
-    height = 16 if pairs <= 8 * experts else 32
-    if not few:
-        tile = _large_tile(bank, 64 if pairs <= (80 if plain else 64) * experts else 128)
-        tile = tile._replace(tail=32) if fp8 and tile.m == 128 else tile
-    elif bank.kind >= Kind.INT4 and pairs <= 2 * experts and bank.depth % 512 == 0:
-        tile = Tile(8, 64, 512, warps=4, stages=3)
-    elif bank.kind >= Kind.INT4:  # with no more registers, four programs fit on an SM
-        tile = Tile(height, 64, _round_depth(bank, 256), warps=4, stages=3, registers=128)
-    else:
-        depth = 64 if plain and bank.depth % 128 else 128
-        tile = Tile(height, 64, depth, warps=4, stages=4 if plain else 6)
-    if not shallow or not (few or fp8):
+    few = _tile_for_few(pairs, experts, bank)
+    tile = few or _tile_for_many(pairs, experts, bank)
+    if bank.depth > SHALLOW or not (few or rounding(bank)):
         return tile
     # A tile this shallow is over before its loads have got going, so a program takes several.
     blocks = triton.cdiv(bank.rows // experts, tile.n)

@@ -144,8 +144,8 @@ def matrix_product(x: tl.tensor, x_scales: tl.tensor, tokens: tl.tensor, m: tl.t
                    base: tl.tensor, column: tl.tensor, split: tl.tensor, FORM: tl.constexpr,
                    X_ROW: tl.constexpr, N: tl.constexpr, GATED: tl.constexpr, SPLITS: tl.constexpr,
                    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
-                   UNROLL: tl.constexpr, HOPPER: tl.constexpr, held: tl.tensor = None
-                   ) -> tl.tensor:  # fmt: skip
+                   UNROLL: tl.constexpr, HOPPER: tl.constexpr, held: tl.tensor = None,
+                   AHEAD: tl.constexpr = 0) -> tl.tensor:  # fmt: skip
     """Rows `m` of x by the weight that begins at row `base`, for the tile that begins at `column`.
 
     It covers one of SPLITS equal parts of the depth.
@@ -155,7 +155,7 @@ def matrix_product(x: tl.tensor, x_scales: tl.tensor, tokens: tl.tensor, m: tl.t
     x_rows, first = x + m * X_ROW, split * SPAN if SPLITS > 1 else 0
     if FORM.kind == PLAIN:
         w_rows = w + n.to(tl.int64) * FORM.row
-        acc = product(x_rows + first, live, w_rows + first, SPAN, 1, BLOCK_K, HOPPER, UNROLL)
+        acc = product(x_rows + first, live, w_rows + first, SPAN, 1, BLOCK_K, HOPPER, UNROLL, AHEAD)
     elif FORM.kind >= INT4:
         acc = _packed_product(x_rows, live, w, scales, stored_order(n, GATED), first, SPAN, FORM,
                               BLOCK_K, STAGES, UNROLL, HOPPER)  # fmt: skip

@@ -23,6 +23,7 @@ class Tile(NamedTuple):
     splits: int = 1  # programs that share its depth
     repeat: int = 1  # tiles side by side that one program takes
     tail: int = 0  # the height that it shrinks to if no more tokens are left
+    ahead: int = 0  # the rounds by which `_read_ahead` leads
     registers: int | None = None  # the most that a thread may use
 
     def options(self, weight: Matrix | None = None) -> dict[str, int | None]:
@@ -81,9 +82,23 @@ def settled(acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _read_ahead(w_rows: tl.tensor, start: tl.tensor, K: tl.constexpr) -> None:
+    """Fetch two rounds of each row together: memory is slower for 128 bytes of a row than for 256.
+
+    `start` must be the round that is about to be loaded. Any later one costs more than it gains.
+    """
+    wanted = (start % 128 == 0) & (start + 128 <= K)
+    tl.inline_asm_elementwise(
+        """{ .reg .pred wanted; setp.ne.u32 wanted, $2, 0; mov.u32 $0, 0;
+        @wanted prefetch.global.L2 [$1]; @wanted prefetch.global.L2 [$1 + 128]; }""",
+        "=r,l,r", [w_rows + start, wanted.to(tl.int32)], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
 def product(x_rows: tl.tensor, live: tl.tensor, w_rows: tl.tensor, K: tl.constexpr,
             W_STEP: tl.constexpr, BLOCK_K: tl.constexpr, HOPPER: tl.constexpr = False,
-            UNROLL: tl.constexpr = 1) -> tl.tensor:  # fmt: skip
+            UNROLL: tl.constexpr = 1, AHEAD: tl.constexpr = 0) -> tl.tensor:  # fmt: skip
     """x @ w.T in float32, from pointers to the starts of their rows. `x` may be FP8 bytes."""
     # Hopper's matrix instruction is 64 rows tall, so few tokens go on its short side.
     SWAP: tl.constexpr = x_rows.shape[0] < 64 and x_rows.shape[0] < w_rows.shape[0]
@@ -98,6 +113,8 @@ def product(x_rows: tl.tensor, live: tl.tensor, w_rows: tl.tensor, K: tl.constex
         else:
             inside = k < K - start
             x, w = tl.load(xs, live[:, None] & inside, 0.0), tl.load(ws, inside, 0.0)
+        if AHEAD:
+            _read_ahead(w_rows, start + AHEAD * BLOCK_K, K)
         x = widen(x, w.dtype, HOPPER)
         acc = tl.dot(w, tl.trans(x), acc) if SWAP else tl.dot(x, tl.trans(w), acc)
         if xs.dtype.element_ty == tl.uint8:
@@ -129,10 +146,14 @@ def join_splits(acc: tl.tensor, live: tl.tensor, partials: tl.tensor, arrivals: 
 
 @triton.jit
 def finish(out_rows: tl.tensor, live: tl.tensor, acc: tl.tensor, block: tl.tensor,
-           N: tl.constexpr, GATED: tl.constexpr) -> None:  # fmt: skip
-    """Store a block of outputs: silu(gate) * up if they are gated."""
+           N: tl.constexpr, GATED: tl.constexpr, KEEP: tl.constexpr = False) -> None:  # fmt: skip
+    """Store a block of outputs: silu(gate) * up if they are gated.
+
+    KEEP asks L2 to hold them, where the weights that stream through would push them out.
+    """
     if GATED:
         gate, up = tl.split(tl.reshape(acc, (acc.shape[0], acc.shape[1] // 2, 2)))
         acc = gate * tl.sigmoid(gate) * up
     n = block * acc.shape[1] + tl.arange(0, acc.shape[1])[None, :]
-    tl.store(out_rows[:, None] + n, acc, live[:, None] & (n < N))
+    POLICY: tl.constexpr = "evict_last" if KEEP else ""
+    tl.store(out_rows[:, None] + n, acc, live[:, None] & (n < N), eviction_policy=POLICY)

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -41,7 +43,8 @@ def test_routing_picks_distinct_real_experts_from_any_logits(rule, value):
 
 @pytest.mark.parametrize(
     ("tokens", "spread"),
-    [(1, 1), (1, 3), (2, 4), (5, 1), (40, 1), (100, 4), (300, 1), (4000 if GPU else 400, 1)],
+    [(1, 1), (1, 3), (2, 4), (5, 1), (40, 1), (100, 4), (300, 1), (4000 if GPU else 400, 1)]
+    + [(1000, 1), (2000, 1)] * GPU,
 )
 def test_experts(tokens, spread):
     count, width, inner = (66, 2048, 1408) if GPU else (7, 192, 80)
@@ -53,9 +56,27 @@ def test_experts(tokens, spread):
     ids[real:] = -1
     banks = (Matrix.plain(bank.flatten(0, 1)) for bank in (gate_up, down))
     arguments = (x, *banks, ids.int(), weights, spread)
-    found = experts.experts_triton(*arguments)
+    with mock.patch.object(experts, "grouped_product", wraps=grouped.grouped_product) as tiled:
+        found = experts.experts_triton(*arguments)
     wanted = experts.experts_reference(*exact(*arguments))
     assert_close(found[:real], wanted[:real])
+    if tiled.called and (chosen := tiled.call_args.args[4]).written is not None:
+        assert torch.equal(chosen.written, chosen.counts * inner)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "count"), [(3, 4), (300, 4), (40, 64), (1000, 64)])
+def test_the_second_product_reads_no_row_before_it_is_written(tokens, count):
+    """The first is deep and slow. Inputs alternate, so that a stale row is a wrong one."""
+    banks = randn(count * 512, 16384, scale=0.01), randn(count * 16384, 256)
+    weights, ids = torch.rand(tokens, count, device=DEVICE).topk(2)
+    rest = (*map(Matrix.plain, banks), ids.int(), weights)
+    inputs = randn(2, tokens, 16384)
+    with mock.patch.object(experts, "rounding", lambda _: True):  # then it waits for the whole
+        wanted = [experts.experts_triton(x, *rest) for x in inputs]
+    torch.cuda._sleep(10**8)  # so that the launches queue up, and overlap as in a graph
+    wrong = [(experts.experts_triton(inputs[i], *rest) != wanted[i]).any() for i in [0, 1] * 50]
+    assert not any(wrong)
 
 
 @pytest.mark.parametrize("held", [[], [4], [0, 2, 3, 7]])

@@ -67,7 +67,7 @@ def test_linear(form, name, tokens, rows, depth, dtype):
 @pytest.mark.parametrize(
     ("tokens", "inner", "count"),
     [(1, 64, 3), (2, 128, 3), (3, 192, 3), (40, 128, 3), (150, 128, 3)]
-    + [(60, 256, 16), (130, 384, 16), (400, 256, 16), (1100, 384, 16)] * GPU,
+    + [(60, 256, 16), (100, 384, 16), (130, 384, 16), (400, 256, 16), (1100, 384, 16)] * GPU,
 )
 def test_experts(form, name, tokens, inner, count):
     check_experts(name, tokens, inner, count)
