@@ -56,13 +56,13 @@ def test_a_frontend_that_fell_behind_sends_several_tokens_a_chunk(checkpoint):
         usage = {"stream": True, "stream_options": {"continuous_usage_stats": True}}
         body = ENDLESS | {"max_tokens": 600} | usage
         with server.stream("POST", "/v1/completions", json=body) as reply:
-            lines = reply.iter_lines()
-            next(lines)
+            chunks = (json.loads(line[6:]) for line in reply.iter_lines() if line[:7] == "data: {")
+            made = (chunk["usage"]["completion_tokens"] for chunk in chunks)
+            counts = [next(made)]
             server.process.send_signal(signal.SIGSTOP)
             time.sleep(2)
             server.process.send_signal(signal.SIGCONT)
-            chunks = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
-    counts = [chunk["usage"]["completion_tokens"] for chunk in chunks]
+            counts += made
     assert counts[-1] == 600 and max(b - a for a, b in pairwise(counts)) >= 20
 
 
