@@ -84,6 +84,11 @@ def _too_few_tiles(pairs: int, gate_up: Matrix, down: Matrix) -> bool:
     return few and suits_vector(gate_up) and suits_vector(down)
 
 
+def _may_overlap(down: Matrix) -> bool:
+    """A kernel that rounds between the two products waits for the whole of the first."""
+    return not rounding(down)
+
+
 def suits_token_experts(
     per_token: int, spread: int, routed: Projections, shared: Projections
 ) -> bool:
@@ -98,7 +103,7 @@ def experts_triton(
     tokens, pairs, count = len(ids), ids.numel(), down.rows // gate_up.depth
     hidden, out = (plain(x).new_empty(pairs, bank.depth) for bank in (down, gate_up))
     chosen = Pairs(ids) if tokens <= UNSORTED_TOKENS else _sorted(ids, count)
-    if rounding(down):  # a kernel stands between the products, and it waits for the whole first one
+    if not _may_overlap(down):
         chosen = chosen._replace(written=None)
     untiled = chosen.counts is None and _too_few_tiles(pairs // spread, gate_up, down)
     busy = are_busy(pairs // spread, count, gate_up, down)

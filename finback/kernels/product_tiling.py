@@ -56,12 +56,13 @@ def _tile_for_few(pairs: int, experts: int, bank: Matrix) -> Tile | None:
     long_rounds = rounding(bank) == WHOLE and not shallow and bank.depth % 256 == 0
     if pairs > (16 if shallow or plain or long_rounds else 8) * experts:
         return None
-    height, tail = (16, 0) if pairs <= 8 * experts else (32, 16)
+    height = 16 if pairs <= 8 * experts else 32
     if bank.kind >= Kind.INT4:
         if pairs <= 2 * experts and bank.depth % 512 == 0:
             return Tile(8, 64, 512, warps=4, stages=3)
         # With no more registers, four programs fit on an SM.
         return Tile(height, 64, _round_depth(bank, 256), warps=4, stages=3, registers=128)
+    tail = 16 if height > 16 else 0
     if plain:
         depth = 64 if bank.depth % 128 else 128
         return Tile(height, 64, depth, warps=4, stages=3 if tail else 4, tail=tail)

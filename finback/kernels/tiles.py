@@ -82,12 +82,13 @@ def settled(acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _read_ahead(w_rows: tl.tensor, start: tl.tensor, K: tl.constexpr) -> None:
+def _read_ahead(w_rows: tl.tensor, start: tl.tensor, K: tl.constexpr, ROUND: tl.constexpr) -> None:
     """Fetch two rounds of each row together: memory is slower for 128 bytes of a row than for 256.
 
     `start` must be the round that is about to be loaded. Any later one costs more than it gains.
     """
-    wanted = (start % 128 == 0) & (start + 128 <= K)
+    tl.static_assert(ROUND * w_rows.dtype.element_ty.primitive_bitwidth == 128 * 8)
+    wanted = (start % (2 * ROUND) == 0) & (start + 2 * ROUND <= K)
     tl.inline_asm_elementwise(
         """{ .reg .pred wanted; setp.ne.u32 wanted, $2, 0; mov.u32 $0, 0;
         @wanted prefetch.global.L2 [$1]; @wanted prefetch.global.L2 [$1 + 128]; }""",
@@ -114,7 +115,7 @@ def product(x_rows: tl.tensor, live: tl.tensor, w_rows: tl.tensor, K: tl.constex
             inside = k < K - start
             x, w = tl.load(xs, live[:, None] & inside, 0.0), tl.load(ws, inside, 0.0)
         if AHEAD:
-            _read_ahead(w_rows, start + AHEAD * BLOCK_K, K)
+            _read_ahead(w_rows, start + AHEAD * BLOCK_K, K, BLOCK_K)
         x = widen(x, w.dtype, HOPPER)
         acc = tl.dot(w, tl.trans(x), acc) if SWAP else tl.dot(x, tl.trans(w), acc)
         if xs.dtype.element_ty == tl.uint8:

@@ -72,7 +72,7 @@ def test_the_second_product_reads_no_row_before_it_is_written(tokens, count):
     weights, ids = torch.rand(tokens, count, device=DEVICE).topk(2)
     rest = (*map(Matrix.plain, banks), ids.int(), weights)
     inputs = randn(2, tokens, 16384)
-    with mock.patch.object(experts, "rounding", lambda _: True):  # then it waits for the whole
+    with mock.patch.object(experts, "_may_overlap", return_value=False):
         wanted = [experts.experts_triton(x, *rest) for x in inputs]
     torch.cuda._sleep(10**8)  # so that the launches queue up, and overlap as in a graph
     wrong = [(experts.experts_triton(inputs[i], *rest) != wanted[i]).any() for i in [0, 1] * 50]
