@@ -11,7 +11,7 @@ def _run_first_node(options: Options) -> str | None:
     shape, failure = options.shape(), None
     ranks = Ranks(options)
     try:
-        from finback.server.lifecycle import serve  # imported while the ranks import torch
+        from finback.server.http.serve import serve  # imported while the ranks import torch
 
         failure = serve(options, shape, ranks)
     except BaseException as error:

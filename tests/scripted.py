@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from finback.config import Options
 from finback.engine.messages import Load, Logprob, Ready
-from finback.server.lifecycle import Server
+from finback.server.http.serve import Server
 from finback.server.service import Service
 from tests.servers import SMOLLM
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from finback.server.api.responses import Store
 from finback.server.errors import ApiError
-from finback.server.responses import Store
 from tests.scripted import scripted
 
 pytestmark = pytest.mark.xdist_group("dialects")
@@ -24,7 +24,9 @@ streamed_or_not = pytest.mark.parametrize("stream", [False, True])
 
 @pytest.fixture(scope="module")
 def server():
-    with scripted(api_key=KEY, reasoning_parser="deepseek-r1", enable_cache_report=True) as running:
+    with scripted(
+        api_key=(KEY,), reasoning_parser="deepseek-r1", enable_cache_report=True
+    ) as running:
         yield running
 
 

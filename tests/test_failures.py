@@ -11,9 +11,9 @@ import torch
 
 import finback
 from finback.config import Options, StartupError
+from finback.server.chat.template import ChatTemplate
 from finback.server.schemas import ChatRequest
-from finback.server.template import ChatTemplate
-from finback.server.tokenizer import Tokenizer
+from finback.server.text.tokenizer import Tokenizer
 from tests.checkpoints import random_prompt, read_tensors, write_copy
 from tests.offline import answer
 from tests.servers import EXACT, assert_gone, children_of, launch, listening, serve

@@ -42,4 +42,4 @@ def test_what_is_not_implemented_or_makes_no_sense_is_refused(flags, capsys):
 
 def test_the_api_key_may_come_from_the_environment(monkeypatch):
     monkeypatch.setenv("FINBACK_API_KEY", "secret")
-    assert parse("").api_key == "secret" and "secret" not in repr(parse(""))
+    assert parse("").api_key == ("secret",) and "secret" not in repr(parse(""))

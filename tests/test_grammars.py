@@ -13,10 +13,10 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer as Backend
 
 from finback.config import model_folder
-from finback.server.constraints import chat_grammars
+from finback.server.chat.formats import BEGIN, CALLS, END, SEPARATOR, TOOL_FORMATS
+from finback.server.grammar.build import chat_grammars
 from finback.server.schemas import ChatRequest
-from finback.server.tokenizer import Tokenizer
-from finback.server.tool_formats import BEGIN, CALLS, END, SEPARATOR, TOOL_FORMATS
+from finback.server.text.tokenizer import Tokenizer
 from tests.servers import EXACT, SMOLLM, serve
 
 pytestmark = pytest.mark.xdist_group("grammars")

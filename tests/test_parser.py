@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from finback.server.parser import OutputParser
-from finback.server.tool_formats import TOOL_FORMATS, detect_tool_format
+from finback.server.chat.formats import TOOL_FORMATS, detect_tool_format
+from finback.server.chat.parser import OutputParser
 
 FIRST, SECOND = '{"city": "O}s\\"lo", "at": {"day": [1]}}', "{}"
 WRITTEN = {

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
 from finback.config import Options, model_folder
+from finback.server.chat.template import ChatTemplate
 from finback.server.errors import ApiError
 from finback.server.schemas import ChatRequest
-from finback.server.template import ChatTemplate
-from finback.server.text import TextStream
-from finback.server.tokenizer import Tokenizer
+from finback.server.text.detokenizer import TextStream
+from finback.server.text.tokenizer import Tokenizer
 from tests.servers import SMOLLM
 
 LETTERS = st.text("ab é🌍", max_size=30)

@@ -1,6 +1,7 @@
 """Server options and the model's shape: frozen, typed and free of torch."""
 
-from finback.config.files import StartupError, model_folder, read_json, read_text
+from finback.config.files import StartupError, read_json, read_text
+from finback.config.hub import model_folder
 from finback.config.model import Latent, ModelShape, MoE, Rope, Routing, read_shape
 from finback.config.options import Options
 from finback.config.quantisation import Quantisation

@@ -5,7 +5,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from finback.config.files import StartupError, model_folder
+from finback.config.files import StartupError
+from finback.config.hub import model_folder
 from finback.config.model import ModelShape, read_shape
 from finback.config.quantisation import with_flag
 from finback.config.split import Split
@@ -30,6 +31,7 @@ class Options:
     dp_size: int = 1
     enable_dp_attention: bool = False
     enable_symm_mem: bool = False
+    enable_nccl_nvls: bool = False
     nnodes: int = 1
     node_rank: int = 0
     dist_init_addr: str | None = None
@@ -44,13 +46,15 @@ class Options:
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
     enable_cache_report: bool = False
-    api_key: str | None = field(default=None, repr=False)
+    api_key: tuple[str, ...] = field(default=(), repr=False)
     log_requests: bool = False
     sampling_defaults: str = "model"
     allow_auto_truncate: bool = False
     stream_interval: int = 1
     log_level: str = "info"
     log_level_http: str | None = None
+    decode_log_interval: int | None = None
+    metrics_prefix: str = "finback"
 
     context_length: int | None = None
     max_total_tokens: int | None = None

@@ -1,13 +1,11 @@
 """What a rank does. The first of each attention group schedules; the others only run its steps."""
 
 import gc
-import os
 from functools import partial
 
 import msgspec
 import numpy as np
 import torch
-import torch.distributed as dist
 import zmq
 
 from finback.config import PAGE, Options
@@ -19,32 +17,15 @@ from finback.engine.pipeline import Pipeline
 from finback.engine.planning import Plan
 from finback.engine.processes import Placement
 from finback.engine.profiling import start_profiler, stop_profiler
+from finback.engine.rendezvous import join_ranks
 from finback.engine.runner import Runner
 from finback.engine.scheduler import Scheduler
 from finback.engine.startup import start_rank
 from finback.engine.step import Draw, Step, decode_step, encode_step
 from finback.engine.transfer import Pending
 from finback.models.footprint import rank_costs
-from finback.models.parallel import ALONE, PATIENCE, Groups
 
 IDLE_MILLISECONDS = 2  # between looks at compiling grammars, or at other attention groups
-
-
-def _join(place: Placement, process: int, device: torch.device) -> Groups:
-    split = place.options.split
-    if split.tp == 1:
-        return ALONE
-    replica, rank = divmod(process, split.tp)
-    for library in ("GLOO", "NCCL"):
-        interface = network.interface_of(place.host) if place.host else "lo"
-        os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface)
-    store: dist.Store
-    if place.store:
-        listener = None if rank else place.store_socket
-        store = dist.TCPStore(*place.store, split.tp, not rank, PATIENCE, master_listen_fd=listener)
-    else:  # no other machine can reach a file
-        store = dist.FileStore(f"{place.folder}/group{replica}", split.tp)
-    return Groups.join(split, rank, device, store)
 
 
 class Leader:
@@ -134,7 +115,7 @@ def run_rank(place: Placement, process: int, frontend: zmq.Socket) -> None:
     options, inbox = place.options, frontend.context.socket(zmq.PULL)
     address = network.endpoint(place.host) if place.host else f"ipc://{place.folder}/rank{process}"
     address = network.bind(inbox, address)
-    runner = start_rank(options, process, partial(_join, place, process))
+    runner = start_rank(options, process, partial(join_ranks, place, process))
     gc.enable()
     group = runner.model.groups.attention
     addresses = group.gather_texts(address, runner.device)

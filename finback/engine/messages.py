@@ -20,6 +20,7 @@ class Sampling(Struct, omit_defaults=True, frozen=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
+    allowed_tokens: tuple[int, ...] = ()  # if there are any, no other token is sampled
 
 
 class Grammar(Struct, frozen=True):

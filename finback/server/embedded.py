@@ -16,11 +16,11 @@ from tqdm.auto import tqdm
 from finback.config import StartupError
 from finback.engine.client import EngineClient
 from finback.engine.processes import Ranks
-from finback.server.chat import Chat
+from finback.server.api.chat import Chat
+from finback.server.api.sglang import Generate
 from finback.server.errors import ApiError
-from finback.server.exchange import Translate, Translation
 from finback.server.flags import parse_options, server_parser
-from finback.server.native import Generate
+from finback.server.http.exchange import Translate, Translation
 from finback.server.schemas import Json
 from finback.server.service import Service, is_batch
 

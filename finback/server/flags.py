@@ -11,7 +11,7 @@ from dataclasses import fields
 from typing import Any
 
 from finback.config import Options, quantisation
-from finback.server.tool_formats import TOOL_FORMATS
+from finback.server.chat.formats import TOOL_FORMATS
 
 LEVELS = ["debug", "info", "warning", "error", "critical"]
 DTYPES = {"half": "float16", "float": "float32"}
@@ -115,7 +115,7 @@ def _http_flags(add: Callable[..., Any]) -> None:
     add("--tool-call-parser", **tools, help="auto: from the chat template")
     add("--reasoning-parser", choices=["auto", "deepseek-r1", "deepseek-v3", "qwen3"])
     add("--enable-cache-report", action="store_true", help="count cached tokens in usage")
-    add("--api-key", default=os.environ.get("FINBACK_API_KEY"), help="or set FINBACK_API_KEY")
+    add("--api-key", action="append", help="or set FINBACK_API_KEY")
     add("--log-requests", action="store_true", help="log each prompt and answer")
     add("--sampling-defaults", choices=["model", "openai"], help="model: generation_config.json's")
     add("--allow-auto-truncate", action="store_true", help="cut a long prompt's end; do not refuse")
@@ -184,6 +184,9 @@ def parse_options(
     parser = parser or server_parser()
     given = vars(parser.parse_args(arguments))
     _settle_drafts(given, parser.error)
+    if "api_key" not in given and (key := os.environ.get("FINBACK_API_KEY")):
+        given["api_key"] = [key]
+    given["api_key"] = tuple(given.get("api_key", ()))
     if groups := given.get("attn_dp_size"):
         given |= {"dp_size": groups, "enable_dp_attention": True}
     idle = [name for name in given if name.startswith("--")]

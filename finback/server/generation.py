@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from finback.engine.client import EngineClient, Output
 from finback.engine.messages import Finish, Submit
 from finback.server.errors import ApiError
-from finback.server.text import TextStream
-from finback.server.tokenizer import Encoded
+from finback.server.text.detokenizer import TextStream
+from finback.server.text.tokenizer import Encoded
 
 DEAD_END = "the grammar cannot be followed: it is too complex, or has a dead end"
 FAILURES = {

@@ -14,8 +14,8 @@ from pydantic import (
 )
 
 from finback.engine.messages import MAX_TOP_LOGPROBS
+from finback.server.chat.formats import NAME
 from finback.server.errors import ApiError
-from finback.server.tool_formats import NAME
 
 MAX_N, MAX_STOPS, MAX_STOP_LENGTH, MAX_LISTED_TOKENS = 128, 256, 1024, 1024
 MAX_STOP_PATTERNS = 16

@@ -12,15 +12,15 @@ from pydantic import ValidationError
 from finback.config import ModelShape, Options, StartupError, read_json
 from finback.engine.client import EngineClient
 from finback.engine.messages import Grammar, Sampling, Submit
-from finback.server.constraints import Grammars, answer_grammars
+from finback.server.chat.template import ChatTemplate
 from finback.server.errors import ApiError
 from finback.server.generation import Form, Generation, Job
-from finback.server.grammar_check import GrammarCheck
+from finback.server.grammar.build import Grammars, answer_grammars
+from finback.server.grammar.check import GrammarCheck
 from finback.server.metrics import Metrics
 from finback.server.schemas import SamplingParams
-from finback.server.template import ChatTemplate
-from finback.server.text import stop_pattern
-from finback.server.tokenizer import Encoded, Tokenizer
+from finback.server.text.detokenizer import stop_pattern
+from finback.server.text.tokenizer import Encoded, Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from tqdm import tqdm
 from finback.config import StartupError, model_folder
 from finback.engine.network import raise_file_limit
 from finback.server.flags import json_object, number_in
-from finback.server.tokenizer import load_backend
+from finback.server.text.tokenizer import load_backend
 from finback.tools import remote
 from finback.tools.load_client import ROUTES, Client, Trace
 from finback.tools.records import append_record

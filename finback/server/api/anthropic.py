@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from pydantic import Field
 
-from finback.server.blocks import BlockTranslation
-from finback.server.conversation import Block, chat_prompt
+from finback.server.api.blocks import BlockTranslation
+from finback.server.api.conversation import Block, chat_prompt
 from finback.server.errors import ApiError
 from finback.server.generation import Choice
 from finback.server.schemas import ChatRequest, Json, Many, Schema, TextPart, joined

@@ -4,8 +4,8 @@ import time
 import uuid
 from abc import abstractmethod
 
-from finback.server.exchange import Translation
 from finback.server.generation import Delta, Generation
+from finback.server.http.exchange import Translation
 from finback.server.schemas import Json, OpenAIRequest
 from finback.server.service import Service
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from finback import __version__
-from finback.server.conversation import chat_prompt
+from finback.server.api.conversation import chat_prompt
 from finback.server.errors import ApiError
 from finback.server.schemas import ChatRequest, DetokenizeRequest, Json, TokenizeRequest
 from finback.server.service import Service

@@ -3,10 +3,10 @@
 import json
 import re
 
+from finback.server.chat.formats import ToolFormat
 from finback.server.errors import ApiError
 from finback.server.schemas import ChatRequest, Definition, Json, SamplingParams
-from finback.server.tokenizer import Tokenizer
-from finback.server.tool_formats import ToolFormat
+from finback.server.text.tokenizer import Tokenizer
 
 Grammars = list[Json]  # the first is the whole, and may refer to the others by name
 

@@ -4,12 +4,12 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from finback.server.constraints import chat_grammars
+from finback.server.chat.parser import OutputParser
 from finback.server.generation import Delta
-from finback.server.parser import OutputParser
+from finback.server.grammar.build import chat_grammars
 from finback.server.schemas import ChatRequest
 from finback.server.service import Service
-from finback.server.tokenizer import Encoded
+from finback.server.text.tokenizer import Encoded
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import regex
 
-from finback.server.tool_formats import SPACE, ToolFormat
+from finback.server.chat.formats import SPACE, ToolFormat
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 THINK = regex.compile(SPACE + "<think>")

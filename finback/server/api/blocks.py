@@ -4,9 +4,9 @@ from abc import abstractmethod
 
 import msgspec
 
-from finback.server.conversation import Block, Conversation
-from finback.server.exchange import Translation
+from finback.server.api.conversation import Block, Conversation
 from finback.server.generation import Choice, Delta, Generation
+from finback.server.http.exchange import Translation
 from finback.server.schemas import ChatRequest, Json
 from finback.server.service import Service
 

@@ -11,10 +11,10 @@ import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from finback.config import Options, StartupError, read_text
+from finback.server.chat.formats import TOOL_FORMATS, detect_tool_format
 from finback.server.errors import ApiError
 from finback.server.schemas import ChatRequest, Json, Message, joined
-from finback.server.tokenizer import Tokenizer
-from finback.server.tool_formats import TOOL_FORMATS, detect_tool_format
+from finback.server.text.tokenizer import Tokenizer
 
 TOOLS_PROMPT = """You can call these functions, each given as JSON:
 {tools}

@@ -1,9 +1,9 @@
 """OpenAI's chat completions, translated onto jobs and back."""
 
 from finback.engine.messages import Logprob
-from finback.server.conversation import Conversation, Growth
+from finback.server.api.conversation import Conversation, Growth
+from finback.server.api.openai import OpenAITranslation
 from finback.server.generation import Delta
-from finback.server.openai import OpenAITranslation
 from finback.server.schemas import ChatRequest, Json
 from finback.server.service import Service
 

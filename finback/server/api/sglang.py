@@ -6,8 +6,8 @@ from typing import Any
 
 from finback.engine.messages import Logprob
 from finback.server.errors import ApiError
-from finback.server.exchange import Translation
 from finback.server.generation import Choice, Delta, Generation
+from finback.server.http.exchange import Translation
 from finback.server.schemas import GenerateRequest, Json
 from finback.server.service import Service, is_batch
 

@@ -10,18 +10,18 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from finback.server import inspection
-from finback.server.anthropic import Messages, count_tokens
-from finback.server.chat import Chat
-from finback.server.completions import Completion
+from finback.server.api import info
+from finback.server.api.anthropic import Messages, count_tokens
+from finback.server.api.chat import Chat
+from finback.server.api.completions import Completion
+from finback.server.api.responses import Responses, Store
+from finback.server.api.sglang import Generate
 from finback.server.errors import ApiError
-from finback.server.exchange import Translate, answer, error_response, json_response, parse
-from finback.server.gate import KeyGate
-from finback.server.native import Generate
-from finback.server.responses import Responses, Store
+from finback.server.http.auth import KeyGate
+from finback.server.http.exchange import Translate, answer, error_response, json_response, parse
 from finback.server.schemas import Json, SamplingParams
 from finback.server.service import Service
-from finback.server.tokenizer import Encoded
+from finback.server.text.tokenizer import Encoded
 
 HEALTH_SECONDS = 20
 
@@ -57,11 +57,11 @@ def _add_inspecting_routes(app: FastAPI, service: Service) -> None:
     async def work_out(request: Request, read: Callable[[Service, bytearray], Json]) -> Response:
         return json_response(await parse(request, service, read))
 
-    for facts in (inspection.model_info, inspection.server_info, inspection.tokenizer_info):
+    for facts in (info.model_info, info.server_info, info.tokenizer_info):
         for prefix in ("/", "/get_"):
             app.add_route(prefix + facts.__name__, partial(tell, facts=facts), ["GET"])
-    app.add_route("/tokenize", partial(work_out, read=inspection.tokenize), ["POST"])
-    app.add_route("/detokenize", partial(work_out, read=inspection.detokenize), ["POST"])
+    app.add_route("/tokenize", partial(work_out, read=info.tokenize), ["POST"])
+    app.add_route("/detokenize", partial(work_out, read=info.detokenize), ["POST"])
     app.add_route("/v1/messages/count_tokens", partial(work_out, read=count_tokens), ["POST"])
     card = {
         "id": service.name,
@@ -119,7 +119,7 @@ def build_app(service: Service) -> FastAPI:
     app.add_exception_handler(ApiError, _show_error)
     app.add_exception_handler(HTTPException, _show_error)
     if service.options.api_key:
-        app.add_middleware(KeyGate, key=service.options.api_key)
+        app.add_middleware(KeyGate, keys=service.options.api_key)
     _add_generating_routes(app, service)
     _add_inspecting_routes(app, service)
     _add_operating_routes(app, service)

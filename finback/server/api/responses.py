@@ -10,8 +10,8 @@ from typing import Any, Literal
 import msgspec
 from pydantic import Field, TypeAdapter
 
-from finback.server.blocks import BlockTranslation
-from finback.server.conversation import Block
+from finback.server.api.blocks import BlockTranslation
+from finback.server.api.conversation import Block
 from finback.server.errors import ApiError
 from finback.server.generation import Choice
 from finback.server.schemas import ChatRequest, Json, Many, Schema, TextPart, joined

@@ -7,25 +7,23 @@ from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 from finback.engine.processes import python_child
-from finback.server import grammar_trial
 from finback.server.errors import ApiError
+from finback.server.grammar import trial
 
 MOST_BYTES = 2**20
 KEPT_BYTES, AT_ONCE = 32 * 2**20, 4
 
 
 def _run_trial(grammars: str) -> str | ApiError:
-    command, environment = python_child(grammar_trial.__name__)
+    command, environment = python_child(trial.__name__)
     done = subprocess.run(
         command, input=grammars, capture_output=True, text=True, errors="replace",
         env=environment, start_new_session=True,  # a signal to the server's group is not for it
     )  # fmt: skip
-    if done.returncode == grammar_trial.REFUSED:
+    if done.returncode == trial.REFUSED:
         return ApiError(json.loads(done.stdout).strip())
     if done.returncode:
-        return ApiError(
-            f"it takes more than {grammar_trial.SECONDS} s, or too much memory, to compile"
-        )
+        return ApiError(f"it takes more than {trial.SECONDS} s, or too much memory, to compile")
     return done.stdout
 
 
@@ -44,9 +42,9 @@ class GrammarCheck:
             self._trials[grammars] = loop.run_in_executor(self._threads, _run_trial, grammars)
             self._room -= len(grammars) + 1024
         self._trials.move_to_end(grammars)
-        trial = self._trials[grammars]
+        result = self._trials[grammars]
         while self._room < 0:
             self._room += len(self._trials.popitem(last=False)[0]) + 1024
-        if isinstance(found := await asyncio.shield(trial), ApiError):
+        if isinstance(found := await asyncio.shield(result), ApiError):
             raise ApiError(f"{field}: {found}", field)
         return found

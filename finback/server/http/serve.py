@@ -18,7 +18,7 @@ from finback.engine.client import EngineClient
 from finback.engine.nodes import Head
 from finback.engine.processes import Ranks
 from finback.logs import set_up_logging
-from finback.server.app import build_app
+from finback.server.http.app import build_app
 from finback.server.service import Service
 
 log = logging.getLogger(__name__)

@@ -1,12 +1,12 @@
 """OpenAI's completions, translated onto jobs and back."""
 
 from finback.engine.messages import Logprob
+from finback.server.api.openai import OpenAITranslation
 from finback.server.errors import ApiError
 from finback.server.generation import Choice, Delta
-from finback.server.openai import OpenAITranslation
 from finback.server.schemas import CompletionRequest, Json
 from finback.server.service import Service
-from finback.server.text import TextStream
+from finback.server.text.detokenizer import TextStream
 
 
 class Completion(OpenAITranslation):

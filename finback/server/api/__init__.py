@@ -1,0 +1,1 @@
+"""The APIs that callers speak, each translated onto jobs and back."""

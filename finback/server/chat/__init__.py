@@ -1,0 +1,1 @@
+"""How a model's conversations are written, and how its output is read."""

@@ -1,0 +1,1 @@
+"""Grammars for structured output: building them, and trying them before use."""
