@@ -5,7 +5,6 @@ import json
 import re
 import subprocess
 import sys
-import tomllib
 from types import SimpleNamespace
 
 import pyarrow.parquet
@@ -13,7 +12,7 @@ import pytest
 
 from finback.config import StartupError
 from finback.tools import run
-from finback.tools.check_env import NEEDED, gpu_faults
+from finback.tools.check_env import gpu_faults
 from finback.tools.eval_scores import sign_test, wilson_interval
 from finback.tools.eval_sets import Question, read_questions
 from tests.checkpoints import CONFIGS
@@ -188,11 +187,6 @@ def test_plan_says_what_fits(capsys):
     with pytest.raises(SystemExit, match="1"):
         run("plan", ["--model-path", str(CONFIGS / "DeepSeek-V3"), "--gpu", "h100", "--tp", "8"])
     assert "does not fit. These do:\n  --tp 16 --nnodes 2" in capsys.readouterr().out
-
-
-def test_check_env_knows_every_dependency():
-    project = tomllib.loads((CONFIGS.parents[1] / "pyproject.toml").read_text())["project"]
-    assert set(NEEDED) == {re.match(r"[\w-]+", each)[0] for each in project["dependencies"]}
 
 
 def test_check_env_warns_of_an_old_card_and_a_missing_compiler(monkeypatch):

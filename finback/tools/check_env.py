@@ -13,16 +13,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import Requirement
+
 from finback import __version__
 from finback.config.costs import GIB
-
-NEEDED = [
-    "torch", "triton", "numpy", "safetensors", "tokenizers", "huggingface-hub", "fastapi",
-    "pydantic", "uvicorn", "uvloop", "pyzmq", "msgspec", "llguidance", "google-re2", "psutil",
-    "aiohttp", "httptools", "jinja2", "prometheus-client", "regex", "tqdm",
-]  # fmt: skip
-OPTIONAL = ["flashinfer-python", "matplotlib", "pyarrow"]
-LEAST = {"torch": (2, 11), "triton": (3, 6)}
 
 
 def _output(*command: str) -> str | None:
@@ -39,6 +33,22 @@ def _version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
+
+
+def _requirements(extra: str = "") -> list[Requirement]:
+    """What installing finback with this extra needs. A tree that is not installed lists none."""
+    try:
+        listed = [Requirement(line) for line in metadata.requires("finback") or []]
+    except metadata.PackageNotFoundError:
+        return []
+    return [each for each in listed if not each.marker or each.marker.evaluate({"extra": extra})]
+
+
+def _packages() -> list[str]:
+    """Those that finback can use, other than for its own tests."""
+    extras = metadata.metadata("finback").get_all("Provides-Extra") if _version("finback") else None
+    used = ["", *(extra for extra in extras or [] if extra != "test")]
+    return sorted({each.name for extra in used for each in _requirements(extra)})
 
 
 def _gpus() -> list[Any]:
@@ -65,19 +75,22 @@ def _facts(gpus: list[Any], driver: str | None) -> Iterator[tuple[str, object]]:
     yield "CUDA Driver Version", driver
     yield "PyTorch", _version("torch")
     yield "finback", __version__
-    yield from ((name, _version(name) or "not installed") for name in NEEDED[1:] + OPTIONAL)
+    yield from ((name, _version(name) or "not installed") for name in _packages())
     if topology := _output("nvidia-smi", "topo", "-m"):
         yield "NVIDIA Topology", "\n" + topology
     yield "Shared memory", f"{_shared_memory():.1f} GiB"
     yield "ulimit soft", resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
-def _software_faults() -> Iterator[str]:
-    for name in NEEDED:
-        if not (version := _version(name)):
-            yield f"{name} is not installed"
-        elif tuple(map(int, re.findall(r"\d+", version)[:2])) < LEAST.get(name, ()):
-            yield f"{name} {version} is older than {'.'.join(map(str, LEAST[name]))}"
+def software_faults() -> Iterator[str]:
+    if not _version("finback"):
+        yield "finback is not installed, so its dependencies were not checked"
+    for needed in _requirements():
+        version = _version(needed.name)
+        if not version:
+            yield f"{needed.name} is not installed"
+        elif not needed.specifier.contains(version, prereleases=True):
+            yield f"{needed.name} is {version}, and finback needs {needed.specifier}"
     if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) in range(8192):
         yield f"the hard limit of {files} open files is too low for a full batch of connections"
 
@@ -107,5 +120,5 @@ def main(arguments: list[str] | None) -> None:
     driver = drivers and drivers.split()[0]
     for name, value in _facts(gpus, driver):
         print(f"{name}: {value}")
-    for fault in (*_software_faults(), *gpu_faults(gpus, driver)):
+    for fault in (*software_faults(), *gpu_faults(gpus, driver)):
         print(f"Warning: {fault}")
