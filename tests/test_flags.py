@@ -32,6 +32,9 @@ def test_another_engines_internals_are_accepted_with_one_line(capsys):
         "--kv-cache-dtype fp8_e5m2",
         "--tp 0",
         "--context 5",
+        "--decode-log-interval 0",
+        "--metrics-prefix my-engine",
+        "--metrics-prefix 8b",
     ],
 )
 def test_what_is_not_implemented_or_makes_no_sense_is_refused(flags, capsys):
@@ -43,3 +46,18 @@ def test_what_is_not_implemented_or_makes_no_sense_is_refused(flags, capsys):
 def test_the_api_key_may_come_from_the_environment(monkeypatch):
     monkeypatch.setenv("FINBACK_API_KEY", "secret")
     assert parse("").api_key == ("secret",) and "secret" not in repr(parse(""))
+
+
+def test_flags_for_nccl_logs_and_metrics():
+    options = parse(
+        "--enable-nccl-nvls --nccl-init-addr node0:5000 --decode-log-interval 40 "
+        "--metrics-prefix sglang"
+    )
+    assert options.enable_nccl_nvls
+    assert options.dist_init_addr == "node0:5000"
+    assert options.decode_log_interval == 40
+    assert options.metrics_prefix == "sglang"
+
+
+def test_a_server_bounds_its_queue_unasked():
+    assert parse("").max_queued_requests == 65_536

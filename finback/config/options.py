@@ -62,7 +62,7 @@ class Options:
     chunked_prefill_size: int | None = None
     max_prefill_tokens: int = 16384
     max_running_requests: int = 2048
-    max_queued_requests: int | None = None
+    max_queued_requests: int | None = 65_536  # None: no bound
     schedule_conservativeness: float = 1.0
     disable_radix_cache: bool = False
     disable_cuda_graph: bool = False

@@ -56,6 +56,14 @@ def _address(text: str) -> str:
     return text
 
 
+def _metric_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} cannot begin a Prometheus name: use letters, _ and, after the first, digits"
+        )
+    return text
+
+
 def json_object(text: str) -> dict[str, Any]:
     try:
         return {**json.loads(text)}
@@ -99,10 +107,11 @@ def _parallel_flags(add: Callable[..., Any]) -> None:
     add("--enable-dp-attention", action="store_true", help="--dp-size divides attention instead")
     add("--attn-dp-size", type=size, help="short for those two")
     add("--enable-symm-mem", action="store_true", help="all-reduce through symmetric memory")
+    add("--enable-nccl-nvls", action="store_true", help="let NCCL reduce in the NVLink switch")
     add("--base-gpu-id", type=number_in(int, 0), help="the first GPU to use (0)")
     add("--nnodes", type=size, help="(1)")
     add("--node-rank", type=number_in(int, 0), help="node 0 serves HTTP (0)")
-    add("--dist-init-addr", type=_address, help="HOST:PORT of node 0")
+    add("--dist-init-addr", "--nccl-init-addr", type=_address, help="HOST:PORT of node 0")
     add("--dist-timeout", type=number_in(float, 0.1), help="seconds to wait for the nodes (600)")
 
 
@@ -122,6 +131,12 @@ def _http_flags(add: Callable[..., Any]) -> None:
     add("--stream-interval", type=number_in(int, 1), help="tokens in a streamed chunk (1)")
     add("--log-level", type=str.lower, choices=LEVELS)
     add("--log-level-http", type=str.lower, choices=LEVELS, help="warning hides access lines")
+    add(
+        "--decode-log-interval",
+        type=number_in(int, 1),
+        help="steps between status lines; default: one every 10 s",
+    )
+    add("--metrics-prefix", type=_metric_name, help="sglang gives SGLang's names (finback)")
 
 
 def _scheduler_flags(add: Callable[..., Any]) -> None:
@@ -131,7 +146,7 @@ def _scheduler_flags(add: Callable[..., Any]) -> None:
     add("--chunked-prefill-size", type=_chunk, help="tokens in a step; -1: whole prompts")
     add("--max-prefill-tokens", type=_tokens, help="caps the default chunk size (16384)")
     add("--max-running-requests", type=number_in(int, 1), help="(2048)")
-    add("--max-queued-requests", type=number_in(int, 0), help="more get status 503")
+    add("--max-queued-requests", type=number_in(int, 0), help="more get status 503 (65536)")
     add("--schedule-conservativeness", type=number_in(float, 0, 100), help="lower admits more (1)")
     add("--disable-radix-cache", action="store_true", help="never reuse a prompt's prefix")
     add("--disable-cuda-graph", action="store_true")
