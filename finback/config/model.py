@@ -78,6 +78,7 @@ class ModelShape:
     moe: MoE | None
     mtp: bool  # a draft layer follows the others
     quantisation: Quantisation | None
+    end_tokens: tuple[int, ...]  # from config.json and generation_config.json, in ascending order
 
 
 def _rope(config: Settings) -> Rope:
@@ -132,6 +133,15 @@ def _check_supported(config: Settings) -> str:
     return kind
 
 
+def _end_tokens(folder: Path, config: Settings) -> tuple[int, ...]:
+    name = "generation_config.json"
+    generation = Settings(read_json(folder / name, optional=True), name)
+    tokens = {*config.token_ids("eos_token_id"), *generation.token_ids("eos_token_id")}
+    # The model never writes an id outside its vocabulary, such as the -1 that stands for "none".
+    vocab = config.size("vocab_size")
+    return tuple(token for token in sorted(tokens) if 0 <= token < vocab)
+
+
 def read_shape(folder: Path, overrides: dict[str, Any] | None = None) -> ModelShape:
     config = Settings(read_json(folder / "config.json") | (overrides or {}))
     kind = _check_supported(config)
@@ -159,4 +169,5 @@ def read_shape(folder: Path, overrides: dict[str, Any] | None = None) -> ModelSh
         moe=_moe(config, v3=kind == "deepseek_v3") if deepseek else None,
         mtp=deepseek and config.get("num_nextn_predict_layers", int, 0) > 0,
         quantisation=read_quantisation(folder, config),
+        end_tokens=_end_tokens(folder, config),
     )

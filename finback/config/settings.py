@@ -27,6 +27,20 @@ class Settings:
             raise StartupError(f"{self.source} has a bad {key}: {value} is not positive")
         return value
 
+    def token_ids(self, key: str) -> list[int]:
+        """One id or a list of them. Hand-edited files write 2 as "2" or 2.0 too."""
+        given = self.values.get(key, [])
+        ids = []
+        for each in given if isinstance(given, list) else [given]:
+            number = each.strip() if isinstance(each, str) else each
+            try:
+                ids.append(msgspec.convert(number, int, strict=False))
+            except msgspec.ValidationError:
+                raise StartupError(
+                    f"{self.source} has a bad {key}: {each!r} is not a token's id, a whole number"
+                ) from None
+        return ids
+
     def require(self, key: str, *supported: Any) -> Any:
         """The first of the supported values is the default."""
         if (value := self.values.get(key, supported[0])) not in supported:
