@@ -291,3 +291,16 @@ def test_a_draft_layer_reuses_a_page_only_if_the_next_token_is_the_same():
         pipeline, {9 * i: [Submit(i, prompt, Sampling(2))] for i, prompt in enumerate(prompts)}
     )
     assert [results[i].cached for i in range(3)] == [0, 128, 64]
+
+
+def test_updates_count_the_prompt_tokens_that_ran_and_that_wait():
+    pipeline, _ = engine(running=1, chunk=100)
+    for number, length in enumerate([201, 130, 7]):
+        pipeline.scheduler.submit(Submit(number, prompt_of(0, length), Sampling(2)))
+    assert pipeline.advance().load.waiting_tokens == 137
+    pipeline.scheduler.abort(2)
+    updates = []
+    while not pipeline.idle:
+        updates.append(pipeline.advance())
+    assert [update.prefill_tokens for update in updates] == [100, 100, 1, 0, 0, 2, 0]
+    assert [update.load.waiting_tokens for update in updates] == [130] * 4 + [0] * 3

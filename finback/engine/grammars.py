@@ -34,6 +34,7 @@ class Compiler:
         threading.stack_size(STACK_BYTES)
         self._thread = ThreadPoolExecutor(1)
         self.pending: dict[int, tuple[Submit, Future[LLMatcher]]] = {}
+        self.prompt_tokens = 0  # of the pending requests
 
     def _load(self, ends: tuple[int, ...]) -> LLTokenizer:
         return LLTokenizer(read_text(self._path), self._vocab, list(ends))
@@ -44,15 +45,19 @@ class Compiler:
     def add(self, submit: Submit) -> None:
         compiling = self._thread.submit(lambda: self._compiled(submit.grammar).deep_copy())
         self.pending[submit.id] = submit, compiling
+        self.prompt_tokens += len(submit.prompt)
 
     def abort(self, request_id: int) -> None:
         if found := self.pending.pop(request_id, None):
-            found[1].cancel()
+            submit, compiling = found
+            compiling.cancel()
+            self.prompt_tokens -= len(submit.prompt)
 
     def finished(self) -> Iterator[tuple[Submit, LLMatcher | None]]:
         """None stands for a grammar that could not be compiled."""
         while self.pending and (first := next(iter(self.pending.values())))[1].done():
             submit, compiling = self.pending.pop(first[0].id)
+            self.prompt_tokens -= len(submit.prompt)
             if failed := compiling.exception() or compiling.result().get_error():
                 log.warning("A grammar does not suit the tokenizer: %.200r", failed)
             yield submit, None if failed else compiling.result()

@@ -107,6 +107,8 @@ def _serve(
         failed = _admit_compiled(scheduler, compiler)
         update = pipeline.advance()
         if news or failed or not scheduler.idle:
+            update.load.waiting += len(compiler.pending)
+            update.load.waiting_tokens += compiler.prompt_tokens
             update.scheduler, update.finished = number, update.finished | failed
             frontend.send(encode(update))
 

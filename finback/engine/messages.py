@@ -59,9 +59,10 @@ class Logprob(Struct, array_like=True):
 
 class Load(Struct):
     running: int = 0
-    waiting: int = 0
+    waiting: int = 0  # for a row, or for a grammar to compile
     used_tokens: int = 0
     retractions: int = 0
+    waiting_tokens: int = 0  # in the prompts of the waiting requests
 
 
 Finish = Literal["stop", "length", "not finite", "grammar failed"]
@@ -75,6 +76,7 @@ class Update(Struct, tag=True):
     ids: list[int] = []  # for each token
     tokens: list[int] = []
     accepted: int = 0  # of those, how many a draft gained
+    prefill_tokens: int = 0  # prompt tokens that the step computed, so none that were cached
     logprobs: dict[int, list[Logprob]] = {}
     prompt_logprobs: dict[int, list[Logprob]] = {}
     finished: dict[int, Finish] = {}

@@ -20,6 +20,7 @@ class Plan:
     generations: Array  # of all rows: one that was vacated since has no part in the results
     passes: int  # drafts that a draft layer is to make for each sequence
     sequences: int  # that those passes are padded to
+    prefill_tokens: int  # of the step's tokens, those that belong to a prompt
 
     def current(self, table: Rows) -> Array:
         return self.generations == table.generation
@@ -43,4 +44,12 @@ def write_plan(
     if limits.draft_layer:
         step.following = table.tokens[token_rows, positions + 1] * (positions + 1 < known)
     samples = (ends >= table.length[rows]) * (depths + 1)
-    return Plan(step, rows, samples, table.generation.copy(), passes, int((samples > 0).sum()))
+    return Plan(
+        step=step,
+        rows=rows,
+        samples=samples,
+        generations=table.generation.copy(),
+        passes=passes,
+        sequences=int(np.count_nonzero(samples)),
+        prefill_tokens=int(np.count_nonzero(positions < table.prompt_length[token_rows])),
+    )

@@ -51,6 +51,7 @@ class Rows:
         # The next two count the drafts in flight as accepted, until they are known not to be.
         self.length = np.zeros(count, int)  # those, and samples that are still on the device
         self.computed = np.zeros(count, int)  # tokens whose KV a launched step writes or wrote
+        self.prompt_length = np.zeros(count, int)
         self.limit = np.zeros(count, int)
         self.ids = np.zeros(count, int)
         self.generation = np.zeros(count, int)  # changes when a row is vacated
@@ -77,6 +78,7 @@ class Rows:
         self.pages[row, : len(pages)] = pages
         self.held[row], self.computed[row] = len(pages), computed
         self.known[row] = self.length[row] = len(request.tokens)
+        self.prompt_length[row] = request.prompt_length
         self.limit[row], self.ids[row], self.seeds[row] = request.limit, request.id, sampling.seed
         self.settings[row] = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
         self.edits_logits[row] = request.edits_logits

@@ -169,6 +169,7 @@ class Scheduler:
 
     def commit(self, drawn: Drawn, sampled: Sampled) -> Update:
         update = self.report()
+        update.prefill_tokens = drawn.plan.prefill_tokens
         commit_scores(self.table, drawn, sampled, update)
         commit_tokens(self.table, drawn, sampled, self._stops_some_request, update)
         for request_id in update.finished:
@@ -184,5 +185,10 @@ class Scheduler:
         return Update(self._load(), admitted)
 
     def _load(self) -> Load:
-        used = (self.pool.size - self.pool.available) * PAGE
-        return Load(len(self.table.requests), len(self.waiting), used, self._retractions)
+        return Load(
+            running=len(self.table.requests),
+            waiting=len(self.waiting),
+            used_tokens=(self.pool.size - self.pool.available) * PAGE,
+            retractions=self._retractions,
+            waiting_tokens=self.waiting.prompt_tokens,
+        )
