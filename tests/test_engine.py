@@ -1,5 +1,7 @@
 """Scheduler and runner together, on small real networks, and on a GPU if there is one."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -107,9 +109,7 @@ def test_one_requests_settings_and_grammar_do_not_touch_anothers(checkpoint):
         chunked_prefill_size=64,
     )
     tokenizer = byte_tokenizer()
-    digits = LLMatcher(
-        LLTokenizer(tokenizer.to_str(), VOCAB, 1), LLMatcher.grammar_from_regex("[0-9]{99}")
-    )
+    digits = matcher_of("[0-9]{99}")
 
     def beside(sampling, matcher=None):
         pipeline = pipeline_of(runner, reuse=False)
@@ -128,3 +128,21 @@ def test_one_requests_settings_and_grammar_do_not_touch_anothers(checkpoint):
     ]
     assert len({tuple(own) for own, _ in others}) == 1 and len({tuple(o) for _, o in others}) == 4
     assert tokenizer.decode(others[-1][1]).isdecimal()
+
+
+def matcher_of(regex):
+    tokenizer = LLTokenizer(byte_tokenizer().to_str(), VOCAB, 1)
+    return LLMatcher(tokenizer, LLMatcher.grammar_from_regex(regex))
+
+
+def test_choices_share_a_matcher_only_while_they_wait(checkpoint):
+    pipeline = start(checkpoint("llama-3"), max_running_requests=2)
+    matcher = matcher_of("a[0-9]{3}z")
+    for number in range(4):
+        sampling = Sampling(5, seed=number, temperature=2)
+        pipeline.scheduler.submit(Submit(number, [3], sampling), matcher)
+    assert pipeline.scheduler.waiting.first().matcher is matcher
+    results = run(pipeline, {0: []})
+    texts = {byte_tokenizer().decode(result.tokens) for result in results.values()}
+    assert len(texts) == 4
+    assert all(re.fullmatch("a[0-9]{3}z", text) for text in texts)

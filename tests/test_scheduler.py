@@ -1,5 +1,6 @@
 """The scheduler with no model: a pretend device whose every output depends on the whole context."""
 
+import tracemalloc
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -10,7 +11,16 @@ from hypothesis import strategies as st
 from finback.arrays import ragged_range
 from finback.config import PAGE
 from finback.engine.limits import Limits
-from finback.engine.messages import Sampling, Submit
+from finback.engine.messages import (
+    Abort,
+    Flush,
+    Grammar,
+    Profile,
+    Sampling,
+    Submit,
+    decode_batch,
+    encode_batch,
+)
 from finback.engine.pages import PagePool
 from finback.engine.pipeline import Pipeline
 from finback.engine.scheduler import Scheduler
@@ -304,3 +314,30 @@ def test_updates_count_the_prompt_tokens_that_ran_and_that_wait():
         updates.append(pipeline.advance())
     assert [update.prefill_tokens for update in updates] == [100, 100, 1, 0, 0, 2, 0]
     assert [update.load.waiting_tokens for update in updates] == [130] * 4 + [0] * 3
+
+
+def test_choices_share_their_parameters_in_the_message_and_while_they_wait():
+    count = 1000
+    prompt = prompt_of(0, 5000)
+    grammar = Grammar("x" * 30_000, (STOP,))
+    shared = {
+        "stop_tokens": frozenset(range(VOCAB)),
+        "logit_bias": dict.fromkeys(range(VOCAB), 0.5),
+        "allowed_tokens": tuple(range(VOCAB)) * 20,
+    }
+    choices = [
+        Submit(i, prompt, Sampling(9, seed=i, **shared), grammar=grammar) for i in range(count)
+    ]
+    other = Submit(count, [1], Sampling(2, logit_bias={3: 1.0}), 2, 1, "salt", priority=4)
+    messages = [Abort(5), *choices, Flush(), other, Profile("trace")]
+    data = encode_batch(messages)
+    assert decode_batch(data) == messages
+    assert len(data) < 250 * count
+
+    scheduler = engine()[0].scheduler
+    tracemalloc.start()
+    for submit in decode_batch(data)[1 : count + 1]:
+        scheduler.submit(submit)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1500 * count

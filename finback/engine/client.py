@@ -25,6 +25,7 @@ from finback.engine.messages import (
     Submit,
     ToEngine,
     Update,
+    encode_batch,
 )
 from finback.engine.processes import WATCH_SECONDS, Ranks
 from finback.engine.router import Router
@@ -109,7 +110,7 @@ class EngineClient:
 
     def _send(self, batches: dict[int, ToEngine]) -> None:
         for scheduler, messages in batches.items():
-            self._links[scheduler].socket.send(msgspec.msgpack.encode(messages))
+            self._links[scheduler].socket.send(encode_batch(messages))
 
     def _close(self, request: int) -> Output | None:
         if output := self.open.pop(request, None):

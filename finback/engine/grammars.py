@@ -43,7 +43,7 @@ class Compiler:
         return LLMatcher(self._tokenizer(grammar.ends), grammar.text, log_level=0)
 
     def add(self, submit: Submit) -> None:
-        compiling = self._thread.submit(lambda: self._compiled(submit.grammar).deep_copy())
+        compiling = self._thread.submit(self._compiled, submit.grammar)
         self.pending[submit.id] = submit, compiling
         self.prompt_tokens += len(submit.prompt)
 
@@ -54,7 +54,7 @@ class Compiler:
             self.prompt_tokens -= len(submit.prompt)
 
     def finished(self) -> Iterator[tuple[Submit, LLMatcher | None]]:
-        """None stands for a grammar that could not be compiled."""
+        """Requests with one grammar get the same matcher, or None if it could not be compiled."""
         while self.pending and (first := next(iter(self.pending.values())))[1].done():
             submit, compiling = self.pending.pop(first[0].id)
             self.prompt_tokens -= len(submit.prompt)

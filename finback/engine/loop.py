@@ -12,7 +12,7 @@ from finback.config import PAGE, Options
 from finback.config.costs import GPUS, known_gpu
 from finback.engine import network
 from finback.engine.grammars import Compiler
-from finback.engine.messages import Abort, Finish, Profile, Ready, Submit, ToEngine
+from finback.engine.messages import Abort, Finish, Profile, Ready, Submit, ToEngine, decode_batch
 from finback.engine.pipeline import Pipeline
 from finback.engine.planning import Plan
 from finback.engine.processes import Placement
@@ -95,7 +95,7 @@ def _serve(
     pipeline: Pipeline, compiler: Compiler, inbox: zmq.Socket, frontend: zmq.Socket,
     number: int, lockstep: bool,
 ) -> None:  # fmt: skip
-    decode, encode = msgspec.msgpack.Decoder(ToEngine).decode, msgspec.msgpack.Encoder().encode
+    encode = msgspec.msgpack.Encoder().encode
     scheduler = pipeline.scheduler
     while True:
         if pipeline.idle:
@@ -103,7 +103,7 @@ def _serve(
         news = not scheduler.idle
         while inbox.poll(0):
             news = True
-            _take(decode(inbox.recv()), scheduler, compiler)
+            _take(decode_batch(inbox.recv()), scheduler, compiler)
         failed = _admit_compiled(scheduler, compiler)
         update = pipeline.advance()
         if news or failed or not scheduler.idle:

@@ -1,8 +1,11 @@
 """What the frontend and the engine say to each other. The engine trusts what it is sent."""
 
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
+
+T = TypeVar("T")
 
 MAX_TOP_LOGPROBS = 20
 
@@ -97,3 +100,83 @@ class Failed(Struct, tag=True):
 
 ToEngine = list[Submit | Abort | Flush | Profile]
 FromEngine = Update | Ready | Failed
+
+
+class _Packed(Struct, tag=True):
+    """A `Submit` without its large fields, and the index of each in the `_Batch`."""
+
+    rest: Submit
+    prompt: int
+    grammar: int
+    stop_tokens: int
+    logit_bias: int
+    allowed_tokens: int
+
+
+class _Batch(Struct, array_like=True):
+    messages: list[_Packed | Abort | Flush | Profile]
+    prompts: list[list[int]]
+    grammars: list[Grammar | None]
+    stop_tokens: list[frozenset[int]]
+    logit_biases: list[dict[int, float]]
+    allowed_tokens: list[tuple[int, ...]]
+
+
+class _Distinct(Generic[T]):
+    """Numbers objects by identity, which costs the same however large they are."""
+
+    def __init__(self, values: list[T]) -> None:
+        self._values = values
+        self._indices: dict[int, int] = {}
+
+    def index(self, value: T) -> int:
+        if id(value) not in self._indices:
+            self._indices[id(value)] = len(self._values)
+            self._values.append(value)
+        return self._indices[id(value)]
+
+
+def encode_batch(messages: ToEngine) -> bytes:
+    """An object that several `Submit`s share, as a request's choices do, is written once."""
+    batch = _Batch([], [], [], [], [], [])
+    prompts = _Distinct(batch.prompts)
+    grammars = _Distinct(batch.grammars)
+    stop_tokens = _Distinct(batch.stop_tokens)
+    logit_biases = _Distinct(batch.logit_biases)
+    allowed_tokens = _Distinct(batch.allowed_tokens)
+
+    def pack(submit: Submit) -> _Packed:
+        sampling = submit.sampling
+        bare = replace(sampling, stop_tokens=frozenset(), logit_bias={}, allowed_tokens=())
+        return _Packed(
+            rest=replace(submit, prompt=[], sampling=bare, grammar=None),
+            prompt=prompts.index(submit.prompt),
+            grammar=grammars.index(submit.grammar),
+            stop_tokens=stop_tokens.index(sampling.stop_tokens),
+            logit_bias=logit_biases.index(sampling.logit_bias),
+            allowed_tokens=allowed_tokens.index(sampling.allowed_tokens),
+        )
+
+    batch.messages = [pack(each) if isinstance(each, Submit) else each for each in messages]
+    return msgpack.encode(batch)
+
+
+def decode_batch(data: bytes) -> ToEngine:
+    """What the `Submit`s shared when they were encoded, they share again."""
+    batch = msgpack.decode(data, type=_Batch)
+
+    def unpack(packed: _Packed) -> Submit:
+        sampling = replace(
+            packed.rest.sampling,
+            stop_tokens=batch.stop_tokens[packed.stop_tokens],
+            logit_bias=batch.logit_biases[packed.logit_bias],
+            allowed_tokens=batch.allowed_tokens[packed.allowed_tokens],
+        )
+        return replace(
+            packed.rest,
+            prompt=batch.prompts[packed.prompt],
+            sampling=sampling,
+            grammar=batch.grammars[packed.grammar],
+        )
+
+    return [unpack(each) if isinstance(each, _Packed) else each for each in batch.messages]

@@ -1,6 +1,7 @@
 """The running requests, one to a row of NumPy tables, so that planning a step is array work."""
 
 import heapq
+from collections.abc import Collection
 
 import numpy as np
 from llguidance import LLMatcher
@@ -9,18 +10,36 @@ from finback.arrays import Array, ragged_range
 from finback.config import PAGE
 from finback.engine.limits import Limits
 from finback.engine.messages import Submit
+from finback.engine.sharing import SharedArray
+
+
+def _token_array(tokens: Collection[int]) -> Array:
+    return np.fromiter(tokens, np.int32, len(tokens))
+
+
+_prompt_array = SharedArray(_token_array)
+_stop_array = SharedArray(_token_array)
 
 
 class Request:
+    """One sequence, from its arrival to its end. While it waits, it copies nothing large."""
+
     def __init__(self, submit: Submit, arrival: int, matcher: LLMatcher | None) -> None:
         self.arrival, self.priority, self.matcher = arrival, submit.priority, matcher
         self.id, self.sampling, self.top_logprobs = submit.id, submit.sampling, submit.top_logprobs
         self.prompt_length, self.salt = len(submit.prompt), submit.cache_salt
         # A request for no output samples one token all the same, and drops it.
         self.limit = self.prompt_length + max(self.sampling.max_tokens, 1)
-        self.tokens = np.array(submit.prompt, np.int32)  # while it runs, its row has them
+        self.tokens = _prompt_array(submit.prompt)  # while it runs, its row has them
+        self.stop_tokens = _stop_array(self.sampling.stop_tokens)
         self.next_score = submit.score_from or self.prompt_length
         self.admitted = False  # stays true through a retraction
+
+    def begin(self) -> None:
+        """At its first admission. Until then, its matcher is that of all with its grammar."""
+        self.admitted = True
+        if self.matcher:
+            self.matcher = self.matcher.deep_copy()
 
     @property
     def scoring(self) -> bool:

@@ -48,8 +48,9 @@ class Scheduler:
         return not self.waiting and not self.table.requests
 
     def submit(self, submit: Submit, matcher: LLMatcher | None = None) -> None:
-        self.waiting.add(Request(submit, next(self._arrivals), matcher))
-        self._stops_some_request[list(submit.sampling.stop_tokens)] = True
+        request = Request(submit, next(self._arrivals), matcher)
+        self.waiting.add(request)
+        self._stops_some_request[request.stop_tokens] = True
 
     def abort(self, request_id: int) -> None:
         self.waiting.remove(request_id)
@@ -148,7 +149,8 @@ class Scheduler:
             return None
         self.waiting.remove(request.id)
         if not request.admitted:
-            request.admitted, self._admitted[request.id] = True, len(cached) * PAGE
+            request.begin()
+            self._admitted[request.id] = len(cached) * PAGE
         self.pool.hold(cached)
         fresh = self.pool.allocate(pages - len(cached))
         return self.table.add(request, cached + fresh, len(cached) * PAGE)
