@@ -11,9 +11,10 @@ from transformers import AutoConfig
 
 from finback.config import StartupError, read_shape
 from finback.models import build_model
+from finback.models.tying import EMBEDDING, HEAD
 from finback.models.weights import Weights
 from tests.checkpoints import CONFIGS, read_tensors, write_copy
-from tests.offline import answer
+from tests.offline import answer, start_runner
 from tests.servers import LAUNCH
 
 NORM = "model.norm.weight"
@@ -80,6 +81,16 @@ def test_a_draft_layer_and_a_byte_order_mark_change_nothing(checkpoint, folder):
     change_tensors(folder, {"model.layers.3.eh_proj.weight": torch.ones(1)})
     (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
     assert answer(folder) == answer(checkpoint("v2-lite"))
+
+
+@pytest.mark.parametrize("names", [[EMBEDDING], [HEAD], [EMBEDDING, HEAD]])
+def test_a_tied_weight_is_held_once_under_either_name_or_both(checkpoint, tmp_path, names):
+    tensors = read_tensors(checkpoint("llama-3.2"))
+    table = tensors.pop(EMBEDDING)
+    write_copy(checkpoint("llama-3.2"), tmp_path, tensors | dict.fromkeys(names, table))
+    vocabulary = start_runner(tmp_path, device="cpu", max_total_tokens=256).model.vocabulary
+    assert vocabulary.head is vocabulary.embedding
+    assert torch.equal(vocabulary.head, table)
 
 
 def test_dummy_weights_need_no_files(folder):

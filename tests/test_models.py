@@ -1,10 +1,12 @@
 """Each architecture gives transformers' tokens and logprobs, over HTTP, in float32."""
 
 import pytest
+import torch
 from huggingface_hub import snapshot_download
 
+from finback.models.tying import EMBEDDING, HEAD
 from tests.answers import check_against_transformers
-from tests.checkpoints import ARCHITECTURES, oracle
+from tests.checkpoints import ARCHITECTURES, oracle, read_tensors, write_copy
 from tests.servers import SMOLLM
 
 
@@ -16,6 +18,17 @@ def test_small_checkpoint(checkpoint, name):
 @pytest.mark.parametrize("name", ["llama-3", "qwen2"])
 def test_two_ranks(checkpoint, name):
     check_against_transformers(checkpoint(name), "--tp", 2)
+
+
+@pytest.mark.parametrize("stored", ["a head that differs", "only the head"])
+def test_a_tied_models_stored_head_is_used_on_two_ranks(checkpoint, tmp_path, stored):
+    tensors = read_tensors(checkpoint("llama-3.2"))
+    if stored == "only the head":
+        tensors[HEAD] = tensors.pop(EMBEDDING)
+    else:  # only in the second rank's rows
+        embedding = tensors[EMBEDDING]
+        tensors[HEAD] = torch.cat([embedding[:200], embedding[200:].flip(0)])
+    check_against_transformers(write_copy(checkpoint("llama-3.2"), tmp_path, tensors), "--tp", 2)
 
 
 def test_smollm2():

@@ -11,6 +11,7 @@ from finback.kernels.linear import gated_linear, linear
 from finback.kernels.matrix import Matrix
 from finback.kernels.norm import rms_norm
 from finback.models.parts import Part
+from finback.models.tying import table_names
 from finback.models.weights import Weights
 
 
@@ -62,8 +63,9 @@ class Vocabulary:
         def table(name: str) -> Tensor:
             return weights.stack(Part(name, (shape.vocab, shape.hidden), 0, self.first, held))
 
-        self.embedding = table("model.embed_tokens.weight")
-        self.head = self.embedding if shape.tied else table("lm_head.weight")
+        embedding, head = table_names(shape, weights.names)
+        self.embedding = table(embedding)
+        self.head = self.embedding if head == embedding else table(head)
 
     def embed(self, tokens: Tensor) -> Tensor:
         if self.group.size == 1:

@@ -1,10 +1,10 @@
 """Allocating a rank's weights, and noting which part of which stored weight fills each."""
 
-from collections.abc import Container
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ class Weights:
     device: torch.device
     dtype: torch.dtype
     quantisation: Quantisation | None = None
-    names: Container[str] | None = None  # of the checkpoint's tensors
+    names: Mapping[str, Any] | None = None  # of the checkpoint's tensors, each with its shard
     group: Group = field(default_factory=Group)
     fills: list[Fill] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
