@@ -2,31 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from finback.config.files import StartupError, read_json
 from finback.config.quantisation import Quantisation, read_quantisation
+from finback.config.rope import Rope, read_rope
 from finback.config.settings import Settings
 
 MODEL_TYPES = ("llama", "qwen2", "deepseek_v2", "deepseek_v3")
-
-
-@dataclass(frozen=True)
-class Rope:
-    """The fields carry the names that `config.json` gives them."""
-
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
-    rope_theta: float = 10000.0
-    factor: float = 1.0
-    original_max_position_embeddings: int = 0
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
-    mscale: float = 1.0
-    mscale_all_dim: float = 0.0
-    attention_factor: float | None = None
-    truncate: bool = True
 
 
 @dataclass(frozen=True)
@@ -81,17 +64,6 @@ class ModelShape:
     end_tokens: tuple[int, ...]  # from config.json and generation_config.json, in ascending order
 
 
-def _rope(config: Settings) -> Rope:
-    found = config.get("rope_scaling", dict, None) or config.get("rope_parameters", dict, {})
-    nested = config.get("rope_parameters", dict, {}).get("rope_theta", 10000.0)
-    defaults = {
-        "rope_theta": config.get("rope_theta", float, nested),
-        "rope_type": found.get("type", "default"),
-        "original_max_position_embeddings": config.size("max_position_embeddings"),
-    }
-    return Settings({"rope setting": defaults | Settings(found).values}).get("rope setting", Rope)
-
-
 def _moe(config: Settings, v3: bool) -> MoE:
     config.require("moe_layer_freq", 1)
     config.require("scoring_func", "sigmoid" if v3 else "softmax")
@@ -143,9 +115,12 @@ def _end_tokens(folder: Path, config: Settings) -> tuple[int, ...]:
 
 
 def read_shape(folder: Path, overrides: dict[str, Any] | None = None) -> ModelShape:
-    config = Settings(read_json(folder / "config.json") | (overrides or {}))
+    stored = read_json(folder / "config.json")
+    overrides = overrides or {}
+    config = Settings(stored | overrides)
     kind = _check_supported(config)
-    deepseek, rope = kind.startswith("deepseek"), _rope(config)
+    deepseek = kind.startswith("deepseek")
+    rope = read_rope(stored, overrides)
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     context = config.size("max_position_embeddings")
     if rope.rope_type == "yarn":  # Qwen's long-context recipe leaves the stated length unscaled
