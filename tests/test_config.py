@@ -129,3 +129,14 @@ def test_an_override_changes_rope_under_either_name(tmp_path, stored, overriding
     assert (rope.rope_type, rope.rope_theta) == ("llama3", 7000)
     with pytest.raises(StartupError, match="inside rope_scaling"):
         read_shape(tmp_path, YARN)
+
+
+@pytest.mark.parametrize("spell", [str, float])
+def test_a_number_may_be_written_as_text_or_with_a_point(spell):
+    folder = CONFIGS / "Llama-3.2-1B"
+    scaling = LLAMA3 | {"factor": spell(32), TRAINED: spell(8192)}
+    changes = {"hidden_size": spell(2048), "rope_theta": spell(500000), "rope_scaling": scaling}
+    changes["partial_rotary_factor"] = spell(1)
+    assert read_shape(folder, changes) == read_shape(folder)
+    with pytest.raises(StartupError, match="bad hidden_size"):
+        read_shape(folder, {"hidden_size": spell(2048.5)})

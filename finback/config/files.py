@@ -1,8 +1,13 @@
-"""Reading a checkpoint's text files."""
+"""Reading the text files that users bring."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
+
+from charset_normalizer import from_bytes
+
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # Windows tools write the last two
 
 
 class StartupError(Exception):
@@ -10,15 +15,20 @@ class StartupError(Exception):
 
 
 def read_text(path: Path) -> str:
+    """The file's text, with no byte-order mark and with Unix line ends."""
     try:
-        # As bytes first: Windows tools write UTF-16, or UTF-8 with a byte-order mark.
         data = path.read_bytes()
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return data.decode(encoding).replace("\r\n", "\n")
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise StartupError(f"{path} is not UTF-8 text: {error}") from error
+    # The library's own ranking goes by how much a text looks like prose, and so takes some valid
+    # UTF-8 for cp1252. Without a threshold it gives each encoding that fits, and the first counts.
+    matches = from_bytes(
+        data, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    match = min(matches, key=lambda each: ENCODINGS.index(each.encoding), default=None)
+    if match is None or "\0" in str(match):
+        raise StartupError(f"{path} is not text: save it as UTF-8")
+    return str(match).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:

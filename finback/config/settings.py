@@ -18,7 +18,8 @@ class Settings:
                 raise StartupError(f"{self.source} lacks {key}")
             return default
         try:
-            return msgspec.convert(self.values[key], kind)
+            # Hand-edited files write 4096 as "4096" or 4096.0 too.
+            return msgspec.convert(self.values[key], kind, strict=False)
         except msgspec.ValidationError as error:
             raise StartupError(f"{self.source} has a bad {key}: {error}") from error
 
@@ -28,7 +29,7 @@ class Settings:
         return value
 
     def token_ids(self, key: str) -> list[int]:
-        """One id or a list of them. Hand-edited files write 2 as "2" or 2.0 too."""
+        """One id or a list of them."""
         given = self.values.get(key, [])
         ids = []
         for each in given if isinstance(given, list) else [given]:
@@ -43,7 +44,10 @@ class Settings:
 
     def require(self, key: str, *supported: Any) -> Any:
         """The first of the supported values is the default."""
-        if (value := self.values.get(key, supported[0])) not in supported:
+        value = self.values.get(key, supported[0])
+        if isinstance(value, str) and isinstance(supported[0], int):
+            value = self.get(key, type(supported[0]))
+        if value not in supported:
             raise StartupError(f"{self.source} sets {key} to {value!r}, which is not supported")
         return value
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from finback.config import StartupError
 from finback.tools.records import Record, hub_file, read_records
+from finback.tools.tables import Columns
 
 LETTERS = "ABCD"
 HUB_FILES = {
@@ -16,6 +17,10 @@ HUB_FILES = {
     "mmlu": ("cais/mmlu", "all/test-00000-of-00001.parquet"),
     "gpqa": ("Idavidrein/gpqa", "gpqa_diamond.csv"),
 }
+GPQA_CHOICES = ("correct answer", "incorrect answer 1", "incorrect answer 2", "incorrect answer 3")
+MMLU_SYNONYMS = {"input": "question", "prompt": "question", "target": "answer", "label": "answer"}
+MMLU_SYNONYMS |= {f"{word} {each}": each for word in ("option", "choice") for each in "abcd"}
+MMLU_ENDING = "_test.csv"
 CHOICE_TASK = (
     "Reason about this question, then end with a line 'Answer: X', where X is A, B, C or D."
 )
@@ -88,26 +93,45 @@ def _mmlu(record: Record) -> Question:
 
 
 def _gpqa(record: Record) -> Question:
-    keys = ("correct answer", *(f"incorrect answer {number}" for number in (1, 2, 3)))
-    return Question(record.text("question"), "A", tuple(map(record.text, keys)))
+    return Question(record.text("question"), "A", tuple(map(record.text, GPQA_CHOICES)))
+
+
+def _is_mmlu_row(row: list[str]) -> bool:
+    """The answer's letter follows the question and its choices."""
+    place = 1 + len(LETTERS)
+    return len(row) > place and row[place].strip().upper() in tuple(LETTERS)
+
+
+COLUMNS = {
+    "gsm8k": Columns(("question", "answer")),
+    "mmlu": Columns(("question", *LETTERS.lower(), "answer"), _is_mmlu_row, MMLU_SYNONYMS),
+    "gpqa": Columns(("question", *GPQA_CHOICES)),
+}
 
 
 def _records(path: Path) -> list[Record]:
-    """MMLU's own archive has a file without a header for each subject."""
-    if not (path.is_dir() or path.name.endswith("_test.csv")):
-        return read_records(path)
-    if not (files := sorted(path.rglob("*_test.csv")) if path.is_dir() else [path]):
-        raise StartupError(f"{path} holds no SUBJECT_test.csv")
+    """MMLU's own archive has a file for each subject, which its name gives."""
+    candidates = sorted(path.rglob("*")) if path.is_dir() else [path]
+    files = [
+        file
+        for file in candidates
+        # An archive from macOS holds a ._NAME of metadata beside each file.
+        if file.name.lower().endswith(MMLU_ENDING) and not file.name.startswith("._")
+    ]
+    if not files and path.is_dir():
+        raise StartupError(f"{path} holds no SUBJECT{MMLU_ENDING}")
+    if not files:
+        return read_records(path, COLUMNS["mmlu"])
     return [
-        record._replace(values=record.values | {"subject": file.name.removesuffix("_test.csv")})
+        record._replace(values={"subject": file.name[: -len(MMLU_ENDING)]} | record.values)
         for file in files
-        for record in read_records(file, ["question", *LETTERS, "answer"])
+        for record in read_records(file, COLUMNS["mmlu"])
     ]
 
 
 def read_questions(name: str, path: Path | None) -> list[Question]:
     """A question that is given twice counts once."""
     path = path or hub_file(*HUB_FILES[name], "--data-path")
-    records = _records(path) if name == "mmlu" else read_records(path)
+    records = _records(path) if name == "mmlu" else read_records(path, COLUMNS[name])
     questions = map({"gsm8k": _gsm8k, "mmlu": _mmlu, "gpqa": _gpqa}[name], records)
     return list({question.id: question for question in questions}.values())

@@ -1,13 +1,11 @@
 """Data files as people have them: CSV, JSON, JSONL or Parquet, as rows with lower-case keys."""
 
-import csv
-import io
 import json
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from finback.config import StartupError, read_text
+from finback.tools.tables import Columns, read_table
 
 
 class Record(NamedTuple):
@@ -41,25 +39,6 @@ def _json(path: Path, text: str, line: int = 1) -> Any:
         ) from None
 
 
-def _table(path: Path, text: str, columns: Sequence[str] | None) -> Iterator[Record]:
-    def rows(separator: str, strict: bool = False) -> Iterator[tuple[str, list[str]]]:
-        reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, strict=strict)
-        try:
-            yield from (
-                (f"{path}, line {reader.line_num}", row) for row in reader if "".join(row).strip()
-            )
-        except csv.Error as error:
-            raise StartupError(f"{path}, line {reader.line_num}: {error}") from None
-
-    separator = max(",;\t|", key=lambda each: len(next(rows(each), ("", []))[1]))
-    body = rows(separator, strict=True)
-    names = columns or next(body, ("", []))[1]
-    for place, row in body:
-        if len(row) < len(names) or any(row[len(names) :]):
-            raise StartupError(f"{place}: {len(row)} fields, where the first line has {len(names)}")
-        yield _record(place, dict(zip(names, row, strict=False)))
-
-
 def _parquet(path: Path) -> list[Any]:
     try:
         from pyarrow import ArrowException, parquet
@@ -71,12 +50,16 @@ def _parquet(path: Path) -> list[Any]:
         raise StartupError(f"cannot read {path}: {error}") from None
 
 
-def read_records(path: Path, columns: Sequence[str] | None = None) -> list[Record]:
-    """`columns` names those of a CSV file that has no header."""
-    text = "" if path.suffix == ".parquet" else read_text(path)
-    if path.suffix.lower() in (".csv", ".tsv"):
-        found = list(_table(path, text, columns))
-    elif path.suffix == ".parquet" or text.lstrip().startswith("["):
+def read_records(path: Path, columns: Columns | None = None) -> list[Record]:
+    """With `columns`, the file may also be a table."""
+    suffix = path.suffix.lower()
+    text = "" if suffix == ".parquet" else read_text(path)
+    opening = text.lstrip()[:1]
+    is_table = suffix in (".csv", ".tsv") or not (suffix.startswith(".json") or opening in "[{")
+    if columns and opening and is_table:
+        rows = read_table(path, text, columns)
+        found = [Record(f"{path}, line {line}", cells) for line, cells in rows]
+    elif suffix == ".parquet" or opening == "[":
         items = _json(path, text) if text else _parquet(path)
         found = [_record(f"{path}, item {number}", item) for number, item in enumerate(items, 1)]
     else:
