@@ -163,7 +163,11 @@ REFUSED = [
         ["--enable-hierarchical-cache", "--*hicache*", "--enable-lmcache", "--kv-offloading-*"],
         "the KV cache stays on the GPU: leave it out; --kv-cache-dtype fp8_e4m3 doubles the pool",
     ),
-    Refusal(["--offload-*", "--kt-*", "--enable-memory-saver", "--enable-sleep-mode"], ALL_ON_GPU),
+    Refusal(["--offload-*", "--kt-*"], ALL_ON_GPU),
+    Refusal(
+        ["--enable-memory-saver", "--enable-sleep-mode"],
+        "a server keeps its GPU memory until it exits: leave it out",
+    ),
     Refusal(["--kv-cache-memory-bytes", "--num-gpu-blocks-override"], "give --max-total-tokens"),
     Refusal(["--max-num-queued-reqs"], "--max-queued-requests bounds the requests that wait"),
     Refusal(["--torchao-config"], "the nearest is --quantization fp8"),
@@ -173,7 +177,7 @@ REFUSED = [
     ),
     Refusal(
         ["--data-parallel-*"],
-        "give every node the same flags, with --nnodes, --node-rank and --dist-init-addr",
+        "leave it out; several nodes take --nnodes, --node-rank and --dist-init-addr",
     ),
     Refusal(
         ["--override-generation-config", "--preferred-sampling-params"],
