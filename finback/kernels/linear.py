@@ -5,6 +5,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from finback.kernels import device
 from finback.kernels.activation import swiglu_reference, swiglu_triton
@@ -18,6 +19,8 @@ from finback.kernels.vector import suits_vector, vector_product
 
 FEW_TOKENS = 32
 BAND = 8  # tiles of tokens that run side by side, so that both operands stay in L2
+# cuBLAS has taken a scale for each block of FP8 weights since CUDA 12.9.
+CUBLAS_SCALES_BLOCKS = TorchVersion(torch.version.cuda or "0") >= "12.9"
 
 
 def linear_reference(
@@ -81,7 +84,7 @@ def _suits_cublas(x: Tensor, weight: Matrix) -> bool:
         return False
     aligned = len(x) % 4 == weight.rows % 16 == weight.depth % 16 == 0
     # It reads a row of block scales four at a time.
-    blocks = weight.scale_rows == RUN and weight.depth % (4 * RUN) == 0
+    blocks = CUBLAS_SCALES_BLOCKS and weight.scale_rows == RUN and weight.depth % (4 * RUN) == 0
     return aligned and x.dtype == torch.bfloat16 and (weight.kind == Kind.FP8_ROWS or blocks)
 
 
