@@ -6,6 +6,7 @@ import torch
 
 from finback.config import ModelShape, Options, StartupError
 from finback.config.costs import GIB
+from finback.engine.driver import cuda_is_available, driver_fault
 from finback.engine.limits import Limits
 from finback.kernels.device import card
 from finback.kernels.matrix import FP8
@@ -13,7 +14,9 @@ from finback.kernels.matrix import FP8
 
 def choose_device(options: Options, process: int) -> torch.device:
     local = options.processes
-    if (options.device or ("cuda" if torch.cuda.is_available() else "cpu")) == "cpu":
+    if options.device != "cpu" and (fault := driver_fault()):
+        raise StartupError(f"{fault}. To serve without the GPUs, give --device cpu")
+    if (options.device or ("cuda" if cuda_is_available() else "cpu")) == "cpu":
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(torch.get_num_threads() // len(local), 1))
         return torch.device("cpu")
@@ -33,12 +36,27 @@ def choose_device(options: Options, process: int) -> torch.device:
     return device
 
 
+def _overflows_float16(shape: ModelShape) -> bool:
+    """Trained DeepSeek's activations pass 65,504, though its AWQ exports' configs say float16."""
+    return shape.model_type.startswith("deepseek")
+
+
 def choose_dtype(options: Options, shape: ModelShape, on_gpu: bool) -> torch.dtype:
     if options.dtype != "auto":
-        return getattr(torch, options.dtype)
-    if not on_gpu:  # few CPUs multiply 16-bit floats quickly
-        return torch.float32
-    return torch.bfloat16 if shape.dtype == "bfloat16" else torch.float16
+        dtype = getattr(torch, options.dtype)
+    elif not on_gpu:  # few CPUs multiply 16-bit floats quickly
+        dtype = torch.float32
+    else:
+        dtype = torch.bfloat16 if shape.dtype == "bfloat16" else torch.float16
+    if dtype == torch.float16 and _overflows_float16(shape):
+        return torch.bfloat16
+    return dtype
+
+
+def dtype_warning(options: Options, shape: ModelShape) -> str | None:
+    if options.dtype == "float16" and _overflows_float16(shape):
+        return "--dtype float16: using bfloat16, as DeepSeek's activations overflow in float16"
+    return None
 
 
 def cache_dtype(options: Options) -> torch.dtype | None:

@@ -1,4 +1,4 @@
-"""Whether a model fits its GPUs, worked out from its config before any weight is read."""
+"""Whether a model fits in memory, worked out from its config before any weight is read."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,6 +10,7 @@ from finback.config import PAGE, ModelShape, Options, Quantisation, Split, Start
 from finback.config.costs import GIB, Costs
 from finback.config.split import working_splits
 from finback.engine.choices import cache_dtype, choose_dtype, choose_limits
+from finback.engine.host_memory import PROCESS_BYTES, host_memory
 from finback.engine.memory import kept_for_steps
 from finback.models.footprint import rank_costs
 
@@ -71,4 +72,18 @@ def check_fit(options: Options, shape: ModelShape, memory: float) -> None:
         raise StartupError(
             f"with {options.split.flags()} each GPU needs {needed / GIB:.1f} GiB for weights, "
             f"and has {memory / GIB:.1f}. These fit: {others}"
+        )
+
+
+def check_cpu_fit(options: Options, shape: ModelShape) -> None:
+    """Linux would grant the memory, and kill the ranks without a word once they filled it."""
+    dtype = choose_dtype(options, shape, on_gpu=False)
+    weight_bytes = rank_costs(shape, options.split, dtype).weight_bytes
+    needed = len(options.processes) * (weight_bytes + PROCESS_BYTES)
+    memory = host_memory()
+    if needed > memory:
+        smaller = "--dtype bfloat16" if dtype == torch.float32 else "a smaller model"
+        raise StartupError(
+            f"on the CPU these flags need {needed / GIB:.1f} GiB, and the machine or its cgroup "
+            f"allows {memory / GIB:.1f}: use GPUs, more memory or {smaller}"
         )

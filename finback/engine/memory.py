@@ -1,13 +1,13 @@
 """Sizing the KV pool: whatever the weights and the largest step leave."""
 
 import logging
-import os
 
 import torch
 
 from finback.config import PAGE, Options, StartupError
 from finback.config.costs import GIB
 from finback.engine.batches import NO_STEP
+from finback.engine.host_memory import PROCESS_BYTES, host_memory
 from finback.engine.runner import Runner
 from finback.engine.sizes import DECODE_SIZES
 from finback.engine.warmup import largest_layout, run_demanding_step
@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 
 # For what no tensor accounts for: the graphs' own code, and gaps between the allocator's blocks.
 SPARE_BYTES, FRAGMENTATION = GIB, 1.2
-CPU_SHARE = 0.25  # of the machine's memory
+CPU_SHARE = 0.25  # of the host's memory
+CPU_STEP_SHARE = 0.25  # of what the weights leave there; it is not measured as a GPU's is
 
 
 def kept_for_steps(peak: int) -> int:
@@ -51,14 +52,20 @@ def _gpu_bytes(runner: Runner, fraction: float | None, graphs: bool) -> int:
     return min(asked, free - reserve)
 
 
-def pool_pages(runner: Runner, options: Options, graphs: bool) -> int:
+def _cpu_bytes(options: Options, weight_bytes: int) -> int:
+    memory = host_memory() / len(options.processes)
+    asked = memory * (options.mem_fraction_static or CPU_SHARE)
+    left = memory - weight_bytes - PROCESS_BYTES
+    return int(min(asked, left * (1 - CPU_STEP_SHARE)))
+
+
+def pool_pages(runner: Runner, options: Options, graphs: bool, weight_bytes: int) -> int:
     """The least that any rank has room for. The runner still has its one-page cache."""
     page_bytes, limits = runner.cache.nbytes, runner.limits
     if runner.device.type == "cuda":
         room = _gpu_bytes(runner, options.mem_fraction_static, graphs)
     else:
-        machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        room = int(machine * (options.mem_fraction_static or CPU_SHARE) / len(options.processes))
+        room = _cpu_bytes(options, weight_bytes)
     pages = min(room // page_bytes, 2**31 // PAGE - 1)  # slots are int32
     if options.max_total_tokens:
         if options.max_total_tokens // PAGE > pages:

@@ -20,8 +20,9 @@ from finback.engine.choices import (
     choose_device,
     choose_dtype,
     choose_limits,
+    dtype_warning,
 )
-from finback.engine.fit import check_fit
+from finback.engine.fit import check_cpu_fit, check_fit
 from finback.engine.memory import pool_pages
 from finback.engine.runner import Runner
 from finback.kernels.device import runs_triton
@@ -94,9 +95,9 @@ def _describe(options: Options, shape: ModelShape, runner: Runner) -> None:
     )  # fmt: skip
 
 
-def _make_ready(options: Options, runner: Runner) -> None:
+def _make_ready(options: Options, runner: Runner, weight_bytes: int) -> None:
     graphs = runner.on_triton and not options.disable_cuda_graph
-    pages = pool_pages(runner, options, graphs)
+    pages = pool_pages(runner, options, graphs, weight_bytes)
     runner.allocate_cache(pages)
     room = pages * PAGE - runner.limits.spare_slots
     runner.limits = replace(runner.limits, max_length=min(runner.limits.max_length, room))
@@ -114,16 +115,21 @@ def start_rank(
 ) -> Runner:
     shape, device = options.shape(), choose_device(options, process)
     dtype = choose_dtype(options, shape, device.type == "cuda")
+    if process == 0 and (warning := dtype_warning(options, shape)):
+        log.warning(warning)
     if runs_triton(device, dtype):
         check_tileable(options, shape)
     elif options.attention_backend == "flashinfer":
         raise StartupError("--attention-backend flashinfer needs a GPU and a 16-bit --dtype")
     if device.type == "cuda":
         check_fit(options, shape, torch.cuda.mem_get_info()[1])
+    elif process == options.processes[0]:  # it judges for the whole node
+        check_cpu_fit(options, shape)
     groups = join(device)
     if options.enable_symm_mem:
         symmetric = symmetric_sum(groups.attention.handle, device, dtype)
         groups = groups._replace(attention=replace(groups.attention, symmetric=symmetric))
-    runner = _load(options, shape, Weights(device, dtype, shape.quantisation), groups)
-    _make_ready(options, runner)
+    weights = Weights(device, dtype, shape.quantisation)
+    runner = _load(options, shape, weights, groups)
+    _make_ready(options, runner, weights.nbytes)
     return runner

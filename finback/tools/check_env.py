@@ -54,9 +54,11 @@ def _packages() -> list[str]:
 def _gpus() -> list[Any]:
     try:
         import torch
+
+        from finback.engine.driver import cuda_is_available
     except ImportError:
         return []
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    count = torch.cuda.device_count() if cuda_is_available() else 0
     return [torch.cuda.get_device_properties(index) for index in range(count)]
 
 
@@ -95,10 +97,20 @@ def software_faults() -> Iterator[str]:
         yield f"the hard limit of {files} open files is too low for a full batch of connections"
 
 
+def _why_no_gpus(driver: str | None) -> str:
+    try:
+        from finback.engine.driver import driver_fault
+    except ImportError as error:
+        return f"torch cannot be imported: {error}"
+    if fault := driver_fault():
+        return f"{fault}. Until then finback starts only with --device cpu"
+    seen = f"CUDA sees none of the GPUs of driver {driver}" if driver else "there is no GPU"
+    return f"{seen}: finback will run on the CPU, slowly"
+
+
 def gpu_faults(gpus: list[Any], driver: str | None) -> Iterator[str]:
     if not gpus:
-        seen = f"torch cannot use the GPUs of driver {driver}" if driver else "there is no GPU"
-        yield f"{seen}: finback will run on the CPU, slowly"
+        yield _why_no_gpus(driver)
         return
     yield from (f"{gpu.name} is older than the A100's generation" for gpu in gpus if gpu.major < 8)
     if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):

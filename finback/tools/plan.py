@@ -18,9 +18,14 @@ def _floors(costs: Costs, gpu: Gpu, pool_tokens: int) -> None:
 
 
 def _report(options: Options, shape: ModelShape, name: str) -> bool:
+    from finback.engine.choices import choose_dtype, dtype_warning
     from finback.engine.fit import estimate_fit, layouts_that_fit
 
-    gpu, stored = GPUS[name], shape.quantisation.format if shape.quantisation else shape.dtype
+    if warning := dtype_warning(options, shape):
+        print(warning, file=sys.stderr)
+    gpu = GPUS[name]
+    dtype = str(choose_dtype(options, shape, on_gpu=True)).removeprefix("torch.")
+    stored = shape.quantisation.format if shape.quantisation else dtype
     costs, reserve, pool = estimate_fit(options, shape, gpu.memory)
     pools = f" in each of {options.dp_size} pools" if options.dp_size > 1 else ""
     lines = {
