@@ -4,6 +4,7 @@ import sys
 
 from finback.config import Options, StartupError
 from finback.engine.processes import Ranks, run_member
+from finback.logs import set_up_logging
 from finback.server.flags import parse_options
 
 
@@ -24,6 +25,7 @@ def _run_first_node(options: Options) -> str | None:
 
 def main(arguments: list[str] | None = None) -> None:
     options = parse_options(arguments)
+    set_up_logging(options.log_level)
     try:
         failure = (run_member if options.node_rank else _run_first_node)(options)
     except StartupError as error:

@@ -1,5 +1,6 @@
 """Addresses and sockets."""
 
+import ipaddress
 import resource
 import socket
 from contextlib import suppress
@@ -17,13 +18,31 @@ def raise_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def resolve(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
+def _is_literal(host: str) -> bool:
     try:
-        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
-    except OSError as error:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def resolve(address: str) -> tuple[str, int]:
+    """Node 0's address, which must be one that the other nodes can reach it at."""
+    host, _, port = address.rpartition(":")
+    host = host.strip("[]")
+    try:
+        entries = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
         raise StartupError(f"cannot find {host}: {error}") from error
-    return str(min(found)[4][0]), int(port)  # IPv4 sorts first
+    found = [ipaddress.ip_address(entry[4][0]) for entry in entries]
+    best = min(found, key=lambda each: (each.is_loopback, each.version, each))
+    # Debian and Ubuntu list a machine's own name as 127.0.1.1.
+    if best.is_loopback and host.lower() != "localhost" and not _is_literal(host):
+        raise StartupError(
+            f"{host} resolves to the loopback address {best} here: "
+            "give --dist-init-addr the address at which the other nodes reach node 0"
+        )
+    return str(best), int(port)
 
 
 def family(host: str) -> socket.AddressFamily:

@@ -1,10 +1,14 @@
 """How the nodes of one server find each other, and notice that one has gone.
 
 Every other node keeps greeting node 0, which answers with where to meet or with why to stop.
+Neither side may depend on node 0's event loop, which a large request can hold. So a thread answers.
+C code that keeps the GIL would stop that thread too, so the other nodes also watch the connection,
+whose pings libzmq answers without Python.
 """
 
 import logging
 import socket
+import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict
@@ -17,10 +21,13 @@ from msgspec import Struct
 from finback import __version__
 from finback.config import Options, StartupError
 from finback.engine import network
+from finback.engine.roll_call import Stage
 
 log = logging.getLogger(__name__)
 
 SILENCE_SECONDS = 7
+POLL_MILLISECONDS = 100
+STALL_SECONDS = 1  # a longer gap between node 0's polls is its own, and counts as only this long
 MOST_MESSAGE_BYTES = 2**16
 # Flags that may differ between nodes: where files and ports are, and what only node 0 uses.
 OWN_FLAGS = {
@@ -28,7 +35,7 @@ OWN_FLAGS = {
     "base_gpu_id", "host", "port", "served_model_name", "chat_template", "tool_call_parser",
     "reasoning_parser", "enable_cache_report", "api_key", "log_requests", "sampling_defaults",
     "log_level", "log_level_http", "max_queued_requests", "watchdog_timeout", "random_seed",
-    "allow_auto_truncate", "stream_interval",
+    "allow_auto_truncate", "stream_interval", "decode_log_interval", "metrics_prefix",
 }  # fmt: skip
 
 
@@ -37,10 +44,11 @@ class Hello(Struct, tag=True):
     settings: dict[str, str]
     failure: str | None = None
     stopping: bool = False  # it was signalled, and asks node 0 to drain
+    stages: dict[int, Stage] = {}  # of its ranks
 
 
 class Welcome(Struct, tag=True):
-    updates: str
+    updates: str  # empty until the frontend listens
     store_port: int
 
 
@@ -68,43 +76,60 @@ def _close(sock: zmq.Socket[bytes]) -> None:
 
 
 class Head:
-    """Node 0's side."""
+    """Node 0's side. Its thread owns the socket, and leaves what it learns in the attributes."""
 
     def __init__(self, options: Options) -> None:
         assert options.dist_init_addr
         self.host, port = network.resolve(options.dist_init_addr)
-        self._options, self._settings, self._started = options, _settings(options), time.monotonic()
-        self._socket, self.stopping = _socket(zmq.ROUTER), False
-        network.bind(self._socket, network.endpoint(self.host, port))
+        self._options = options
+        self._settings = _settings(options)
+        self._socket = _socket(zmq.ROUTER)
+        address = network.bind(self._socket, network.endpoint(self.host, port))
+        log.info("Node 0 listens for the other nodes on %s", address.removeprefix("tcp://"))
         # Left to itself, torch's store would listen on every interface.
         self.store = socket.create_server((self.host, 0), family=network.family(self.host))
-        self._nodes: dict[int, tuple[bytes, float]] = {}  # each one's identity, and when it spoke
         self.updates = ""  # where the frontend listens, once it does
+        self.stopping = False
+        self.failure: str | None = None  # the first cause for which the server cannot go on
+        self.stages: dict[int, Stage] = {}  # of the other nodes' ranks
+        self._listened = 0.0  # the clock for silences: seconds in which a node could be heard
+        self._nodes: dict[int, tuple[bytes, float]] = {}  # each one's identity, and when it spoke
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._listen, name="heartbeats", daemon=True)
+        self._thread.start()
 
-    def poll(self) -> str | None:
-        """Answer the nodes. Returns a cause if the server cannot go on."""
-        while self._socket.poll(0):
-            sender, *_, data = self._socket.recv_multipart()
-            with suppress(msgspec.MsgspecError):
-                if failure := self._answer(sender, msgspec.msgpack.decode(data, type=Hello)):
-                    return failure
-        now, patience = time.monotonic(), self._options.dist_timeout
+    def _listen(self) -> None:
+        polled_at = time.monotonic()
+        while not self._closing.is_set():
+            if self._socket.poll(POLL_MILLISECONDS):
+                sender, *_, data = self._socket.recv_multipart()
+                with suppress(msgspec.MsgspecError, UnicodeDecodeError):
+                    self._answer(sender, msgspec.msgpack.decode(data, type=Hello))
+            now = time.monotonic()
+            self._listened += min(now - polled_at, STALL_SECONDS)
+            polled_at = now
+            self.failure = self.failure or self._absence()
+
+    def _absence(self) -> str | None:
+        patience = self._options.dist_timeout
         for node in range(1, self._options.nnodes):
-            if node not in self._nodes and now > self._started + patience:
+            if node not in self._nodes and self._listened > patience:
                 return f"node {node} did not arrive within {patience:g} s (--dist-timeout)"
-            if node in self._nodes and now > self._nodes[node][1] + SILENCE_SECONDS:
+            if node in self._nodes and self._listened > self._nodes[node][1] + SILENCE_SECONDS:
                 return f"node {node} has stopped answering"
         return None
 
-    def _answer(self, sender: bytes, hello: Hello) -> str | None:
+    def _answer(self, sender: bytes, hello: Hello) -> None:
         if refusal := self._refusal(sender, hello):
             log.warning("Refused node %d: %r", hello.node, refusal)
             self._send(sender, Goodbye(f"node 0 refused node {hello.node}: {refusal}"))
-            return None
-        self._nodes[hello.node] = (sender, time.monotonic())
+            return
+        self._nodes[hello.node] = (sender, self._listened)
         self.stopping |= hello.stopping
+        self.stages = self.stages | hello.stages  # a new dict, as another thread reads it
+        if hello.failure and not self.failure:
+            self.failure = f"node {hello.node}: {hello.failure}"
         self._send(sender, Welcome(self.updates, self.store.getsockname()[1]))
-        return hello.failure and f"node {hello.node}: {hello.failure}"
 
     def _refusal(self, sender: bytes, hello: Hello) -> str | None:
         for name, ours in self._settings.items():
@@ -119,6 +144,8 @@ class Head:
         self._socket.send_multipart([node, msgspec.msgpack.encode(message)])
 
     def close(self, cause: str | None) -> None:
+        self._closing.set()
+        self._thread.join()
         for node, _ in self._nodes.values():
             self._send(node, Goodbye(cause))
         self.store.close()
@@ -134,6 +161,10 @@ class Member:
         self.head, port = network.resolve(options.dist_init_addr)
         self._socket, self._heard_at, self._welcomed = _socket(zmq.DEALER), time.monotonic(), False
         self._socket.sndhwm = 1  # greetings do not pile up while node 0 is away
+        self._socket.heartbeat_ivl = 1000
+        self._socket.heartbeat_timeout = int(1000 * SILENCE_SECONDS)
+        self._disconnections = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._connected = False
         network.connect(self._socket, network.endpoint(self.head, port))
 
     def greet(self, seconds: float) -> Welcome | Goodbye | None:
@@ -144,8 +175,12 @@ class Member:
         while self._socket.poll(0) and not isinstance(answer, Goodbye):
             answer = msgspec.msgpack.decode(self._socket.recv(), type=Welcome | Goodbye)
             self._heard_at, self._welcomed = time.monotonic(), True
+            self._connected = True
+        while self._disconnections.poll(0):
+            self._disconnections.recv_multipart()
+            self._connected = False
         silence, patience = time.monotonic() - self._heard_at, self._options.dist_timeout
-        if self._welcomed and silence > SILENCE_SECONDS:
+        if self._welcomed and not self._connected and silence > SILENCE_SECONDS:
             raise StartupError("node 0 has stopped answering")
         if not self._welcomed and silence > patience:
             raise StartupError(f"node 0 did not answer within {patience:g} s (--dist-timeout)")
@@ -158,4 +193,5 @@ class Member:
     def close(self, cause: str | None) -> None:
         self.hello.failure = cause
         self._say_hello()
+        self._socket.disable_monitor()
         _close(self._socket)

@@ -1,27 +1,58 @@
-"""Where a replica's ranks meet to form their process groups."""
+"""Where ranks meet: a replica's to form their process groups, and a node's to share a download."""
 
-import os
+import fcntl
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from finback.engine import network
+from finback.config import StartupError, model_folder
 from finback.engine.processes import Placement
+from finback.engine.roll_call import Stage, connection_advice, leave_mark
 from finback.models.parallel import ALONE, PATIENCE, Groups
 
 
 def join_ranks(place: Placement, process: int, device: torch.device) -> Groups:
-    split = place.options.split
-    if split.tp == 1:
-        return ALONE
-    replica, rank = divmod(process, split.tp)
-    for library in ("GLOO", "NCCL"):
-        interface = network.interface_of(place.host) if place.host else "lo"
-        os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface)
-    store: dist.Store
+    """Connect first, so that a broken network shows before hours of downloading."""
+    groups = _connect(place, process, device) if place.options.tp_size > 1 else ALONE
+    _download_once(place)
+    return groups
+
+
+def _connect(place: Placement, process: int, device: torch.device) -> Groups:
+    options = place.options
+    replica, rank = divmod(process, options.tp_size)
+    leave_mark(Path(place.folder), process, Stage.ARRIVED)
+    try:
+        groups = Groups.join(options.split, rank, device, _open_store(place, replica, rank))
+        groups.check_all_reduce(device)
+    except RuntimeError as error:
+        cause = " ".join(str(error).partition("Exception raised from")[0].split())
+        raise StartupError(
+            f"rank {process} cannot reach the others ({cause}): {connection_advice(options)}"
+        ) from error
+    leave_mark(Path(place.folder), process, Stage.CONNECTED)
+    return groups
+
+
+def _open_store(place: Placement, replica: int, rank: int) -> dist.Store:
+    size = place.options.tp_size
     if place.store:
         listener = None if rank else place.store_socket
-        store = dist.TCPStore(*place.store, split.tp, not rank, PATIENCE, master_listen_fd=listener)
-    else:  # no other machine can reach a file
-        store = dist.FileStore(f"{place.folder}/group{replica}", split.tp)
-    return Groups.join(split, rank, device, store)
+        return dist.TCPStore(*place.store, size, rank == 0, PATIENCE, master_listen_fd=listener)
+    store = dist.FileStore(f"{place.folder}/group{replica}", size)  # no other machine can reach it
+    store.set_timeout(PATIENCE)  # its own five minutes would cut --dist-timeout short
+    return store
+
+
+def _download_once(place: Placement) -> None:
+    """The first rank to come fetches the weights into the model's folder, while the others wait."""
+    if not place.download:
+        return
+    done = Path(place.folder, "downloaded")
+    with Path(place.folder, "download.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not done.exists():
+            name, commit = place.download
+            model_folder(name, commit, place.options.download_dir, weights=True)
+            done.touch()

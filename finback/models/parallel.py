@@ -112,5 +112,18 @@ class Groups(NamedTuple):
             hosts=connect(groups.hosts, grid.T, "gloo"),
         )
 
+    def check_all_reduce(self, device: torch.device) -> None:
+        """NCCL opens its connections on first use, so only a collective shows that they work."""
+        uses = [
+            (self.all, device),
+            (self.attention, device),
+            (self.peers, device),
+            (self.hosts, torch.device("cpu")),
+        ]
+        for group, place in uses:
+            total = group.sum(torch.ones(1, device=place)).item()
+            if total != group.size:
+                raise RuntimeError(f"an all-reduce of {group.size} ones gave {total}")
+
 
 ALONE = Groups.apart(Split())
