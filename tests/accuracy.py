@@ -10,7 +10,9 @@ import math
 import os
 import tempfile
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,14 +20,24 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import make_checkpoint
 from finback.engine.messages import Sampling, Submit
-from tests.checkpoints import CONFIGS, random_prompt
+from tests.checkpoints import CONFIGS
 from tests.offline import pipeline_of, run
 
 SMALL_V3 = {"num_hidden_layers": 3, "first_k_dense_replace": 1, "moe_intermediate_size": 256}
 # Prompt lengths by the step they arrive at: they meet running decodes in graphs and outside
 # them, and the last pair is more than one step's budget, which leaves a short chunk to be split.
 ARRIVALS = {0: [1], 3: [9], 6: [64], 9: [65, 300], 12: [1100], 15: [1500, 7288]}
+LENGTHS = [length for together in ARRIVALS.values() for length in together]
 NEW, TOP, ALLOWED = 256, 64, 1.5
+# At this temperature the seed alone picks the tokens, so every run is fed the same.
+SEED_ALONE = 1e30
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Oracle(NamedTuple):
+    ids: list
+    exact: list
+    theirs: list
 
 
 @contextmanager
@@ -39,35 +51,48 @@ def full_size(name, overrides):
         yield folder
 
 
-def generate(runner):
-    """At this temperature the seed alone picks the tokens, so every run is fed the same."""
+def generate(runner, prompts, temperature):
+    """`prompts` has one for each of `LENGTHS`, and so has the list of results."""
+    by_length = {len(prompt): prompt for prompt in prompts}
 
     def submit(length):
-        sampling = Sampling(NEW, seed=length, temperature=1e30)
-        return Submit(length, random_prompt(length, vocab=32000), sampling, TOP, score_from=1)
+        sampling = Sampling(NEW, seed=length, temperature=temperature)
+        return Submit(length, by_length[length], sampling, TOP, score_from=1)
 
     arrivals = {step: list(map(submit, lengths)) for step, lengths in ARRIVALS.items()}
-    return run(pipeline_of(runner, reuse=False), arrivals)
+    results = run(pipeline_of(runner, reuse=False), arrivals)
+    return [results[len(prompt)] for prompt in prompts]
 
 
 @torch.no_grad()
 def transformers_logprobs(folder, dtype, sequences):
     free_gpu_memory()
     model = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, device_map="cuda", experts_implementation="eager"
+        folder, dtype=dtype, device_map=DEVICE, experts_implementation="eager"
     )
     for tokens in sequences:
-        ids = torch.tensor([tokens[:-1]], device="cuda")
+        ids = torch.tensor([tokens[:-1]], device=DEVICE)
         yield model(ids, use_cache=False).logits[0].log_softmax(-1, dtype=torch.float32)
 
 
+@cache
 def transformers_runs(folder, dtype, sequences):
-    """For each sequence: the float32 run's top five ids, its logprobs, and the 16-bit run's."""
+    """The float32 run's top five ids, its logprobs, and the 16-bit run's: each by sequence."""
     best = [found.topk(5) for found in transformers_logprobs(folder, "float32", sequences)]
-    for (values, ids), found in zip(
-        best, transformers_logprobs(folder, dtype, sequences), strict=True
-    ):
-        yield ids.cpu().numpy(), values.cpu().numpy(), found.gather(1, ids).cpu().numpy()
+    rounded = transformers_logprobs(folder, dtype, sequences)
+    theirs = [found.gather(1, top.indices) for top, found in zip(best, rounded, strict=True)]
+    return Oracle(
+        ids=[top.indices.cpu().numpy() for top in best],
+        exact=[top.values.cpu().numpy() for top in best],
+        theirs=[each.cpu().numpy() for each in theirs],
+    )
+
+
+def oracle_for(folder, dtype, prompts, results):
+    """Runs that made the same tokens share one run of transformers."""
+    pairs = zip(prompts, results, strict=True)
+    sequences = tuple((*prompt, *result.tokens) for prompt, result in pairs)
+    return transformers_runs(folder, dtype, sequences)
 
 
 def ours_at(result, ids, vocab):
@@ -79,10 +104,11 @@ def ours_at(result, ids, vocab):
     return np.where(match.any(2), (match * values[:, None, :]).sum(2), -math.log(vocab))
 
 
-def mean_errors(found, exact):
+def mean_errors(found, exact, prompts):
     errors = [np.abs(a - b) for a, b in zip(found, exact, strict=True)]
-    prefill = np.concatenate([each[: 1 - NEW] for each in errors])
-    decode = np.concatenate([each[1 - NEW :] for each in errors])
+    pairs = list(zip(errors, map(len, prompts), strict=True))
+    prefill = np.concatenate([each[:length] for each, length in pairs])
+    decode = np.concatenate([each[length:] for each, length in pairs])
     assert min(len(prefill), len(decode)) >= 2000
     return np.array([prefill.mean(), decode.mean()])
 
@@ -93,17 +119,12 @@ def free_gpu_memory():
     torch.cuda.empty_cache()
 
 
-def error_ratios(folder, dtype, runs):
-    """Each run's error as a multiple of transformers', in [prefill, decode]."""
+def error_ratio(label, folder, dtype, prompts, results):
+    """A run's error as a multiple of transformers', in [prefill, decode]."""
     vocab = json.loads((folder / "config.json").read_text())["vocab_size"]
-    outputs = {length: result.tokens for length, result in next(iter(runs.values())).items()}
-    sequences = [random_prompt(n, vocab=32000) + tokens for n, tokens in outputs.items()]
-    ids, exact, theirs = zip(*transformers_runs(folder, dtype, sequences), strict=True)
-    baseline, ratios = mean_errors(theirs, exact), {}
-    print(f"\n{folder.name}: transformers errs by {baseline.round(5)} in [prefill, decode]")
-    for label, results in runs.items():
-        assert {length: result.tokens for length, result in results.items()} == outputs
-        found = [ours_at(results[n], top, vocab) for n, top in zip(outputs, ids, strict=True)]
-        ratios[label] = mean_errors(found, exact) / baseline
-        print(f"{folder.name}, {dtype}: {label}: {ratios[label].round(2)} times that")
-    return ratios
+    oracle = oracle_for(folder, dtype, prompts, results)
+    ours = [ours_at(result, ids, vocab) for result, ids in zip(results, oracle.ids, strict=True)]
+    baseline = mean_errors(oracle.theirs, oracle.exact, prompts)
+    ratio = mean_errors(ours, oracle.exact, prompts) / baseline
+    print(f"\n{label}: {ratio.round(2)} times transformers' {baseline.round(5)} [prefill, decode]")
+    return ratio
