@@ -23,7 +23,7 @@ from finback.engine.messages import (
 )
 from finback.engine.pages import PagePool
 from finback.engine.pipeline import Pipeline
-from finback.engine.scheduler import Scheduler
+from finback.engine.scheduler import CAUTION_STEPS, Scheduler
 from finback.engine.step import Logprobs, Sampled, decode_step, encode_step
 from tests.offline import run
 
@@ -37,10 +37,11 @@ def digest(tokens):
 class Device:
     """A slot's KV is its token, so a wrong, stale or unwritten page changes the next token.
 
-    With a draft layer a slot also holds the token after it. Most drafts are right.
+    With a draft layer a slot also holds the token after it. One draft in `wrong_every` is wrong.
     """
 
-    def __init__(self, pages, limits):
+    def __init__(self, pages, limits, wrong_every):
+        self.wrong_every = wrong_every
         self.cache, self.following = np.full((2, pages, PAGE), -1)
         self.codes = np.arange(limits.code(limits.running, 0))
         self.limits, self.moves, self.steps = limits, np.zeros_like(self.codes), []
@@ -99,7 +100,7 @@ class Device:
             if self.limits.draft_layer:
                 assert self.following[table].ravel()[: position + 1].tolist() == tokens[1:]
             for _ in range(self.limits.drafts):
-                tokens.append((digest(tokens) + (digest(tokens) % 7 == 0)) % VOCAB)
+                tokens.append((digest(tokens) + (digest(tokens) % self.wrong_every == 0)) % VOCAB)
             codes = self.limits.code(row, np.arange(self.limits.drafts + 1))
             self.codes[codes] = tokens[-len(codes) :]
             self.moves[codes] = (wanted[i] >= 0).sum() - accepted[i]
@@ -112,10 +113,11 @@ class Device:
 
 
 def engine(
-    pages=100, running=8, chunk=1000, conservativeness=0.0, reuse=True, drafts=(0, False), **more
-):
+    pages=100, running=8, chunk=1000, conservativeness=0.0, reuse=True, drafts=(0, False),
+    wrong_every=7, **more
+):  # fmt: skip
     limits = Limits(VOCAB, pages * PAGE - 2 * drafts[0], running, chunk, *drafts)
-    device = Device(pages, limits)
+    device = Device(pages, limits, wrong_every)
     return Pipeline(Scheduler(limits, pages, conservativeness, reuse, **more), device), device
 
 
@@ -139,32 +141,67 @@ def prompt_of(family, shared, own=0):
 
 
 @st.composite
-def requests(draw):
-    shared = draw(st.sampled_from([1, 63, 64, 65, 128, 150]))
+def requests(draw, max_length):
+    shared = draw(st.sampled_from([1, 36, 55, 63, 64, 65, 128, 150]))
     prompt = prompt_of(draw(st.integers(0, 2)), shared, draw(st.sampled_from([0, 0, 1, 30])))
-    stops = frozenset([STOP] * draw(st.booleans()))
-    sampling = Sampling(draw(st.sampled_from([0, 1, 2, 20, 70, 140])), stop_tokens=stops)
+    near_a_pages_end = st.integers(-4, 4).map(lambda past: (past - len(prompt)) % PAGE)
+    max_tokens = draw(st.sampled_from([0, 1, 2, 20, 70, 140]) | near_a_pages_end)
+    max_tokens = min(max_tokens, max_length - len(prompt))
+    sampling = Sampling(max_tokens, stop_tokens=frozenset(draw(st.sampled_from([[], [STOP]]))))
     logprobs = draw(st.sampled_from([(None, None), (None, None), (0, None), (0, 1), (0, 70)]))
+    salt = draw(st.sampled_from(["", "", "", "salt"]))
+    priority = draw(st.sampled_from([0, 0, 1]))
     arrival = draw(st.integers(0, 40))
-    abort = draw(st.none() | st.none() | st.integers(arrival, arrival + 80))
-    return SimpleNamespace(submit=Submit(0, prompt, sampling, *logprobs), at=arrival, abort=abort)
+    return SimpleNamespace(
+        submit=Submit(0, prompt, sampling, *logprobs, salt, priority),
+        at=arrival,
+        abort=draw(st.none() | st.none() | st.integers(arrival, arrival + 80)),
+    )
+
+
+def erratic_seconds(seed):
+    """Costs by which the depth of drafts jumps from step to step."""
+    rng = np.random.default_rng(seed)
+    return lambda tokens: 1 + tokens * rng.choice([0, 100])
+
+
+@st.composite
+def scenes(draw):
+    pages = draw(st.sampled_from([4, 4, 5, 6, 8, 12]))
+    drafts = draw(st.sampled_from([(0, False), (3, False), (3, True), (1, True), (7, False)]))
+    return SimpleNamespace(
+        options={
+            "pages": pages,
+            "running": draw(st.integers(1, 8)),
+            "chunk": draw(st.sampled_from([7, 64, 100, 1000])),
+            "conservativeness": draw(st.sampled_from([0.0, 0.1, 1.0])),
+            "reuse": draw(st.booleans()),
+            "drafts": drafts,
+            "wrong_every": draw(st.sampled_from([2, 3, 7])),
+            "step_seconds": draw(st.just(np.ones_like) | st.integers(0, 9).map(erratic_seconds)),
+        },
+        calm_steps=draw(st.sampled_from([0, CAUTION_STEPS])),
+        crowded=draw(st.booleans()),
+        traffic=draw(st.lists(requests(pages * PAGE - 2 * drafts[0]), min_size=1, max_size=12)),
+    )
+
+
+def press_on_the_pool(scheduler, step):
+    """Admission errs at the margin, so offer for one step a prompt that is a page too long."""
+    scheduler.abort(-step)
+    pages = scheduler.pool.available + 1
+    if step < 150 and pages <= scheduler.pool.size:
+        scheduler.submit(Submit(-step - 1, [step % VOCAB] * (pages * PAGE - 20), Sampling(1)))
 
 
 @settings(derandomize=True, deadline=None, max_examples=400)
-@given(
-    st.lists(requests(), min_size=1, max_size=12),
-    st.integers(6, 12),
-    st.integers(1, 8),
-    st.sampled_from([7, 64, 100, 1000]),
-    st.sampled_from([0.0, 0.1, 1.0]),
-    st.booleans(),
-    st.sampled_from([(0, False), (0, False), (3, False), (3, True), (1, True)]),
-)
-def test_no_answer_changes_and_no_page_is_lost(
-    traffic, pages, running, chunk, caution, reuse, drafts
-):
-    pipeline, device = engine(pages, running, chunk, caution, reuse, drafts)
+@given(scenes())
+def test_no_answer_changes_and_no_page_is_lost(scene):
+    pipeline, device = engine(**scene.options)
     scheduler, found, finished = pipeline.scheduler, defaultdict(lambda: ([], [], [])), {}
+    scheduler._calm_steps = scene.calm_steps
+    traffic = scene.traffic
+    pages = scheduler.pool.size
     for step in range(5000):
         for number, request in enumerate(traffic):
             request.submit.id = number
@@ -173,6 +210,8 @@ def test_no_answer_changes_and_no_page_is_lost(
             if request.abort == step:
                 scheduler.abort(number)
                 finished.setdefault(number, "abort")
+        if scene.crowded:
+            press_on_the_pool(scheduler, step + 1)
         update = pipeline.advance()
         assert not finished.keys() & {*update.ids, *update.prompt_logprobs, *update.finished}
         for number, token in zip(update.ids, update.tokens, strict=True):
@@ -181,7 +220,7 @@ def test_no_answer_changes_and_no_page_is_lost(
             found[number][1].extend(logprob.value for logprob in logprobs)
         for number, scores in update.prompt_logprobs.items():
             found[number][2].extend(score.value for score in scores)
-        finished |= update.finished
+        finished |= {number: why for number, why in update.finished.items() if number >= 0}
         held = {page for row in scheduler.table.requests for page in scheduler.table.pages_of(row)}
         assert len(held) + scheduler.pool.available == pages
         if len(finished) == len(traffic) and pipeline.idle:
@@ -341,3 +380,15 @@ def test_choices_share_their_parameters_in_the_message_and_while_they_wait():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 1500 * count
+
+
+def test_a_page_that_rejected_drafts_left_empty_is_not_counted_as_free():
+    pipeline, _ = engine(pages=4, conservativeness=1.0, drafts=(3, False), wrong_every=3)
+    scheduler = pipeline.scheduler
+    scheduler._calm_steps = CAUTION_STEPS
+    scheduler.submit(Submit(0, prompt_of(4, 36), Sampling(27)))
+    while scheduler.table.held[0] < 2:
+        pipeline.advance()
+        assert not pipeline.idle
+    late = Submit(1, prompt_of(9, 150), Sampling(1))
+    assert run(pipeline, {0: [late]})[1].tokens == alone(late)[0]

@@ -132,8 +132,10 @@ class Scheduler:
         return np.ceil(slots / PAGE)
 
     def _reserve(self, rows: Array) -> int:
+        """The further pages that these rows are expected to take."""
         expected = self._expected_pages(self.table.length[rows], self.table.limit[rows])
-        return int((expected - self.table.held[rows]).sum())
+        # After rejected drafts a row may hold more than that, but it gives none back.
+        return int(np.maximum(expected - self.table.held[rows], 0).sum())
 
     def _admit(self, reserved: int, page_budget: int) -> int | None:
         """Give the first waiting request a row and its prompt's pages, if there is room."""
