@@ -5,6 +5,7 @@ from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -181,6 +182,7 @@ def scenes(draw):
             "step_seconds": draw(st.just(np.ones_like) | st.integers(0, 9).map(erratic_seconds)),
         },
         calm_steps=draw(st.sampled_from([0, CAUTION_STEPS])),
+        forget_at=draw(st.none() | st.integers(0, 80)),
         crowded=draw(st.booleans()),
         traffic=draw(st.lists(requests(pages * PAGE - 2 * drafts[0]), min_size=1, max_size=12)),
     )
@@ -192,6 +194,21 @@ def press_on_the_pool(scheduler, step):
     pages = scheduler.pool.available + 1
     if step < 150 and pages <= scheduler.pool.size:
         scheduler.submit(Submit(-step - 1, [step % VOCAB] * (pages * PAGE - 20), Sampling(1)))
+
+
+def assert_eviction_takes_leaves(pool):
+    assert {edge: page for page, edge in pool._edges.items()} == pool._children
+    turns = {page: turn for turn, page in enumerate(pool._idle)}
+    for page, (parent, _) in pool._edges.items():
+        assert (page in turns) == (pool._holders[page] == 0)
+        if isinstance(parent, int):
+            assert parent in pool._edges
+            assert parent not in turns or turns.get(page, pool.size) < turns[parent]
+
+
+def assert_all_cached(pool, submit, output):
+    tokens = np.array(submit.prompt + output, np.int32)
+    assert len(pool.match(tokens, submit.cache_salt)) >= (len(tokens) - 1) // PAGE
 
 
 @settings(derandomize=True, deadline=None, max_examples=400)
@@ -212,7 +229,10 @@ def test_no_answer_changes_and_no_page_is_lost(scene):
                 finished.setdefault(number, "abort")
         if scene.crowded:
             press_on_the_pool(scheduler, step + 1)
+        if scene.forget_at == step:
+            scheduler.pool.forget()
         update = pipeline.advance()
+        assert_eviction_takes_leaves(scheduler.pool)
         assert not finished.keys() & {*update.ids, *update.prompt_logprobs, *update.finished}
         for number, token in zip(update.ids, update.tokens, strict=True):
             found[number][0].append(token)
@@ -220,7 +240,11 @@ def test_no_answer_changes_and_no_page_is_lost(scene):
             found[number][1].extend(logprob.value for logprob in logprobs)
         for number, scores in update.prompt_logprobs.items():
             found[number][2].extend(score.value for score in scores)
-        finished |= {number: why for number, why in update.finished.items() if number >= 0}
+        for number in update.finished.keys() & range(len(traffic)):
+            finished[number] = update.finished[number]
+            forgotten = scene.forget_at in range(traffic[number].at, step + 1)
+            if scheduler.reuse and not forgotten:
+                assert_all_cached(scheduler.pool, traffic[number].submit, found[number][0])
         held = {page for row in scheduler.table.requests for page in scheduler.table.pages_of(row)}
         assert len(held) + scheduler.pool.available == pages
         if len(finished) == len(traffic) and pipeline.idle:
@@ -280,6 +304,34 @@ def test_output_is_reused_by_the_next_turn():
     first = Submit(0, prompt_of(0, 10), Sampling(130))
     turn = first.prompt + run(pipeline, {0: [first]})[0].tokens
     assert run(pipeline, {0: [Submit(1, turn, Sampling(1))]})[1].cached == 128
+
+
+@pytest.mark.parametrize("drafts", [(0, False), (3, False), (3, True)])
+@pytest.mark.parametrize("score_from", [None, 1])
+def test_the_pages_after_a_duplicate_are_cached(drafts, score_from):
+    """The repeat computes again the prompt's last page, or for its logprobs every page."""
+    pipeline, _ = engine(drafts=drafts)
+    prompt = prompt_of(0, 128)
+    run(pipeline, {0: [Submit(0, prompt, Sampling(1))]})
+    output = run(pipeline, {0: [Submit(1, prompt, Sampling(600), 0, score_from)]})[1].tokens
+    turn = Submit(2, [*prompt, *output, 1, 2], Sampling(5))
+    result = run(pipeline, {0: [turn]})[2]
+    assert result.cached == 728 // PAGE * PAGE
+    assert result.tokens == alone(turn)[0]
+
+
+def test_a_forgotten_page_that_is_still_held_goes_below_no_other_page():
+    pool = PagePool(4)
+    tokens = np.array(prompt_of(0, 2 * PAGE))
+    shared = pool.allocate(2)
+    pool.publish(shared, tokens)
+    pool.hold(shared)
+    pool.forget()
+    pool.retire(pool.allocate(1), tokens[:PAGE])
+    for cached in (1, 2):
+        pool.retire(shared, tokens)
+        assert_eviction_takes_leaves(pool)
+        assert len(pool.match(tokens)) == cached
 
 
 def test_decodes_go_on_while_a_prompt_is_chunked():

@@ -75,16 +75,47 @@ class PagePool:
             self._holders[page] += 1
             self._idle.pop(page, None)
 
-    def publish(self, pages: list[int], tokens: Array, salt: str = "") -> None:
-        """Let others reuse the full pages of a sequence, up to one that the tree already has."""
+    def publish(self, pages: list[int], tokens: Array, salt: str = "") -> int:
+        """Let others reuse a running sequence's full pages. Returns how many are in the tree.
+
+        It stops at a duplicate: a page whose tokens the tree has in another page. The sequence
+        does not hold that other page, so nothing that it holds may hang below it.
+        """
         parent: int | str = salt
-        for index, page in enumerate(pages[: self._full_pages(tokens)]):
+        full_pages = self._full_pages(tokens)
+        for index, page in enumerate(pages[:full_pages]):
             if page not in self._edges:
                 edge = self._edge(parent, tokens, index)
-                if self._children.setdefault(edge, page) != page:
-                    return
-                self._edges[page] = edge
+                if edge in self._children:
+                    return index
+                self._link(edge, page)
             parent = page
+        return full_pages
+
+    def retire(self, pages: list[int], tokens: Array, salt: str = "") -> None:
+        """Release a sequence's pages, and leave all of its full ones in the tree.
+
+        Duplicates are freed, and the pages after them go below the tree's own copies.
+        """
+        published = self.publish(pages, tokens, salt)
+        path = pages[:published]
+        for index in range(published, self._full_pages(tokens)):
+            edge = self._edge(path[-1] if path else salt, tokens, index)
+            if edge not in self._children:
+                # Only after `forget` is a page shared outside the tree. Its other holders do not
+                # hold this path, so it is left to the last of them.
+                if self._holders[pages[index]] > 1:
+                    break
+                self._link(edge, pages[index])
+            path.append(self._children[edge])
+        # Letting go of the whole path at once makes each page on it younger than those below.
+        self.hold(path[published:])
+        self.release(pages[published:])
+        self.release(path)
+
+    def _link(self, edge: Edge, page: int) -> None:
+        self._children[edge] = page
+        self._edges[page] = edge
 
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):

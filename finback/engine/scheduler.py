@@ -122,7 +122,8 @@ class Scheduler:
             table.computed[row] += chunks[row]
             tokens, pages = tokens - chunks[row], pages - table.held[row]
             # A layer writes all of a step's KV before it attends, so the next request may hit.
-            self._publish(row)
+            if self.reuse:
+                self.pool.publish(*self._cacheable(row))
         return chunks
 
     def _expected_pages(self, length: Array | int, limit: Array | int) -> Array:
@@ -157,18 +158,18 @@ class Scheduler:
         fresh = self.pool.allocate(pages - len(cached))
         return self.table.add(request, cached + fresh, len(cached) * PAGE)
 
-    def _publish(self, row: int) -> None:
-        if self.reuse:
-            table = self.table
-            confirmed = min(table.computed[row] + self.pool.next_tokens, table.known[row])
-            self.pool.publish(
-                table.pages_of(row), table.tokens[row, :confirmed], table.requests[row].salt
-            )
+    def _cacheable(self, row: int) -> tuple[list[int], Array, str]:
+        """A row's pages, those of its tokens whose KV is certain, and its salt."""
+        table = self.table
+        confirmed = min(table.computed[row] + self.pool.next_tokens, table.known[row])
+        return table.pages_of(row), table.tokens[row, :confirmed], table.requests[row].salt
 
     def _release(self, row: int) -> Request:
         """The one way out of a row: for finished, aborted and retracted requests alike."""
-        self._publish(row)
-        self.pool.release(self.table.pages_of(row))
+        if self.reuse:
+            self.pool.retire(*self._cacheable(row))
+        else:
+            self.pool.release(self.table.pages_of(row))
         return self.table.remove(row)
 
     def commit(self, drawn: Drawn, sampled: Sampled) -> Update:
