@@ -5,8 +5,13 @@ tokens in any batch. The winner among all tokens is also the winner among those 
 keep, provided that it is kept. If it is not, only likelier tokens can be, so the search repeats
 among those. Each round halves the candidates on average; with top-p 0.9 most rows need one.
 
-`settings` is float32 [rows, 4]: temperature (0 for greedy), top-k, top-p and min-p. Each filter
-judges the unfiltered distribution. `keys` is int32 [rows, 2].
+`settings` is float32 [rows, 4]: temperature (0 for greedy), top-k, top-p and min-p. They apply in
+that order, as in transformers, so top-p takes its share of the mass that top-k leaves. Tokens that
+tie are kept or dropped together. `keys` is int32 [rows, 2].
+
+The mass that top-k leaves depends on the k-th largest logit, which only a search can find. But a
+winner needs only the answer to "is the mass above me less than top-p of it?". So the kernel keeps
+bounds on that mass, and bisects towards the k-th logit only while they leave the answer open.
 """
 
 import torch
@@ -40,9 +45,9 @@ def sample_reference(logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
     temperature, top_k, top_p, min_p = settings[rows].split(1, dim=1)
     z = logits[rows] / temperature
     ranked = z.sort(descending=True).values
-    p = ranked.softmax(-1)
-    rank = torch.arange(z.shape[1], device=z.device)
-    kept = (rank < top_k) & ((p.cumsum(-1) - p < top_p) | (top_p >= 1)) & (p >= min_p * p[:, :1])
+    in_top_k = ranked >= ranked.gather(1, top_k.clamp(max=z.shape[1]).long() - 1)
+    p = ranked.masked_fill(~in_top_k, -torch.inf).softmax(-1)
+    kept = in_top_k & ((p.cumsum(-1) - p < top_p) | (top_p >= 1)) & (p >= min_p * p[:, :1])
     least = ranked.masked_fill(~kept, torch.inf).amin(-1, keepdim=True)
     noisy = z + _gumbel_reference(keys[rows], z.shape[1])
     tokens[rows] = noisy.masked_fill(z < least, -torch.inf).argmax(-1)
@@ -104,6 +109,48 @@ def _likelier(row: tl.tensor, key: tl.tensor, temperature: tl.tensor, logit: tl.
 
 
 @triton.jit
+def _split(row: tl.tensor, temperature: tl.tensor, pivot: tl.tensor, top: tl.tensor,
+           VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """The count and mass of the logits from `pivot` up, their least, and the next one down."""
+    lane = tl.arange(0, BLOCK)
+    count = tl.zeros((BLOCK,), tl.int32)
+    mass = tl.zeros((BLOCK,), tl.float32)
+    above = tl.full((BLOCK,), float("inf"), tl.float32)
+    below = tl.full((BLOCK,), -float("inf"), tl.float32)
+    for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
+        x = tl.load(row + start + lane, start + lane < VOCAB, -float("inf"))
+        inside = x >= pivot
+        count += inside.to(tl.int32)
+        mass += tl.where(inside, tl.exp(x / temperature - top), 0.0)
+        above = tl.where(inside, tl.minimum(above, x), above)
+        below = tl.where(inside, below, tl.maximum(below, x))
+    return tl.sum(count), tl.sum(mass), tl.min(above), tl.max(below)
+
+
+@triton.jit
+def _narrow(row: tl.tensor, temperature: tl.tensor, top: tl.tensor, top_k: tl.tensor,
+            needed: tl.tensor, low: tl.tensor, high: tl.tensor, least: tl.tensor, most: tl.tensor,
+            VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """Tighten the bounds until `most > needed` says whether the top k have more mass than that.
+
+    The k-th largest logit is from `low` to `high`, and their mass from `least` to `most`. Each pass
+    moves an end onto a logit of the row, so the ends meet even where many logits tie.
+    """
+    reach = tl.full((), 1.0, tl.float32)
+    while (least <= needed) & (needed < most) & (low < high):
+        # Until there is a lower end, step down from the upper one, twice as far each time.
+        pivot = tl.where(low > -float("inf"), 0.5 * low + 0.5 * high, high - reach)
+        pivot = tl.where(pivot > low, pivot, high)
+        reach *= 2
+        count, mass, above, below = _split(row, temperature, pivot, top, VOCAB, BLOCK)
+        least = tl.where(count <= top_k, mass, least)
+        most = tl.where(count >= top_k, mass, most)
+        low = tl.where(count >= top_k, above, low)
+        high = tl.where(count >= top_k, high, below)
+    return low, high, least, most
+
+
+@triton.jit
 def _pick(logits: tl.tensor, settings: tl.tensor, keys: tl.tensor, summaries: tl.tensor,
           tokens: tl.tensor, VOCAB: tl.constexpr, BLOCKS: tl.constexpr, LANES: tl.constexpr,
           BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
@@ -119,14 +166,28 @@ def _pick(logits: tl.tensor, settings: tl.tensor, keys: tl.tensor, summaries: tl
         tops = tl.load(summary + 2, real, -float("inf"))
         top = tl.max(tops)
         total = tl.sum(tl.load(summary + 3, real, 0.0) * tl.exp(tops - top))
+        # Bounds for `_narrow`. With no top-k they have met already, and it reads nothing.
+        low = tl.full((), -float("inf"), tl.float32)
+        high = tl.full((), float("inf"), tl.float32)
+        least = tl.where(top_k < VOCAB, 0.0, total)
+        most = total
         searching = temperature > 0
         while searching:
             logit = tl.load(logits + row * VOCAB + token)
             count, mass, rival = _likelier(
                 logits + row * VOCAB, keys + 2 * row, temperature, logit, top, VOCAB, BLOCK
             )
-            kept = (count < top_k) & ((mass < top_p * total) | (top_p >= 1))
-            kept &= tl.exp(logit / temperature - top) >= min_p
+            weight = tl.exp(logit / temperature - top)
+            kept = (count < top_k) & (weight >= min_p)
+            if kept & (count > 0) & (top_p < 1):
+                needed = mass / top_p
+                high = tl.minimum(high, logit)
+                least = tl.maximum(least, mass + weight)
+                low, high, least, most = _narrow(
+                    logits + row * VOCAB, temperature, top, top_k, needed, low, high, least, most,
+                    VOCAB=VOCAB, BLOCK=BLOCK,
+                )  # fmt: skip
+                kept = most > needed
             searching = (count > 0) & ~kept
             token = tl.where(searching, rival, token)
     tl.store(tokens + row, token)

@@ -1,17 +1,24 @@
 import numpy as np
 import pytest
 import torch
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from finback.arrays import starts_of
 from finback.config import PAGE
 from finback.kernels import forbid, ngram
-from finback.kernels.sampling import sample_reference, sample_triton
+from finback.kernels.sampling import _gumbel_reference, sample_reference, sample_triton
 from tests.kernels.inputs import DEVICE, GPU, ints, paged, randn
 
 OFF = 2.0**30
 SETTINGS = [
     (0, OFF, 1, 0), (1, OFF, 1, 0), (0.7, OFF, 0.9, 0), (1.3, 40, 1, 0),
     (1, OFF, 1, 0.1), (2, 1, 1, 0), (0.8, 500, 0.5, 0.01), (2, OFF, 1e-6, 0),
+    (0.7, 20, 0.8, 0), (1.5, 50, 0.95, 0),
 ]  # fmt: skip
 
 
@@ -28,10 +35,49 @@ def test_kernel_draws_the_tokens_of_the_sorting_reference():
     assert torch.equal(sample_triton(*arguments), sample_reference(*arguments))
 
 
+def warped(logits, temperature, top_k, top_p, min_p):
+    """In the order in which transformers' `generate` applies them."""
+    for warper in (
+        TemperatureLogitsWarper(float(temperature)),
+        TopKLogitsWarper(int(top_k)),
+        TopPLogitsWarper(top_p),
+        MinPLogitsWarper(min_p),
+    ):
+        logits = warper(None, logits)
+    return logits
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [(0.7, 20, 0.8, 0), (1, 50, 0.95, 0), (3, 4, 0.6, 0), (1.5, 3000, 0.5, 0), (1, 30, 0.9, 0.2)],
+)
+def test_the_filters_keep_what_transformers_keeps(setting):
+    rows, vocab = (256, 151936) if GPU else (12, 5000)
+    logits = randn(rows, vocab, dtype=torch.float32)
+    logits[::2] *= 3
+    logits[::3, 10:] = -torch.inf  # fewer than k are left, as under a grammar
+    settings, keys = inputs([setting] * rows)
+    wanted = (warped(logits, *setting) + _gumbel_reference(keys, vocab)).argmax(1).int()
+    assert torch.equal(sample_reference(logits, settings, keys), wanted)
+    assert torch.equal(sample_triton(logits, settings, keys), wanted)
+
+
+@pytest.mark.parametrize(("top_p", "kept"), [(0.5, 2), (0.65, 3), (0.72, 6)])
+def test_tokens_that_tie_for_kth_place_all_count_for_top_p(top_p, kept):
+    """The top 4 are these first 6, with a mass of 20. The likeliest 2 have 55%, and 3 have 70%."""
+    rows = 2000 if GPU else 40
+    weights = torch.tensor([6, 5, 3, 2, 2, 2, 1.9, 1.9, 1], device=DEVICE)
+    arguments = (weights.log().repeat(rows, 1), *inputs([(1, 4, top_p, 0)] * rows))
+    tokens = sample_triton(*arguments)
+    assert torch.equal(tokens, sample_reference(*arguments))
+    assert set(tokens.tolist()) == set(range(kept))
+
+
 @pytest.mark.parametrize(
     ("setting", "kept"),
-    [((1, OFF, 1, 0), 6), ((0.5, 3, 1, 0), 3), ((1, OFF, 0.8, 0), 4), ((1, OFF, 1, 0.6), 2)],
-)
+    [((1, OFF, 1, 0), 6), ((0.5, 3, 1, 0), 3), ((1, OFF, 0.8, 0), 4), ((1, OFF, 1, 0.6), 2),
+     ((1, 4, 0.8, 0), 3)],
+)  # fmt: skip
 def test_draws_follow_the_filtered_distribution(setting, kept):
     draws, p = 40_000, torch.tensor([0.35, 0.25, 0.15, 0.12, 0.08, 0.05], device=DEVICE)
     sample = sample_triton if GPU else sample_reference
