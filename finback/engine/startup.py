@@ -1,5 +1,6 @@
 """Bringing one rank up: device, weights, kernels, KV pool and graphs."""
 
+import atexit
 import gc
 import logging
 import time
@@ -108,6 +109,7 @@ def _make_ready(options: Options, runner: Runner, weight_bytes: int) -> None:
         warmup.run_demanding_step(runner, warmup.largest_layout(runner)).result()
     gc.collect()
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton 3.9 lists its frozen objects as leaks
 
 
 def start_rank(
