@@ -133,6 +133,16 @@ def test_block_fp8_goes_to_cublas_only_from_cuda_12_9(monkeypatch, cuda, takes_b
     assert goes_to_cublas(formats.Fp8Rows())
 
 
+@pytest.mark.parametrize(
+    ("name", "warns"), [("ProcessGroupNCCL", False), ("ProcessGroupNCCL2", True)]
+)
+def test_a_torch_without_the_older_nccl_back_end_is_warned_of(monkeypatch, name, warns):
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", type(name, (), {}), raising=False)
+    faults = check_env.gpu_faults([SimpleNamespace(name="H100", major=9)] * 2, "580.65")
+    assert any("only its new NCCL back end" in fault for fault in faults) == warns
+
+
 def test_an_unwritable_temporary_folder_is_one_line(tmp_path, monkeypatch):
     (tmp_path / "file").touch()  # not even root can make a folder in it
     monkeypatch.chdir(tmp_path)

@@ -19,7 +19,7 @@ def rank_environment(
         "NCCL_SOCKET_IFNAME": f"={interface}",
         # NVLink SHARP takes GPU memory, and fails where the NVSwitch fabric is not set up for it.
         "NCCL_NVLS_ENABLE": "0",
-        # From torch 2.15, "nccl" is a new implementation, on which finback has not run.
+        # In torch 2.15, this keeps the NCCL back end that finback has run on. See `nccl_warning`.
         "TORCH_DIST_USE_NCCL2": "0",
     }
     kept = {name: value for name, value in inherited.items() if not name.endswith("_API_KEY")}

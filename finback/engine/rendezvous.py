@@ -1,6 +1,7 @@
 """Where ranks meet: a replica's to form their process groups, and a node's to share a download."""
 
 import fcntl
+import logging
 from pathlib import Path
 
 import torch
@@ -9,7 +10,9 @@ import torch.distributed as dist
 from finback.config import StartupError, model_folder
 from finback.engine.processes import Placement
 from finback.engine.roll_call import Stage, connection_advice, leave_mark
-from finback.models.parallel import ALONE, PATIENCE, Groups
+from finback.models.parallel import ALONE, PATIENCE, Groups, nccl_warning
+
+log = logging.getLogger(__name__)
 
 
 def join_ranks(place: Placement, process: int, device: torch.device) -> Groups:
@@ -22,6 +25,8 @@ def join_ranks(place: Placement, process: int, device: torch.device) -> Groups:
 def _connect(place: Placement, process: int, device: torch.device) -> Groups:
     options = place.options
     replica, rank = divmod(process, options.tp_size)
+    if process == 0 and device.type == "cuda" and (warning := nccl_warning()):
+        log.warning(warning)
     leave_mark(Path(place.folder), process, Stage.ARRIVED)
     try:
         groups = Groups.join(options.split, rank, device, _open_store(place, replica, rank))

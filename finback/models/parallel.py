@@ -19,6 +19,16 @@ all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
+def nccl_warning() -> str | None:
+    """From 2.16, torch's wheels lack the older back end, and give its name to the new one."""
+    if dist.is_nccl_available() and dist.ProcessGroupNCCL.__name__ == "ProcessGroupNCCL2":
+        return (
+            f"torch {torch.__version__} has only its new NCCL back end, on which finback has not "
+            "run: if ranks hang or fail, install torch 2.11"
+        )
+    return None
+
+
 @dataclass(frozen=True)
 class Group:
     """Without a `handle` it leaves its collectives out, as a rank that is alone can."""

@@ -123,6 +123,11 @@ def gpu_faults(gpus: list[Any], driver: str | None) -> Iterator[str]:
         yield f"compiled kernels cannot be written to {cache}: set TRITON_CACHE_DIR"
     if len(gpus) > 1 and _shared_memory() < 1:
         yield "NCCL needs more shared memory: give Docker --shm-size 16g"
+    if len(gpus) > 1:
+        from finback.models.parallel import nccl_warning
+
+        if warning := nccl_warning():
+            yield warning
 
 
 def main(arguments: list[str] | None) -> None:
