@@ -1,10 +1,11 @@
 # torch's wheels bring CUDA and NCCL with them, so the base needs neither.
 FROM python:3.12.11-slim-bookworm
 
-# Triton builds its launchers with a C compiler.
+# Triton builds its launchers with a C compiler. NCCL loads libibverbs and the network cards'
+# providers when it starts, and without them quietly falls back to TCP.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
 
 # The versions that have been run on a GPU.

@@ -12,6 +12,9 @@ services:
       - ${WEIGHTS:-weights}:/weights
       - kernels:/kernels
     shm_size: 16gb  # for NCCL
+    # For InfiniBand or RoCE between nodes, in place of `ports`:
+    # network_mode: host
+    # devices: [/dev/infiniband]
     ulimits:
       memlock: -1
       nofile: 65536
