@@ -4,6 +4,7 @@
 
 A step is REQUESTSxCACHED, one decode each, or REQUESTSxCACHED+NEW for prompt chunks, or
 REQUESTSxCACHED~DRAFTS. The server's flags may follow: with --tp it runs the first rank's share.
+With --penalised every request has a repetition penalty.
 Each floor is worked out from the experts that the steps really used.
 """
 
@@ -57,11 +58,14 @@ def start(options: Options) -> Runner:
     return runner
 
 
-def make_step(runner: Runner, count: int, cached: int, new: int, drafts: int) -> tuple[Step, Draw]:
+def make_step(
+    runner: Runner, sampling: Sampling, count: int, cached: int, new: int, drafts: int
+) -> tuple[Step, Draw]:
     limits = replace(runner.limits, running=count, max_length=cached + new + drafts + 1)
     table, rows, each = Rows(limits), np.arange(count), limits.sequence_pages
     for pages in RNG.permutation(runner.cache.shape[2])[: count * each].reshape(count, each):
-        request = Request(Submit(0, [0] * (cached + new), Sampling(100)), 0, None)
+        prompt = RNG.integers(limits.vocab, size=cached + new).tolist()
+        request = Request(Submit(0, prompt, sampling), 0, None)
         table.add(request, pages.tolist(), cached + new + drafts)
     counts, depths = np.full(count, new + drafts), np.full(count, drafts)
     plan = write_plan(table, limits, rows, counts, depths, max(drafts, 1))
@@ -71,7 +75,9 @@ def make_step(runner: Runner, count: int, cached: int, new: int, drafts: int) ->
 def launch(runner: Runner, step: Step, draw: Draw) -> Pending:
     step.tokens = RNG.integers(runner.limits.vocab, size=len(step.tokens))
     runner.forward(step)
-    return runner.draw(draw)
+    pending = runner.draw(draw)
+    draw.histories = None  # only a request's first draw has them
+    return pending
 
 
 def milliseconds(runner: Runner, step: Step, draw: Draw) -> float:
@@ -130,10 +136,12 @@ def floor_seconds(
     return seconds
 
 
-def report(options: Options, runner: Runner, text: str, floors: bool, profile: bool) -> None:
+def report(
+    options: Options, runner: Runner, text: str, sampling: Sampling, floors: bool, profile: bool
+) -> None:
     count, cached, new, drafts = re.fullmatch(r"(\d+)x(\d+)(?:\+(\d+))?(?:~(\d+))?", text).groups()
     size = (int(count), int(cached), int(new or 1), int(drafts or 0))
-    step, draw = make_step(runner, *size)
+    step, draw = make_step(runner, sampling, *size)
     spent = milliseconds(runner, step, draw)
     line = f"{text:16} {spent:8.3f} ms"
     if floors:
@@ -156,9 +164,11 @@ if __name__ == "__main__":
     parser.add_argument("sizes", nargs="+")
     parser.add_argument("--floors", action="store_true", help="give each step's share of its floor")
     parser.add_argument("--profile", action="store_true", help="list the costliest kernels")
+    parser.add_argument("--penalised", action="store_true", help="add a repetition penalty")
     args, flags = parser.parse_known_args()
     options = parse_options(["--model-path", args.model, "--load-format", "dummy", *flags])
     runner = start(options)
     print(f"KV pool: {runner.cache.shape[2] * PAGE} tokens")
+    sampling = Sampling(100, repetition_penalty=1.05 if args.penalised else 1.0)
     for text in args.sizes:
-        report(options, runner, text, args.floors, args.profile)
+        report(options, runner, text, sampling, args.floors, args.profile)

@@ -1,6 +1,7 @@
 """Scheduler and runner together, on small real networks, and on a GPU if there is one."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -92,6 +93,56 @@ def test_min_tokens_keeps_stop_tokens_away(checkpoint):
     sampling = Sampling(20, min_tokens=5, stop_tokens=frozenset([9]), logit_bias={9: 100.0})
     tokens = run(start(checkpoint("llama-3")), {0: [Submit(0, [3], sampling)]})[0].tokens
     assert len(tokens) == 6 and tokens.index(9) == 5
+
+
+def test_penalties_start_afresh_in_a_row_that_is_used_again(checkpoint):
+    sampling = Sampling(30, repetition_penalty=1.5, presence_penalty=-1.0, frequency_penalty=0.1)
+    submits = [Submit(seed, random_prompt(70, seed), sampling) for seed in range(3)]
+    apart = run(start(checkpoint("llama-3")), {0: submits})
+    in_turn = run(start(checkpoint("llama-3"), max_running_requests=1), {0: submits})
+    assert [in_turn[i].tokens for i in range(3)] == [apart[i].tokens for i in range(3)]
+
+
+@pytest.mark.parametrize("algorithm", [None, "NGRAM"])
+def test_only_allowed_tokens_are_sampled(checkpoint, algorithm):
+    pipeline = start(checkpoint("llama-3"), speculative_algorithm=algorithm)
+    tokenizer = byte_tokenizer()
+    allowed = (*tokenizer.encode("12a").ids, VOCAB - 1)
+    hot = partial(Sampling, 60, temperature=50.0)
+    pipeline.scheduler.submit(Submit(0, [3], hot(allowed_tokens=allowed)), matcher_of("[0-9]+"))
+    pipeline.scheduler.submit(Submit(1, [3], hot()), matcher_of("[a-c]{60}"))
+    stopping = hot(
+        allowed_tokens=(5, 9), min_tokens=7, stop_tokens=frozenset([9]), logit_bias={9: 1e4, 6: 1e5}
+    )
+    others = [hot(allowed_tokens=allowed), stopping, hot()]
+    results = run(pipeline, {0: [Submit(i, [3], s) for i, s in enumerate(others, start=2)]})
+    assert set(tokenizer.decode(results[0].tokens)) == set("12")
+    assert set(tokenizer.decode(results[1].tokens)) == set("abc")
+    assert set(results[2].tokens) == set(allowed)
+    assert results[3].tokens == [5] * 7 + [9]
+    assert len(set(results[4].tokens)) > 30
+
+
+@pytest.mark.parametrize("algorithm", [None, "NGRAM"])
+def test_a_request_with_no_token_left_ends_alone_and_the_cache_stays(checkpoint, algorithm):
+    pipeline = start(checkpoint("llama-3"), speculative_algorithm=algorithm)
+    prompt = random_prompt(70)
+    (a,) = byte_tokenizer().encode("a").ids
+    only_a = Sampling(30, allowed_tokens=(a,))
+    pipeline.scheduler.submit(Submit(0, prompt, only_a, 1), matcher_of("a{14}b"))
+    others = [
+        Sampling(9, min_tokens=1, stop_tokens=frozenset([5, 9]), allowed_tokens=(9,)),
+        Sampling(9, min_tokens=1, stop_tokens=frozenset(range(VOCAB)), temperature=1.0),
+        Sampling(20),
+    ]
+    results = run(pipeline, {0: [Submit(i, prompt, s) for i, s in enumerate(others, start=1)]})
+    assert [results[i].finish for i in range(4)] == ["grammar failed"] * 3 + ["length"]
+    assert [results[i].tokens for i in range(3)] == [[a] * 14, [], []]
+    assert len(results[0].logprobs) == 14
+    assert len(results[3].tokens) == 20
+    pipeline.scheduler.submit(Submit(4, [3], others[0]))
+    run(pipeline, {0: []})
+    assert run(pipeline, {0: [Submit(5, prompt, Sampling(1))]})[5].cached == 64
 
 
 def test_a_lone_prompt_of_several_chunks(checkpoint):

@@ -31,8 +31,11 @@ def run_without_compiling(runner, arrivals):
         return run(pipeline_of(runner, reuse=False), arrivals)
 
 
-@pytest.mark.parametrize(("algorithm", "heads"), [("NEXTN", 16), ("NGRAM", 8)])
-def test_drafts_inside_graphs(algorithm, heads):
+@pytest.mark.parametrize(
+    ("algorithm", "heads", "frequency_penalty"),
+    [("NEXTN", 16, 0.0), ("NGRAM", 8, 0.0), ("NGRAM", 8, 0.05)],
+)
+def test_drafts_inside_graphs(algorithm, heads, frequency_penalty):
     """Two tokens are so favoured that the seed picks between them, and drafts are often right."""
     logits, shape = Vocabulary._own_logits, {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
     overrides = shape | {"num_attention_heads": heads, "moe_intermediate_size": 128}
@@ -44,9 +47,10 @@ def test_drafts_inside_graphs(algorithm, heads):
 
     def results(runner, top):
         def submit(length):
-            return Submit(
-                length, random_prompt(length), Sampling(150, seed=length, temperature=1), top
+            sampling = Sampling(
+                150, seed=length, temperature=1, frequency_penalty=frequency_penalty
             )
+            return Submit(length, random_prompt(length), sampling, top)
 
         return run_without_compiling(runner, {0: [submit(60)], 9: [submit(700), submit(5)]})
 
@@ -65,6 +69,22 @@ def test_drafts_inside_graphs(algorithm, heads):
             np.array([e.top_values for e in r.logprobs]) for r in (scored[length], wanted)
         )
         assert np.abs(found - expected).mean() < 0.01
+
+
+def test_penalties_inside_graphs(checkpoint):
+    """A request for logprobs takes the same kernels with no graph, so no bit may change."""
+    runner = start_runner(checkpoint("wide-qwen2"), **SMALL)
+
+    def tokens(top, **penalties):
+        submits = [
+            Submit(n, random_prompt(n), Sampling(60, **penalties), top) for n in (5, 30, 300)
+        ]
+        results = run_without_compiling(runner, {0: submits})
+        return [results[submit.id].tokens for submit in submits]
+
+    penalties = {"repetition_penalty": 1.3, "presence_penalty": -0.5, "frequency_penalty": 0.2}
+    assert tokens(None, **penalties) == tokens(0, **penalties) != tokens(None)
+    assert all(len(set(each)) == 60 for each in tokens(None, presence_penalty=1e4))
 
 
 def test_a_shared_expert_gives_the_same_on_its_own_stream():

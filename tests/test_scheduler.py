@@ -25,7 +25,7 @@ from finback.engine.messages import (
 from finback.engine.pages import PagePool
 from finback.engine.pipeline import Pipeline
 from finback.engine.scheduler import CAUTION_STEPS, Scheduler
-from finback.engine.step import Logprobs, Sampled, decode_step, encode_step
+from finback.engine.step import Logprobs, Penalties, Sampled, decode_step, encode_step
 from tests.offline import run
 
 VOCAB, STOP = 50, 7
@@ -39,10 +39,13 @@ class Device:
     """A slot's KV is its token, so a wrong, stale or unwritten page changes the next token.
 
     With a draft layer a slot also holds the token after it. One draft in `wrong_every` is wrong.
+    It keeps the penalties' table as it is told to, and checks that against each sample's context.
     """
 
     def __init__(self, pages, limits, wrong_every):
         self.wrong_every = wrong_every
+        self.seen = np.full((limits.running, VOCAB), -1)
+        self.draw_sizes = []
         self.cache, self.following = np.full((2, pages, PAGE), -1)
         self.codes = np.arange(limits.code(limits.running, 0))
         self.limits, self.moves, self.steps = limits, np.zeros_like(self.codes), []
@@ -78,7 +81,14 @@ class Device:
         def logprobs(values):
             return Logprobs(values, *np.zeros((2, len(values), 0)))
 
+        self.draw_sizes.append(len(encode_step(draw)))
         draw = decode_step(encode_step(draw))
+        if new := draw.histories:
+            self.seen[new.rows] = 0
+            self.seen[new.rows.repeat(new.prompt_lengths), new.prompts] = 1
+            self.seen[new.output_rows, new.output_tokens] = 1 + new.output_counts
+        if draw.penalties:
+            self.check_penalties(draw)
         sampled, scores = digests(draw.at), logprobs(digests(draw.score_at) + draw.score_tokens)
         result = Sampled(sampled % VOCAB, logprobs(sampled[draw.logprob_samples]), scores)
         if draw.drafting:
@@ -86,6 +96,22 @@ class Device:
         else:
             self.codes[self.limits.code(draw.rows, 0)] = result.tokens
         return SimpleNamespace(result=lambda: result)
+
+    def check_penalties(self, draw):
+        """A test's request gives its prompt's length as its repetition penalty."""
+
+        def enter(entries, tokens):
+            for token in tokens:
+                entries[token] = max(entries[token], 1) + 1
+            return entries
+
+        for one in map(Penalties._make, zip(*draw.penalties, strict=True)):
+            enter(self.seen[one.rows], one.confirmed[one.confirmed >= 0])
+            for place in range(one.sample_counts):
+                context = self.context(draw.at[one.first_samples + place])
+                wanted = np.isin(np.arange(VOCAB), context).astype(int)
+                wanted += np.bincount(context[int(one.repetition) :], minlength=VOCAB)
+                assert (enter(self.seen[one.rows].copy(), one.drafts[:place]) == wanted).all()
 
     def draft(self, draw, result):
         samples, wanted, _, lengths, further = draw.drafting
@@ -148,7 +174,11 @@ def requests(draw, max_length):
     near_a_pages_end = st.integers(-4, 4).map(lambda past: (past - len(prompt)) % PAGE)
     max_tokens = draw(st.sampled_from([0, 1, 2, 20, 70, 140]) | near_a_pages_end)
     max_tokens = min(max_tokens, max_length - len(prompt))
-    sampling = Sampling(max_tokens, stop_tokens=frozenset(draw(st.sampled_from([[], [STOP]]))))
+    sampling = Sampling(
+        max_tokens,
+        stop_tokens=frozenset(draw(st.sampled_from([[], [STOP]]))),
+        repetition_penalty=draw(st.sampled_from([1.0, float(len(prompt))])),
+    )
     logprobs = draw(st.sampled_from([(None, None), (None, None), (0, None), (0, 1), (0, 70)]))
     salt = draw(st.sampled_from(["", "", "", "salt"]))
     priority = draw(st.sampled_from([0, 0, 1]))
@@ -444,3 +474,21 @@ def test_a_page_that_rejected_drafts_left_empty_is_not_counted_as_free():
         assert not pipeline.idle
     late = Submit(1, prompt_of(9, 150), Sampling(1))
     assert run(pipeline, {0: [late]})[1].tokens == alone(late)[0]
+
+
+@pytest.mark.parametrize("drafts", [(0, False), (3, False)])
+def test_a_penalised_draw_does_not_grow_with_the_prompt_or_the_output(drafts):
+    def largest_draw(prompt_length, max_tokens):
+        pipeline, device = engine(chunk=5000, drafts=drafts)
+        sampling = Sampling(
+            max_tokens,
+            repetition_penalty=float(prompt_length),
+            presence_penalty=1.0,
+            frequency_penalty=1.0,
+        )
+        run(pipeline, {0: [Submit(0, prompt_of(0, prompt_length), sampling)]})
+        history, *later = device.draw_sizes
+        assert history > 4 * prompt_length
+        return max(later)
+
+    assert largest_draw(3000, 300) == largest_draw(10, 30)

@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from finback.config import StartupError, read_shape
 from finback.engine import sampler
@@ -126,6 +127,19 @@ def test_the_same_answer_with_drafts_that_are_right_in_full_or_in_part(
     assert runs <= {count for result in results.values() for count in np.diff(result.lengths)}
 
 
+def check_penalised_answers(server, folder):
+    prompts = [random_prompt(length) for length in (5, 70)]
+    asked = {"temperature": 0, "max_new_tokens": 20, "ignore_eos": True, "repetition_penalty": 1.5}
+    replies = server.call("/generate", input_ids=prompts, sampling_params=asked)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        tokens = torch.tensor([prompt + reply["output_ids"]])
+        with torch.no_grad():
+            logits = oracle(folder)(tokens).logits
+        penalise = RepetitionPenaltyLogitsProcessor(asked["repetition_penalty"])
+        for end in range(len(prompt), tokens.shape[1]):
+            assert tokens[0, end] == penalise(tokens[:, :end], logits[:, end - 1]).argmax()
+
+
 @pytest.mark.parametrize(
     ("algorithm", "flags"),
     [("EAGLE", "--tp 2"), ("NGRAM", "--tp 2"), ("NEXTN", "--tp 2 --attn-dp-size 2")],
@@ -148,6 +162,7 @@ def test_two_ranks_in_fp8(folder, tmp_path, algorithm, flags):
     ) as server:
         check_answers(server, plain, [70], new=40)
         check_answers(server, plain, [1, 9, 130], new=40)
+        check_penalised_answers(server, plain)
         assert server.metric("spec_accept_length") > 1
         assert server.get("/server_info").json()["internal_states"][0]["avg_spec_accept_length"] > 1
 

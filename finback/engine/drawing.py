@@ -6,8 +6,10 @@ import numpy as np
 
 from finback.arrays import NOTHING, Array, ragged_range, starts_of
 from finback.config import PAGE
+from finback.engine.allowed import restrict
 from finback.engine.grammars import write_masks
 from finback.engine.limits import Limits
+from finback.engine.penalties import write_histories, write_penalties
 from finback.engine.planning import Plan
 from finback.engine.rows import Rows
 from finback.engine.step import Drafting, Draw, Edits, Step
@@ -20,6 +22,7 @@ class Drawn(NamedTuple):
     draw: Draw
     samples: Array  # for each of the draw's rows
     scored: list[tuple[int, int]]  # rows, with their counts of prompt logprobs
+    dead_ends: Array  # samples for which no token is allowed
 
 
 def _noise_keys(seeds: Array, positions: Array) -> Array:
@@ -39,26 +42,15 @@ def _join(edits: list[tuple[int, Array, Array | float]]) -> Edits | None:
     return Edits(np.repeat(samples, sizes), np.concatenate(tokens), np.concatenate(spread))
 
 
-def _add_edits(draw: Draw, table: Rows, rows: Array, places: Array) -> None:
-    """A sample at place n follows the row's first n drafts."""
-    repetition: list[tuple[int, Array, Array | float]] = []
-    presence, additions = repetition.copy(), repetition.copy()
-    for sample in np.flatnonzero(table.edits_logits[rows]).tolist():
-        row = int(rows[sample])
-        request = table.requests[row]
-        seen = np.append(table.tokens[row, : table.known[row]], table.drafts[row, : places[sample]])
-        s, output = request.sampling, seen[request.prompt_length :]
-        if s.repetition_penalty != 1:
-            repetition.append((sample, seen, s.repetition_penalty))
-        if s.presence_penalty:
-            presence.append((sample, output, -s.presence_penalty))
-        if s.frequency_penalty:
-            additions.append((sample, output, -s.frequency_penalty))
-        if bias := s.logit_bias:
-            additions.append((sample, np.array(list(bias)), np.array(list(bias.values()))))
-        if len(output) < s.min_tokens and not request.matcher:  # a grammar may allow only the end
-            additions.append((sample, np.array(list(s.stop_tokens)), -np.inf))
-    draw.repetition, draw.presence, draw.additions = map(_join, (repetition, presence, additions))
+def _additions(table: Rows, sample_rows: Array, positions: Array) -> Edits | None:
+    """Each sample's logit bias, and the ban on its stop tokens until it has `min_tokens`."""
+    additions: list[tuple[int, Array, Array | float]] = []
+    for sample in np.flatnonzero(table.has_bias[sample_rows]).tolist():
+        bias = table.requests[sample_rows[sample]].sampling.logit_bias
+        additions.append((sample, np.array(list(bias)), np.array(list(bias.values()))))
+    for sample in np.flatnonzero(positions < table.min_length[sample_rows]).tolist():
+        additions.append((sample, table.requests[sample_rows[sample]].stop_tokens, -np.inf))
+    return _join(additions)
 
 
 def _add_scores(draw: Draw, table: Rows, plan: Plan, live: Array) -> list[tuple[int, int]]:
@@ -97,17 +89,23 @@ def write_draw(table: Rows, limits: Limits, plan: Plan) -> Drawn:
     chosen = np.flatnonzero(live & (plan.samples > 0))
     rows, samples = plan.rows[chosen], plan.samples[chosen]
     sample_rows, places = rows.repeat(samples), ragged_range(np.zeros_like(samples), samples)
+    positions = table.known[sample_rows] + places
+    grammar_masks = write_masks(table, rows, samples, limits.vocab)
+    masks, masked_out = restrict(table, sample_rows, grammar_masks)
+    dead_ends = np.concatenate([masked_out, np.flatnonzero(table.has_no_token[sample_rows])])
     draw = Draw(
         rows=rows,
         at=ragged_range(plan.step.counts.cumsum()[chosen] - samples, samples),
         settings=table.settings[sample_rows],
-        keys=_noise_keys(table.seeds[sample_rows], table.known[sample_rows] + places),
+        keys=_noise_keys(table.seeds[sample_rows], positions),
         logprob_samples=np.flatnonzero(table.wants_logprobs[sample_rows]),
         score_at=NOTHING,
         score_tokens=NOTHING,
-        masks=write_masks(table, rows, samples, limits.vocab),
+        histories=write_histories(table, rows),
+        penalties=write_penalties(table, rows, samples),
+        additions=_additions(table, sample_rows, positions),
+        masks=masks,
     )
-    _add_edits(draw, table, sample_rows, places)
     if limits.drafts:
         draw.drafting = _drafting(table, limits, plan, chosen)
-    return Drawn(plan, draw, samples, _add_scores(draw, table, plan, live))
+    return Drawn(plan, draw, samples, _add_scores(draw, table, plan, live), dead_ends)

@@ -68,6 +68,7 @@ class Load(Struct):
     waiting_tokens: int = 0  # in the prompts of the waiting requests
 
 
+# "grammar failed" stands for any constraint that leaves no token to sample.
 Finish = Literal["stop", "length", "not finite", "grammar failed"]
 
 

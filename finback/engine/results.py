@@ -9,6 +9,10 @@ from finback.engine.messages import Finish, Logprob, Update
 from finback.engine.rows import Request, Rows
 from finback.engine.step import Logprobs, Sampled
 
+# In place of a token. The device gives the first also where every token was masked out.
+NOT_FINITE = -1
+DEAD_END = -2
+
 
 def _logprobs(found: Logprobs | None, first: int, count: int, request: Request) -> list[Logprob]:
     assert found is not None
@@ -20,11 +24,11 @@ def _logprobs(found: Logprobs | None, first: int, count: int, request: Request) 
 def _ending(request: Request, known: int, tokens: list[int]) -> tuple[int, Finish | None]:
     """How many of these tokens the request keeps, and whether that ends it."""
     for count, token in enumerate(tokens, start=1):
-        if token < 0:
+        if token == NOT_FINITE:
             return count - 1, "not finite"
         if not request.sampling.max_tokens:
             return 0, "length"
-        if request.matcher and not request.matcher.consume_token(token):
+        if token == DEAD_END or (request.matcher and not request.matcher.consume_token(token)):
             return count - 1, "grammar failed"
         if token in request.sampling.stop_tokens:
             return count, "stop"
@@ -47,6 +51,9 @@ def commit_tokens(
     table: Rows, drawn: Drawn, sampled: Sampled, stops: Array, update: Update
 ) -> None:
     """`stops` marks every token that ends some request, so that few rows need a closer look."""
+    if len(drawn.dead_ends):
+        sampled = sampled._replace(tokens=sampled.tokens.copy())
+        sampled.tokens[drawn.dead_ends] = DEAD_END
     kept = np.flatnonzero(drawn.plan.current(table)[drawn.draw.rows])
     rows, firsts = drawn.draw.rows[kept], starts_of(drawn.samples)[kept]
     counts = _take_drafts(table, drawn, sampled, kept) + 1

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Collection
+from functools import partial
 
 import numpy as np
 from llguidance import LLMatcher
@@ -15,6 +16,13 @@ from finback.engine.sharing import SharedArray
 
 def _token_array(tokens: Collection[int]) -> Array:
     return np.fromiter(tokens, np.int32, len(tokens))
+
+
+def _token_mask(vocab: int, tokens: Collection[int]) -> Array:
+    """Int32 words with a bit for each token, as in `Masks`."""
+    bits = np.zeros(-(-vocab // 32) * 32, bool)
+    bits[_token_array(tokens)] = True
+    return np.packbits(bits, bitorder="little").view(np.int32)
 
 
 _prompt_array = SharedArray(_token_array)
@@ -51,10 +59,14 @@ class Request:
         return (self.next_score if self.scoring else len(self.tokens)) - 1
 
     @property
-    def edits_logits(self) -> bool:
-        s = self.sampling
-        penalties = s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty
-        return bool(penalties or s.logit_bias or s.min_tokens)
+    def min_tokens(self) -> int:
+        """A grammar outranks it, as a grammar may allow nothing but the end."""
+        return 0 if self.matcher else self.sampling.min_tokens
+
+    def has_no_first_token(self, vocab: int) -> bool:
+        """Whether `min_tokens` forbids every token that is allowed."""
+        allowed = self.sampling.allowed_tokens or range(vocab)
+        return self.min_tokens > 0 and all(token in self.sampling.stop_tokens for token in allowed)
 
 
 class Rows:
@@ -76,7 +88,16 @@ class Rows:
         self.generation = np.zeros(count, int)  # changes when a row is vacated
         self.settings = np.zeros((count, 4), np.float32)
         self.seeds = np.zeros(count, np.uint64)
-        self.edits_logits = np.zeros(count, bool)
+        self.penalties = np.zeros((count, 3), np.float32)  # repetition, presence, frequency
+        self.has_penalty = np.zeros(count, bool)
+        self.entered = np.zeros(count, int)  # tokens that the device's table for penalties has
+        self.has_bias = np.zeros(count, bool)
+        self.min_length = np.zeros(count, int)  # below it, no stop token is sampled
+        self.allowed: dict[int, Array] = {}  # by row, the mask of its `allowed_tokens`
+        self.has_allowed = np.zeros(count, bool)
+        self.has_no_token = np.zeros(count, bool)
+        self.vocab = limits.vocab
+        self._allowed_mask = SharedArray(partial(_token_mask, limits.vocab))
         self.wants_logprobs = np.zeros(count, bool)
         self.has_grammar = np.zeros(count, bool)
         self.drafts = np.zeros((count, limits.drafts), np.int32)  # to follow the known tokens
@@ -100,15 +121,30 @@ class Rows:
         self.prompt_length[row] = request.prompt_length
         self.limit[row], self.ids[row], self.seeds[row] = request.limit, request.id, sampling.seed
         self.settings[row] = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
-        self.edits_logits[row] = request.edits_logits
+        self._add_edits(row, request)
         self.wants_logprobs[row] = request.top_logprobs is not None
         self.has_grammar[row] = request.matcher is not None
         self.drafted[row], self.hits[row], self.tries[row] = 0, 0, 1
         return row
 
+    def _add_edits(self, row: int, request: Request) -> None:
+        """What changes the row's logits before they are sampled."""
+        s = request.sampling
+        penalties = (s.repetition_penalty, s.presence_penalty, s.frequency_penalty)
+        self.penalties[row] = penalties
+        self.has_penalty[row] = penalties != (1, 0, 0)
+        self.entered[row] = 0
+        self.has_bias[row] = bool(s.logit_bias)
+        self.min_length[row] = request.prompt_length + request.min_tokens
+        self.has_no_token[row] = request.has_no_first_token(self.vocab)
+        self.has_allowed[row] = bool(s.allowed_tokens)
+        if s.allowed_tokens:
+            self.allowed[row] = self._allowed_mask(s.allowed_tokens)
+
     def remove(self, row: int) -> Request:
         request = self.requests.pop(row)
         del self.row_of[request.id]
+        self.allowed.pop(row, None)
         request.tokens = self.tokens[row, : self.known[row]].copy()
         self.generation[row] += 1
         heapq.heappush(self._free, row)

@@ -12,6 +12,7 @@ from finback.engine.carry import Carry
 from finback.engine.drafters import Drafter, LayerDrafter, NgramDrafter
 from finback.engine.graphs import Graphs, Work
 from finback.engine.limits import Limits
+from finback.engine.penaliser import Penaliser
 from finback.engine.sampler import Sampler
 from finback.engine.sizes import DECODE_SIZES, MIXED_SIZES, covering, padded
 from finback.engine.step import Draw, Step
@@ -39,8 +40,9 @@ class Runner:
         self.carry = Carry(limits, self.device)
         rows = max(self.batches.most_tokens, MIXED_SIZES[-1])
         self.hidden = embedding.new_zeros(rows, embedding.shape[1])
+        penaliser = Penaliser(limits, pad(limits.samples), self.device)
         self.sampler = Sampler(
-            model.vocabulary, self.hidden, self.carry, self.graphs, pad, limits.samples
+            model.vocabulary, self.hidden, self.carry, penaliser, self.graphs, pad, limits.samples
         )
         self.drafter: Drafter | None = None
         if limits.drafts:
@@ -75,7 +77,7 @@ class Runner:
             yield ("forward", layout), partial(self._forward, loaded)
             yield from self.drafter.layout_jobs(loaded) if self.drafter else ()
         for size in reversed(covering(DECODE_SIZES, self.limits.samples)):
-            yield ("sample", size), partial(self.sampler.sample_plainly, size)
+            yield from self.sampler.size_jobs(size)
             yield from self.drafter.size_jobs(size) if self.drafter else ()
 
     @torch.inference_mode()

@@ -4,7 +4,7 @@ A draft is accepted if it is the very token that is sampled at its position. The
 on seed and position, so drafts change neither the output's distribution nor a seeded output.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -14,8 +14,9 @@ from torch import Tensor
 
 from finback.arrays import Array
 from finback.engine.carry import Carry
-from finback.engine.graphs import Graphs
-from finback.engine.step import Draw, Edits
+from finback.engine.graphs import Graphs, Work
+from finback.engine.penaliser import Penaliser
+from finback.engine.step import Draw
 from finback.engine.transfer import stage, upload, views_like
 from finback.kernels.forbid import forbid
 from finback.kernels.sampling import sample
@@ -43,30 +44,19 @@ def _logprobs(log_softmax: Tensor, tokens: Tensor, top: int) -> list[Tensor]:
 
 
 def _edit(logits: Tensor, draw: Draw) -> None:
-    def locate(edits: Edits) -> tuple[Tensor, Tensor]:
-        samples, tokens, values = upload(logits.device, *edits)
-        return samples.long() * logits.shape[1] + tokens, values
-
-    flat = logits.view(-1)
-    # An assignment writes the same value for each repeat of a token, so it counts once.
-    if draw.repetition:
-        places, penalties = locate(draw.repetition)
-        seen = flat[places]
-        flat[places] = torch.where(seen > 0, seen / penalties, seen * penalties)
-    if draw.presence:
-        places, values = locate(draw.presence)
-        flat[places] = flat[places] + values
     if draw.additions:
-        flat.index_add_(0, *locate(draw.additions))
+        samples, tokens, values = upload(logits.device, *draw.additions)
+        logits.view(-1).index_add_(0, samples.long() * logits.shape[1] + tokens, values)
     if draw.masks:
         forbid(logits, *upload(logits.device, *draw.masks))
 
 
 class Sampler:
     def __init__(
-        self, vocabulary: Vocabulary, hidden: Tensor, carry: Carry, graphs: Graphs,
-        pad: Callable[[int], int], most: int,
+        self, vocabulary: Vocabulary, hidden: Tensor, carry: Carry, penaliser: Penaliser,
+        graphs: Graphs, pad: Callable[[int], int], most: int,
     ) -> None:  # fmt: skip
+        self._penaliser = penaliser
         self._vocabulary, self._hidden, self._carry = vocabulary, hidden, carry
         self._graphs, self._pad, self._width = graphs, pad, carry.tokens.shape[1]
         self._buffer = carry.tokens.new_zeros((pad(most) + 4) * (10 + 2 * self._width))
@@ -91,25 +81,41 @@ class Sampler:
         self._buffer[: len(staged)].copy_(staged, non_blocking=True)
 
     def __call__(self, draw: Draw) -> list[Tensor]:
-        """Returns the logprobs. A draw that neither reads nor changes logits may be a graph."""
+        """Returns the logprobs. A draw with none, and no edits but penalties, may be a graph."""
         size, drafting = self._pad(len(draw.at)), draw.drafting[:4] if draw.drafting else ()
         self._load(size, draw.rows, draw.at, draw.settings, draw.keys, *drafting)
-        edited = draw.repetition or draw.presence or draw.additions or draw.masks
-        if not edited and not len(draw.logprob_samples):
-            self._graphs.run(("sample", size), partial(self.sample_plainly, size))
+        if draw.histories:
+            self._penaliser.restart_rows(draw.histories)
+        if draw.penalties:
+            self._penaliser.load(draw.penalties, size)
+        if not (draw.additions or draw.masks or len(draw.logprob_samples)):
+            self._graphs.run(*self._job(size, penalised=draw.penalties is not None))
             return []
         inputs, raw = self.inputs(size), None
         logits = self._logits(inputs.at)
         if len(draw.logprob_samples):  # the model's own, from before penalties and temperature
             (asking,) = upload(logits.device, draw.logprob_samples)
             raw = logits.index_select(0, asking).log_softmax(-1)
+        if draw.penalties:
+            self._penaliser.apply(logits)
         _edit(logits, draw)
         self._pick(logits, inputs)
         return [] if raw is None else _logprobs(raw, self.tokens[asking], draw.top_logprobs)
 
-    def sample_plainly(self, size: int) -> None:
+    def size_jobs(self, size: int) -> Iterator[tuple[Hashable, Work]]:
+        """The graphs for draws of this size."""
+        yield self._job(size, penalised=False)
+        yield self._job(size, penalised=True)
+
+    def _job(self, size: int, penalised: bool) -> tuple[Hashable, Work]:
+        return ("sample", size, penalised), partial(self._sample, size, penalised)
+
+    def _sample(self, size: int, penalised: bool) -> None:
         inputs = self.inputs(size)
-        self._pick(self._logits(inputs.at), inputs)
+        logits = self._logits(inputs.at)
+        if penalised:
+            self._penaliser.apply(logits)
+        self._pick(logits, inputs)
 
     def _logits(self, at: Tensor) -> Tensor:
         return self._vocabulary.logits(self._hidden.index_select(0, at))

@@ -86,7 +86,9 @@ class Scheduler:
 
     def draw(self, plan: Plan) -> Drawn:
         drawn = write_draw(self.table, self.limits, plan)
-        self.table.drafted[drawn.draw.rows] = plan.passes
+        rows = drawn.draw.rows
+        self.table.drafted[rows] = plan.passes
+        self.table.entered[rows] = self.table.known[rows]
         return drawn
 
     def _grow(self) -> tuple[Array, Array]:

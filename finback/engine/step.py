@@ -14,7 +14,7 @@ from finback.arrays import Array
 
 
 class Edits(NamedTuple):
-    """Sparse changes to the logits."""
+    """Values to add to single logits."""
 
     samples: Array
     tokens: Array
@@ -24,6 +24,31 @@ class Edits(NamedTuple):
 class Masks(NamedTuple):
     samples: Array
     allowed: Array  # for each of those, int32 words with a bit for each token
+
+
+class Histories(NamedTuple):
+    """Rows of the penalties' table to start afresh, at the first draw after an admission."""
+
+    rows: Array
+    prompt_lengths: Array
+    prompts: Array  # end to end
+    # A request that was retracted has output too. For each distinct token of that:
+    output_rows: Array
+    output_tokens: Array
+    output_counts: Array
+
+
+class Penalties(NamedTuple):
+    """For each sampled sequence that has a penalty. `kernels.penalties` explains the fields."""
+
+    rows: Array
+    first_samples: Array
+    sample_counts: Array
+    repetition: Array
+    presence: Array
+    frequency: Array
+    confirmed: Array
+    drafts: Array
 
 
 class Step(Struct, tag=True):
@@ -57,9 +82,9 @@ class Draw(Struct, tag=True):
     score_tokens: Array
     top_logprobs: int = 0
 
-    repetition: Edits | None = None  # shrinks a logit, once for each distinct token
-    presence: Edits | None = None  # is added once for each distinct token
-    additions: Edits | None = None  # are all added
+    histories: Histories | None = None
+    penalties: Penalties | None = None
+    additions: Edits | None = None
     masks: Masks | None = None
     drafting: Drafting | None = None
 

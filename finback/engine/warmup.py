@@ -15,7 +15,7 @@ from finback.engine.messages import MAX_TOP_LOGPROBS
 from finback.engine.runner import Runner
 from finback.engine.sampler import SCORED_TOGETHER
 from finback.engine.sizes import SIZES, covering
-from finback.engine.step import Drafting, Draw, Edits, Masks, Step
+from finback.engine.step import Drafting, Draw, Edits, Histories, Masks, Penalties, Step
 from finback.engine.transfer import Pending
 from finback.kernels.batch import Layout
 from finback.kernels.device import compile_only
@@ -30,7 +30,7 @@ def run_demanding_step(runner: Runner, layout: Layout, logprobs: bool = True) ->
     ids, pages = np.arange(counts.sum()) % limits.vocab, np.zeros((-(-counts // PAGE)).sum(), int)
     runner.forward(Step(zeros[:rows], counts, pages, ids, following=ids), layout)
     scored = np.zeros(min(tokens, SCORED_TOGETHER) * logprobs, int)
-    edits = Edits(samples, zeros, np.ones(count))
+    ones = np.ones(count)
     places = np.zeros((rows, limits.drafts + 1), int)
     draw = Draw(
         rows=samples[:rows],
@@ -41,9 +41,25 @@ def run_demanding_step(runner: Runner, layout: Layout, logprobs: bool = True) ->
         score_at=scored,
         score_tokens=scored,
         top_logprobs=MAX_TOP_LOGPROBS,
-        repetition=edits,
-        presence=edits,
-        additions=edits,
+        histories=Histories(
+            rows=samples[:rows],
+            prompt_lengths=zeros[:rows] + 1,
+            prompts=zeros[:rows],
+            output_rows=samples[:rows],
+            output_tokens=zeros[:rows],
+            output_counts=zeros[:rows] + 1,
+        ),
+        penalties=Penalties(
+            rows=samples[:rows],
+            first_samples=samples[:rows],
+            sample_counts=zeros[:rows] + 1,
+            repetition=ones[:rows],
+            presence=ones[:rows],
+            frequency=ones[:rows],
+            confirmed=places,
+            drafts=places,
+        ),
+        additions=Edits(samples, zeros, ones),
         masks=Masks(samples[:1], np.full((1, -(-limits.vocab // 32)), -1)),
         drafting=Drafting(places, places - 1, zeros[:rows], zeros[:rows], []),
     )

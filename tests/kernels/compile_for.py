@@ -17,10 +17,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from finback.config import Quantisation, Split, read_shape
-from finback.engine import drafters, runner, sampler, warmup
+from finback.engine import drafters, penaliser, runner, sampler, warmup
 from finback.engine.limits import Limits
 from finback.engine.sizes import padded
-from finback.kernels import device, forbid, ngram, routing, sampling
+from finback.kernels import device, forbid, ngram, penalties, routing, sampling
 from finback.kernels.batch import Layout
 from finback.kernels.matrix import FP8
 from finback.models import build_model, experts
@@ -52,6 +52,7 @@ def pretend(card):
     device.runs_triton = runner.runs_triton = lambda *_: True
     experts.route, sampler.sample = routing.route_triton, sampling.sample_triton
     sampler.forbid, drafters.ngram_drafts = forbid.forbid_triton, ngram.ngram_drafts_triton
+    penaliser.penalise = penalties.penalise_triton
     runner.Pending.of = lambda *_: None  # there is nothing to copy back
 
 

@@ -10,7 +10,7 @@ from transformers import (
 
 from finback.arrays import starts_of
 from finback.config import PAGE
-from finback.kernels import forbid, ngram
+from finback.kernels import forbid, ngram, penalties
 from finback.kernels.sampling import _gumbel_reference, sample_reference, sample_triton
 from tests.kernels.inputs import DEVICE, GPU, ints, paged, randn
 
@@ -104,6 +104,40 @@ def test_forbid():
     forbid.forbid_reference(wanted, rows, allowed)
     forbid.forbid_triton(logits, rows, allowed)
     assert torch.equal(logits, wanted) and 4500 < logits.isinf().sum() < 5500
+
+
+@pytest.mark.parametrize("penalise", [penalties.penalise_triton, penalties.penalise_reference])
+@pytest.mark.parametrize("vocab", [5001, 4096 + 160])
+def test_penalties_count_confirmed_tokens_for_good_and_drafts_for_later_samples(penalise, vocab):
+    last, most = vocab - 1, penalties.MOST_SEEN
+    seen = torch.randint(-20, 4, (4, vocab), device=DEVICE).clamp(min=0).short()
+    seen[3, [0, 7, 8, last]] = ints([0, 1, 0, 3]).short()
+    seen[1, 9] = most
+    sequences = penalties.Penalised(
+        rows=ints([3, 1, 0]),
+        first_samples=ints([2, 0, 0]),
+        sample_counts=ints([3, 1, 0]),
+        repetition=torch.tensor([1.5, 0.8, 0], device=DEVICE),
+        presence=torch.tensor([0.5, 0, 0], device=DEVICE),
+        frequency=torch.tensor([0.25, -0.001, 0], device=DEVICE),
+        confirmed=ints([[7, last, 7], [9, -1, -1], [0, 0, 0]]),
+        drafts=ints([[8, 8, -1], [5, 6, -1], [0, 0, 0]]),
+    )
+    logits = randn(6, vocab, dtype=torch.float32)
+    wanted_seen = seen.clone()
+    wanted_seen[3, [7, last]] = ints([3, 4]).short()
+    wanted = logits.clone()
+    for sample, sequence, eights in [(0, 1, None), (2, 0, 0), (3, 0, 2), (4, 0, 3)]:
+        entries = wanted_seen[int(sequences.rows[sequence])].int()
+        if eights is not None:
+            entries[8] = eights
+        x = wanted[sample]
+        x *= sequences.repetition[sequence] ** (-x.sign() * (entries > 0))
+        x -= sequences.presence[sequence] * (entries > 1)
+        x -= sequences.frequency[sequence] * (entries - 1).clamp(min=0)
+    penalise(logits, seen, sequences)
+    assert torch.equal(seen, wanted_seen)
+    torch.testing.assert_close(logits, wanted)
 
 
 @pytest.mark.parametrize("draft", [ngram.ngram_drafts_triton, ngram.ngram_drafts_reference])
