@@ -1,14 +1,19 @@
 """Scheduler and runner together, on small real networks, and on a GPU if there is one."""
 
 import re
+import threading
 from functools import partial
+from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
 import torch
 from llguidance import LLMatcher, LLTokenizer
 
-from finback.engine.messages import Sampling, Submit
+from finback.engine.grammars import Compiler
+from finback.engine.loop import _serve
+from finback.engine.messages import Abort, Grammar, Load, Sampling, Submit, Update, encode_batch
 from finback.kernels import attention_tiling
 from tests.checkpoints import VOCAB, byte_tokenizer, oracle, oracle_logprobs, random_prompt
 from tests.offline import pipeline_of, run, start_runner
@@ -197,3 +202,29 @@ def test_choices_share_a_matcher_only_while_they_wait(checkpoint):
     texts = {byte_tokenizer().decode(result.tokens) for result in results.values()}
     assert len(texts) == 4
     assert all(re.fullmatch("a[0-9]{3}z", text) for text in texts)
+
+
+def test_requests_count_as_waiting_while_their_grammar_compiles(checkpoint, tmp_path):
+    byte_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    compiler = Compiler(tmp_path / "tokenizer.json", VOCAB)
+    may_compile = threading.Event()
+    compiler._thread.submit(may_compile.wait, 30)
+    grammar = Grammar(LLMatcher.grammar_from_regex("a+"), (1,))
+    submits = [Submit(n, [3] * n, Sampling(1), grammar=grammar) for n in (5, 7, 9)]
+    batches = [encode_batch([*submits, Abort(7)])]
+    inbox = SimpleNamespace(poll=lambda _: bool(batches), recv=batches.pop)
+    updates = []
+    finished = set()
+
+    def receive(message):
+        updates.append(msgspec.msgpack.decode(message, type=Update))
+        may_compile.set()
+        finished.update(updates[-1].finished)
+        if finished == {5, 9}:
+            raise EOFError
+
+    pipeline = start(checkpoint("llama-3"))
+    with pytest.raises(EOFError):
+        _serve(pipeline, compiler, inbox, SimpleNamespace(send=receive), 0, lockstep=False)
+    assert updates[0].load == Load(waiting=2, waiting_tokens=14)
+    assert updates[-1].load == Load()
