@@ -206,7 +206,7 @@ def test_choices_share_a_matcher_only_while_they_wait(checkpoint):
 
 def test_requests_count_as_waiting_while_their_grammar_compiles(checkpoint, tmp_path):
     byte_tokenizer().save(str(tmp_path / "tokenizer.json"))
-    compiler = Compiler(tmp_path / "tokenizer.json", VOCAB)
+    compiler = Compiler(tmp_path, VOCAB)
     may_compile = threading.Event()
     compiler._thread.submit(may_compile.wait, 30)
     grammar = Grammar(LLMatcher.grammar_from_regex("a+"), (1,))

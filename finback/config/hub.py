@@ -46,7 +46,7 @@ def model_folder(
                 revision=revision,
                 cache_dir=download_dir,
                 allow_patterns=TEXT_FILES + ["*.safetensors"] * weights,
-                ignore_patterns=["*/*", "consolidated*"],
+                ignore_patterns=["*/*.json", "*/*.safetensors", "consolidated*"],
             )
         )
     except Exception as error:

@@ -1,7 +1,6 @@
 """The frontend's end of the engine: submit token ids, and have the results delivered."""
 
 import asyncio
-import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -31,8 +30,10 @@ from finback.engine.processes import WATCH_SECONDS, Ranks
 from finback.engine.router import Router
 
 # A backlog is delivered before any stream writes, so a frontend that falls behind sends fewer,
-# larger chunks and catches up. Past so many updates, HTTP gets its turn all the same.
-UPDATES_A_TURN = 256
+# larger chunks and catches up. After so long, HTTP gets its turn all the same.
+BACKLOG_SECONDS = 0.05
+STALL_SECONDS = 20  # of silence, after which a scheduler counts as unhealthy
+STALLED_LOAD = 10**9  # open requests that the router is told such a scheduler has
 
 
 @dataclass(slots=True)
@@ -61,7 +62,12 @@ class Link:
     ready: Ready
     load: Load = field(default_factory=Load)
     open: int = 0
-    heard_at: float = 0
+    # Since when it has had work and said nothing. Aborts are work too, so callers who give up
+    # do not hide a hang.
+    silent_since: float | None = None
+
+    def silence(self) -> float:
+        return 0.0 if self.silent_since is None else time.monotonic() - self.silent_since
 
 
 class EngineClient:
@@ -70,6 +76,7 @@ class EngineClient:
         self.ready: Ready | None = None  # all the pools together, and the least of the limits
         self.failure: str | None = None
         self.open: dict[int, Output] = {}
+        self.on_first_token: Callable[[Output], None] = lambda _: None
         self._links: dict[int, Link] = {}
         self._context = zmq.asyncio.Context()
         self._updates = self._context.socket(zmq.PULL)
@@ -82,15 +89,23 @@ class EngineClient:
         loads = (msgspec.structs.astuple(link.load) for link in self._links.values())
         return Load(*map(sum, zip(*loads, strict=True)))
 
+    def loads(self) -> list[tuple[Load, int]]:
+        """Each scheduler's, with the tokens in its pool."""
+        return [(link.load, link.ready.pool_tokens) for _, link in sorted(self._links.items())]
+
+    def silence(self) -> float:
+        """The longest time for which a scheduler has had work, and has said nothing."""
+        return max((link.silence() for link in self._links.values()), default=0.0)
+
     def submit(self, requests: list[tuple[Submit, Output]]) -> None:
-        batches, links = defaultdict[int, ToEngine](list), self._links
+        batches = defaultdict[int, ToEngine](list)
+        links = [self._links[index] for index in range(len(self._links))]
+        # A stalled scheduler looks idle once its callers have given up.
+        handicaps = [STALLED_LOAD if link.silence() >= STALL_SECONDS else 0 for link in links]
         for submit, output in requests:
-            output.scheduler = self._router.choose(
-                submit, [links[i].open for i in range(len(links))]
-            )
-            link = links[output.scheduler]
-            link.heard_at = link.heard_at if link.open else time.monotonic()
-            link.open += 1
+            busy = [link.open + more for link, more in zip(links, handicaps, strict=True)]
+            output.scheduler = self._router.choose(submit, busy)
+            links[output.scheduler].open += 1
             self.open[submit.id] = output
             batches[output.scheduler].append(submit)
         self._send(batches)
@@ -110,7 +125,9 @@ class EngineClient:
 
     def _send(self, batches: dict[int, ToEngine]) -> None:
         for scheduler, messages in batches.items():
-            self._links[scheduler].socket.send(encode_batch(messages))
+            link = self._links[scheduler]
+            link.socket.send(encode_batch(messages))
+            link.silent_since = link.silent_since or time.monotonic()
 
     def _close(self, request: int) -> Output | None:
         if output := self.open.pop(request, None):
@@ -130,10 +147,13 @@ class EngineClient:
     async def run(self, on_ready: Callable[[], None], on_update: Callable[[Update], None]) -> None:
         """Deliver results until the engine fails."""
         decode = msgspec.msgpack.Decoder(FromEngine).decode
-        watcher, delivered = asyncio.create_task(self._watch()), itertools.count(1)
+        watcher = asyncio.create_task(self._watch())
+        delivering = 0.0  # seconds since the loop was last given a turn
         try:
             while not self.failure:
-                message = decode(await self._updates.recv())
+                data = await self._updates.recv()
+                start = time.monotonic()
+                message = decode(data)
                 if isinstance(message, Failed):
                     self.failure = message.cause
                 elif isinstance(message, Ready):
@@ -143,7 +163,9 @@ class EngineClient:
                 else:
                     self._deliver(message)
                     on_update(message)
-                    if next(delivered) % UPDATES_A_TURN == 0:
+                    delivering += time.monotonic() - start
+                    if delivering > BACKLOG_SECONDS:
+                        delivering = 0.0
                         await asyncio.sleep(0)
         finally:
             watcher.cancel()
@@ -163,15 +185,15 @@ class EngineClient:
         self._updates.close()  # cancels the wait in `run`
 
     def _hang(self) -> str | None:
-        patience, now = self._options.watchdog_timeout, time.monotonic()
-        if any(link.open and now - link.heard_at > patience for link in self._links.values()):
+        patience = self._options.watchdog_timeout
+        if self.silence() > patience:
             return f"a step took more than {patience:g} s (--watchdog-timeout)"
         return None
 
     def _deliver(self, update: Update) -> None:
         """Results for an aborted request may still arrive."""
         link, find, now = self._links[update.scheduler], self.open.get, time.monotonic()
-        link.load, link.heard_at = update.load, now
+        link.load = update.load
         for request, count in update.cached_tokens.items():
             if output := find(request):
                 output.cached_tokens, output.admitted_at = count, now
@@ -184,10 +206,15 @@ class EngineClient:
         for request, token in zip(update.ids, update.tokens, strict=True):
             if output := find(request):
                 output.tokens.append(token)
-                output.first_token_at, output.last_token_at = output.first_token_at or now, now
+                output.last_token_at = now
+                if not output.first_token_at:
+                    output.first_token_at = now
+                    self.on_first_token(output)
                 if output.interval and (len(output.tokens) - 1) % output.interval == 0:
                     output.wake.set()
         for request, reason in update.finished.items():
             if output := self._close(request):
                 output.finish = reason
                 output.wake.set()
+        has_work = link.open or link.load.running or link.load.waiting
+        link.silent_since = now if has_work else None

@@ -35,6 +35,7 @@ def estimate_fit(options: Options, shape: ModelShape, memory: float) -> Fit:
     activations = limits.step_tokens * split.groups * widths * dtype.itemsize
     reserve = kept_for_steps(max(logits, activations) + activations // 4) + CONTEXT_BYTES
     reserve += NCCL_BYTES * (split.tp > 1)
+    reserve += limits.running * shape.vocab * torch.int16.itemsize  # the penalties' table
     room = min(memory - reserve, memory * (options.mem_fraction_static or 1)) - costs.weight_bytes
     tokens = min(int(room / costs.kv_bytes), options.max_total_tokens or 2**31)
     return Fit(costs, reserve, max(tokens // PAGE * PAGE, 0))

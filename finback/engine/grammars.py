@@ -13,7 +13,7 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 
 from finback.arrays import Array, ragged_range, starts_of
-from finback.config import read_text
+from finback.config.tokenizer import tokenizer_json
 from finback.engine.messages import Grammar, Submit
 from finback.engine.rows import Rows
 from finback.engine.step import Masks
@@ -28,8 +28,8 @@ MASK_THREADS = 8
 class Compiler:
     """Holds requests back until their grammars are ready."""
 
-    def __init__(self, tokenizer: Path, vocab: int) -> None:
-        self._path, self._vocab = tokenizer, vocab
+    def __init__(self, tokenizer_folder: Path, vocab: int) -> None:
+        self._folder, self._vocab = tokenizer_folder, vocab
         self._tokenizer, self._compiled = cache(self._load), lru_cache(KEPT_GRAMMARS)(self._compile)
         threading.stack_size(STACK_BYTES)
         self._thread = ThreadPoolExecutor(1)
@@ -37,7 +37,7 @@ class Compiler:
         self.prompt_tokens = 0  # of the pending requests
 
     def _load(self, ends: tuple[int, ...]) -> LLTokenizer:
-        return LLTokenizer(read_text(self._path), self._vocab, list(ends))
+        return LLTokenizer(tokenizer_json(self._folder), self._vocab, list(ends))
 
     def _compile(self, grammar: Grammar) -> LLMatcher:
         return LLMatcher(self._tokenizer(grammar.ends), grammar.text, log_level=0)

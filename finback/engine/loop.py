@@ -130,7 +130,7 @@ def run_rank(place: Placement, process: int, frontend: zmq.Socket) -> None:
     for follower, other in zip(followers, addresses[1:], strict=True):
         network.connect(follower, other)
     leader, scheduler = Leader(runner, followers), _scheduler(options, runner)
-    compiler = Compiler(options.tokenizer_folder() / "tokenizer.json", runner.limits.vocab)
+    compiler = Compiler(options.tokenizer_folder(), runner.limits.vocab)
     number, pool = process // group.size, scheduler.pool.size * PAGE
     ready = Ready(pool, runner.limits.max_length, number, address, runner.device_name)
     frontend.send(msgspec.msgpack.encode(ready))

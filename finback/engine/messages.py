@@ -54,7 +54,7 @@ class Profile(Struct, tag=True):
     trace: str | None = None  # None starts; a path stops, and writes the trace there
 
 
-class Logprob(Struct, array_like=True):
+class Logprob(Struct, array_like=True, gc=False):
     value: float
     top_tokens: list[int]
     top_values: list[float]

@@ -36,6 +36,8 @@ def _stretched_share(rope: Rope, frequencies: Tensor) -> Tensor | float:
 
 def rotary_angles(shape: ModelShape, device: torch.device) -> Tensor:
     """[positions, rotary width] in float32: cosines, then sines."""
+    if device.type == "meta":  # arithmetic there would import torch's compiler, which takes seconds
+        return torch.empty(shape.context + PAGE, shape.rotary, device=device)
     rope = shape.rope
     frequencies = 1 / rope.rope_theta ** (torch.arange(0, shape.rotary, 2) / shape.rotary)
     share = _stretched_share(rope, frequencies)

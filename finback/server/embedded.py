@@ -1,4 +1,4 @@
-"""`finback.Engine`: the routes' translations, called from Python with no HTTP between."""
+"""`finback.Engine`: the routes' adapters, called from Python with no HTTP between."""
 
 import argparse
 import asyncio
@@ -7,6 +7,7 @@ import threading
 from collections.abc import AsyncGenerator, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, NoReturn, Self, TypeVar
 
 import msgspec
@@ -16,15 +17,25 @@ from tqdm.auto import tqdm
 from finback.config import StartupError
 from finback.engine.client import EngineClient
 from finback.engine.processes import Ranks
+from finback.server.api.base import Adapt, ApiAdapter
 from finback.server.api.chat import Chat
+from finback.server.api.encoding import plain
 from finback.server.api.sglang import Generate
 from finback.server.errors import ApiError
 from finback.server.flags import parse_options, server_parser
-from finback.server.http.exchange import Translate, Translation
+from finback.server.flags.aliases import ALIASES
+from finback.server.generation import Caller, Generation
+from finback.server.jobs import is_batch
 from finback.server.schemas import Json
-from finback.server.service import Service, is_batch
+from finback.server.service import Service
 
 T = TypeVar("T")
+
+# In a batch, each of these may be a list with a value for each prompt.
+ROW_FIELDS = (
+    "sampling_params", "rid", "return_logprob", "logprob_start_len", "top_logprobs_num",
+    "cache_salt", "extra_key", "priority",
+)  # fmt: skip
 
 
 class _RaisingParser(argparse.ArgumentParser):
@@ -37,6 +48,10 @@ def _as_arguments(flags: Json) -> Iterator[str]:
         flag = "--" + name.replace("_", "-")
         if value is True:
             yield flag
+        elif value is False and (opposite := f"--no-{flag[2:]}") in ALIASES:
+            yield opposite
+        elif isinstance(value, list | tuple):
+            yield from (f"{flag}={each}" for each in value)
         elif value is not None and value is not False:
             yield f"{flag}={json.dumps(value) if isinstance(value, dict) else value}"
 
@@ -45,8 +60,6 @@ def _as_arguments(flags: Json) -> Iterator[str]:
 def _plain_errors() -> Iterator[None]:
     try:
         yield
-    except ValidationError as error:
-        raise ValueError(str(ApiError.from_validation(error))) from None
     except ApiError as error:
         raise (ValueError if error.status < 500 else RuntimeError)(str(error)) from None
     except StartupError as error:
@@ -64,6 +77,8 @@ class Engine:
     def __init__(self, model_path: Any, **flags: Any) -> None:
         arguments = _as_arguments({"model_path": model_path, **flags})
         options = parse_options(list(arguments), server_parser(kind=_RaisingParser))
+        if flags.get("max_queued_requests") is None:  # a program's own batch may be of any size
+            options = replace(options, max_queued_requests=None)
         if options.node_rank:
             raise ValueError("an Engine is node 0: start the other nodes with `finback serve`")
         with _plain_errors():
@@ -88,17 +103,19 @@ class Engine:
             self.shutdown()
             raise
 
-    def generate(self, prompt: Any, sampling_params: Json | None = None, **fields: Any) -> Any:
-        """`prompt` is a text or a list of token ids, or a list of either."""
-        return self._blocking(*_generate_calls(prompt, sampling_params, fields))
+    def generate(
+        self, prompt: Any = None, sampling_params: Any = None, input_ids: Any = None, **fields: Any
+    ) -> Any:
+        """A prompt is a text or token ids. A list of them may have a list of parameters."""
+        return self._blocking(*_generate_calls(prompt, sampling_params, input_ids, fields))
 
     def chat(self, messages: list[Any], **fields: Any) -> Any:
         return self._blocking(*_chat_calls(messages, fields))
 
     async def async_generate(
-        self, prompt: Any, sampling_params: Json | None = None, **fields: Any
+        self, prompt: Any = None, sampling_params: Any = None, input_ids: Any = None, **fields: Any
     ) -> Any:
-        return await self._awaiting(*_generate_calls(prompt, sampling_params, fields))
+        return await self._awaiting(*_generate_calls(prompt, sampling_params, input_ids, fields))
 
     async def async_chat(self, messages: list[Any], **fields: Any) -> Any:
         return await self._awaiting(*_chat_calls(messages, fields))
@@ -144,79 +161,131 @@ class Engine:
             return await asyncio.wrap_future(self._submit(work))
 
     @contextmanager
-    def _stream(self, translate: Translate, body: Json) -> Iterator[AsyncGenerator[Json, None]]:
+    def _stream(self, adapt: Adapt, body: Json) -> Iterator[AsyncGenerator[Json, None]]:
         """A reader that stops early ends the generation."""
-        source = self._chunks(translate, body)
+        source = self._chunks(adapt, body)
         try:
             yield source
         finally:
             with suppress(RuntimeError):
                 self._submit(source.aclose())
 
-    def _blocking(self, translate: Translate, bodies: Json | list[Json]) -> Any:
+    def _blocking(self, adapt: Adapt, bodies: Json | list[Json]) -> Any:
         def chunks(body: Json) -> Iterator[Json]:
-            with self._stream(translate, body) as source:
+            with self._stream(adapt, body) as source:
                 while chunk := self._wait(_following(source)):
                     yield chunk
 
         if isinstance(bodies, dict) and bodies.get("stream"):
             return chunks(bodies)
-        return self._wait(self._replies(translate, bodies))
+        return self._wait(self._replies(adapt, bodies))
 
-    async def _awaiting(self, translate: Translate, bodies: Json | list[Json]) -> Any:
+    async def _awaiting(self, adapt: Adapt, bodies: Json | list[Json]) -> Any:
         async def chunks(body: Json) -> AsyncGenerator[Json, None]:
-            with self._stream(translate, body) as source:
+            with self._stream(adapt, body) as source:
                 while chunk := await self._await(_following(source)):
                     yield chunk
 
         if isinstance(bodies, dict) and bodies.get("stream"):
             return chunks(bodies)
-        return await self._await(self._replies(translate, bodies))
+        return await self._await(self._replies(adapt, bodies))
 
-    def _translate(self, translate: Translate, body: Json) -> Translation:
-        return translate(self._service, bytearray(msgspec.json.encode(body)))
+    def _adapter(self, adapt: Adapt, body: Json) -> ApiAdapter:
+        """Through JSON, so that Python's callers and HTTP's may send the same things."""
+        try:
+            encoded = msgspec.json.encode(body, enc_hook=_as_builtin)
+        except TypeError as error:
+            raise ApiError(str(error)) from None
+        try:
+            return adapt(self._service, msgspec.json.decode(encoded))
+        except ValidationError as error:
+            raise ApiError.from_validation(error) from None
 
-    async def _chunks(self, translate: Translate, body: Json) -> AsyncGenerator[Json, None]:
-        translation = self._translate(translate, body)
-        with closing(await self._service.start(translation.jobs, streamed=True)) as generation:
+    async def _start(self, adapter: ApiAdapter) -> Generation:
+        return await self._service.start(adapter.jobs, adapter.streamed, Caller())
+
+    async def _chunks(self, adapt: Adapt, body: Json) -> AsyncGenerator[Json, None]:
+        adapter = self._adapter(adapt, body)
+        with closing(await self._start(adapter)) as generation:
             async for delta in generation.deltas():
-                for chunk in translation.chunks(generation, delta):
-                    yield chunk
-            for chunk in translation.last_chunks(generation):
-                yield chunk
+                for chunk in adapter.chunks(generation, delta):
+                    yield plain(chunk)
+            for chunk in adapter.last_chunks(generation):
+                yield plain(chunk)
 
-    async def _replies(self, translate: Translate, bodies: Json | list[Json]) -> Any:
-        async def reply(translation: Translation) -> Any:
-            with closing(await self._service.start(translation.jobs, streamed=False)) as generation:
-                await generation.finished()
-                bar.update()
-                return translation.reply(generation)
+    async def _reply(self, adapter: ApiAdapter) -> Any:
+        with closing(await self._start(adapter)) as generation:
+            await generation.finished()
+            return plain(adapter.reply(generation))
 
-        many = bodies if isinstance(bodies, list) else [bodies]
-        translations = [self._translate(translate, body) for body in many]
-        if any(translation.streamed for translation in translations):
+    async def _replies(self, adapt: Adapt, bodies: Json | list[Json]) -> Any:
+        if isinstance(bodies, dict):
+            return await self._reply(self._adapter(adapt, bodies))
+        adapters = []
+        for row, body in enumerate(bodies):
+            with _naming(row):
+                adapters.append(self._adapter(adapt, body))
+        if any(adapter.streamed for adapter in adapters):
             raise ValueError("stream takes one prompt")
-        with tqdm(total=len(many), unit="prompt", disable=len(many) < 2) as bar:
-            replies = await asyncio.gather(*map(reply, translations))
-        return replies if isinstance(bodies, list) else replies[0]
+
+        async def reply(row: int, adapter: ApiAdapter) -> Any:
+            with _naming(row):
+                found = await self._reply(adapter)
+            bar.update()
+            return found
+
+        with tqdm(total=len(bodies), unit="prompt", disable=len(bodies) < 2) as bar:
+            try:
+                # When one row fails, the group ends the others.
+                async with asyncio.TaskGroup() as group:
+                    tasks = [group.create_task(reply(*each)) for each in enumerate(adapters)]
+            except ExceptionGroup as failures:
+                raise failures.exceptions[0] from None
+        return [task.result() for task in tasks]
+
+
+@contextmanager
+def _naming(row: int) -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        raise ApiError(f"row {row}: {error}", status=error.status) from None
+
+
+def _as_builtin(value: Any) -> Any:
+    """Token ids often come in NumPy's or torch's types."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"a {type(value).__name__} cannot be part of a request")
+    return value.tolist()
 
 
 async def _following(source: AsyncGenerator[Json, None]) -> Json | None:
     return await anext(source, None)
 
 
-def _generate_calls(prompt: Any, params: Json | None, fields: Json) -> tuple[Translate, Any]:
-    def body(one: Any) -> Json:
-        return {
-            "text" if isinstance(one, str) else "input_ids": one,
-            "sampling_params": params,
-            **fields,
-        }
+def _generate_calls(prompt: Any, params: Any, input_ids: Any, fields: Json) -> tuple[Adapt, Any]:
+    if (prompt is None) == (input_ids is None):
+        raise ValueError("give either prompt or input_ids")
+    given = input_ids if prompt is None else prompt
+    given = given.tolist() if hasattr(given, "tolist") else given
+    fields = {"sampling_params": params, **fields}
 
-    return Generate, list(map(body, prompt)) if is_batch(prompt) or prompt == [] else body(prompt)
+    def body(one: Any, own: Json) -> Json:
+        return {"text" if isinstance(one, str) else "input_ids": one, **fields, **own}
+
+    if not is_batch(given) and given != []:
+        return Generate, body(given, {})
+    by_row = {name: fields[name] for name in ROW_FIELDS if isinstance(fields.get(name), list)}
+    for name, values in by_row.items():
+        if len(values) != len(given):
+            raise ValueError(f"{name}: give one value, or one for each of {len(given)} prompts")
+    return Generate, [
+        body(one, {name: values[row] for name, values in by_row.items()})
+        for row, one in enumerate(given)
+    ]
 
 
-def _chat_calls(messages: list[Any], fields: Json) -> tuple[Translate, Any]:
+def _chat_calls(messages: list[Any], fields: Json) -> tuple[Adapt, Any]:
     if messages and isinstance(messages[0], dict):
         return Chat, {"messages": messages, **fields}
     return Chat, [{"messages": each, **fields} for each in messages]

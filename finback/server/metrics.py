@@ -1,36 +1,51 @@
-"""The figures behind /metrics."""
+"""The figures behind /metrics and the status line."""
 
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from finback.engine.client import EngineClient, Output
 from finback.engine.messages import Update
-from finback.server.generation import Job
+from finback.server.jobs import Job
 
 RATE_SECONDS = 5
-BUCKETS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2, 5)]  # seconds
+# From 1 ms to 800 s. No bucket is more than a third wider than the one before it.
+STEPS = (1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
+BUCKETS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in STEPS]
+BUCKETS += [1000, 2000, 5000]
+
+
+class _Step(NamedTuple):
+    time: float
+    tokens: int
+    accepted_drafts: int
+    prefill_tokens: int
 
 
 class Metrics:
-    def __init__(self, model: str, engine: EngineClient) -> None:
-        self.registry, self._engine = CollectorRegistry(), engine
-        self._recent: deque[tuple[float, int, int]] = deque()  # steps: time, tokens and drafts
+    def __init__(self, prefix: str, model: str, engine: EngineClient) -> None:
+        self.registry = CollectorRegistry()
+        self.steps = 0  # that gave tokens
+        self._engine = engine
+        self._model = model
+        self._recent: deque[_Step] = deque()
         self._token_count = self._draft_count = 0
         self._prompt_count = self._cached_count = self._retraction_count = 0
+        engine.on_first_token = self._count_first_token
 
         def counter(name: str, meaning: str) -> Counter:
-            family = Counter(f"finback:{name}", meaning, ["model_name"], registry=self.registry)
+            family = Counter(f"{prefix}:{name}", meaning, ["model_name"], registry=self.registry)
             return family.labels(model)
 
         def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
-            family = Gauge(f"finback:{name}", meaning, ["model_name"], registry=self.registry)
+            family = Gauge(f"{prefix}:{name}", meaning, ["model_name"], registry=self.registry)
             family.labels(model).set_function(read)
 
         def histogram(name: str, meaning: str) -> Histogram:
-            name, labels = f"finback:{name}_seconds", ["model_name"]
+            name, labels = f"{prefix}:{name}_seconds", ["model_name"]
             family = Histogram(name, meaning, labels, registry=self.registry, buckets=BUCKETS)
             return family.labels(model)
 
@@ -39,6 +54,15 @@ class Metrics:
         self._gaps = histogram("inter_token_latency", "A sequence's mean gap between tokens")
         self._whole = histogram("e2e_request_latency", "From arrival to the last token")
         self._requests = counter("num_requests_total", "Sequences submitted")
+        self._aborted = counter("num_aborted_requests_total", "Sequences given up before their end")
+        self._errors = Counter(
+            f"{prefix}:num_request_errors_total",
+            "Requests that got an error, as a status or in their stream",
+            ["model_name", "status"],
+            registry=self.registry,
+        )
+        for status in (400, 500, 503):  # an alert on a rate needs a series from before the error
+            self._errors.labels(model, status)
         self._prompt = counter("prompt_tokens_total", "Tokens in their prompts")
         self._cached = counter("cached_tokens_total", "Prompt tokens found in the prefix cache")
         self._generated = counter("generation_tokens_total", "Tokens generated")
@@ -58,20 +82,32 @@ class Metrics:
         self._prompt.inc(tokens)
         self._prompt_count += tokens
 
-    def count_times(self, output: Output) -> None:
-        if output.tokens:
-            self._queued.observe(output.admitted_at - output.submitted_at)
-            self._first.observe(output.first_token_at - output.submitted_at)
+    def _count_first_token(self, output: Output) -> None:
+        self._queued.observe(output.admitted_at - output.submitted_at)
+        self._first.observe(output.first_token_at - output.submitted_at)
+
+    def count_ending(self, output: Output, aborted: bool) -> None:
+        if aborted:
+            self._aborted.inc()
+        elif output.tokens:
             self._whole.observe(output.last_token_at - output.submitted_at)
         if (gaps := len(output.tokens) - 1) > 0:
             self._gaps.observe((output.last_token_at - output.first_token_at) / gaps)
 
+    def count_aborts(self, count: int) -> None:
+        self._aborted.inc(count)
+
+    def count_error(self, status: int) -> None:
+        self._errors.labels(self._model, status).inc()
+
     def status(self) -> str:
         load = self._engine.load
+        prefill = sum(step.prefill_tokens for step in self._recent_steps()) / RATE_SECONDS
         drafts = f", accept length {self._accept_length():.2f}" if self._draft_count else ""
         return (
-            f"{load.running} running, {load.waiting} queued, {self.throughput():.0f} tokens/s, "
-            f"KV {self._usage():.0%} used, {self._hit_rate():.0%} of prompt tokens cached{drafts}"
+            f"{load.running} running, {load.waiting} queued, prefill {prefill:.0f} tokens/s, "
+            f"decode {self.throughput():.0f} tokens/s, KV {self._usage():.0%} used, "
+            f"{self._hit_rate():.0%} of prompt tokens cached{drafts}"
         )
 
     def count_update(self, update: Update) -> None:
@@ -82,22 +118,25 @@ class Metrics:
         retractions = self._engine.load.retractions
         self._retracted.inc(retractions - self._retraction_count)
         self._retraction_count = retractions
-        self._recent.append((time.monotonic(), len(update.tokens), update.accepted))
-        self._token_count += len(update.tokens)
-        self._draft_count += update.accepted
-        self._forget_old_steps()
+        step = _Step(time.monotonic(), len(update.tokens), update.accepted, update.prefill_tokens)
+        self._recent_steps().append(step)
+        self._token_count += step.tokens
+        self._draft_count += step.accepted_drafts
+        if step.tokens:
+            self.steps += 1
 
-    def _forget_old_steps(self) -> None:
-        while self._recent and self._recent[0][0] < time.monotonic() - RATE_SECONDS:
+    def _recent_steps(self) -> deque[_Step]:
+        while self._recent and self._recent[0].time < time.monotonic() - RATE_SECONDS:
             self._recent.popleft()
+        return self._recent
 
     def throughput(self) -> float:
-        self._forget_old_steps()
-        return sum(tokens for _, tokens, _ in self._recent) / RATE_SECONDS
+        return sum(step.tokens for step in self._recent_steps()) / RATE_SECONDS
 
     def _accept_length(self) -> float:
-        self._forget_old_steps()
-        tokens, drafts = (sum(step[i] for step in self._recent) for i in (1, 2))
+        steps = self._recent_steps()
+        tokens = sum(step.tokens for step in steps)
+        drafts = sum(step.accepted_drafts for step in steps)
         return 1 + drafts / max(tokens - drafts, 1)
 
     def mean_accept_length(self) -> float:

@@ -1,23 +1,24 @@
-"""The base of the dialects whose reply is a list of blocks, streamed as named events."""
+"""The base of the APIs whose reply is a list of blocks, streamed as named events."""
 
 from abc import abstractmethod
 
-import msgspec
+from finback.server.api.base import ApiAdapter
+from finback.server.api.conversation import ConversationRequest
+from finback.server.chat.parser import Block
+from finback.server.choice import Choice, Delta
+from finback.server.errors import ApiError
+from finback.server.generation import Generation
+from finback.server.schemas import Json
 
-from finback.server.api.conversation import Block, Conversation
-from finback.server.generation import Choice, Delta, Generation
-from finback.server.http.exchange import Translation
-from finback.server.schemas import ChatRequest, Json
-from finback.server.service import Service
 
+class BlockAdapter(ApiAdapter):
+    named_events = True
 
-class BlockTranslation(Translation):
-    done = b""
-
-    def __init__(self, service: Service, request: ChatRequest) -> None:
-        self._conversation, self._begun = Conversation(service, request), False
-        self.jobs, self.streamed, self.model = self._conversation.jobs, request.stream, service.name
-        (self.blocks,) = self._conversation.blocks
+    def __init__(self, request: ConversationRequest, reply_id: str) -> None:
+        if request.n > 1:
+            raise ApiError("n is not supported here: a reply has one choice", "n")
+        self._begin(request, reply_id)
+        self._begun = False
 
     @abstractmethod
     def begin(self, choice: Choice) -> list[Json]: ...
@@ -26,10 +27,10 @@ class BlockTranslation(Translation):
     def open(self, block: Block) -> list[Json]: ...
 
     @abstractmethod
-    def grow(self, block: Block, text: str) -> Json: ...
+    def grow(self, block: Block, text: str) -> list[Json]: ...
 
     @abstractmethod
-    def close(self, block: Block) -> list[Json]: ...
+    def close(self, choice: Choice, block: Block) -> list[Json]: ...
 
     @abstractmethod
     def end(self, choice: Choice) -> list[Json]: ...
@@ -38,24 +39,29 @@ class BlockTranslation(Translation):
     def whole(self, choice: Choice) -> Json: ...
 
     def reply(self, generation: Generation) -> Json:
-        (choice,) = generation.choices
-        self._conversation.read(choice.whole())
-        return self.whole(choice)
+        return self.whole(_only_choice(generation))
 
     def chunks(self, generation: Generation, delta: Delta) -> list[Json]:
+        choice = delta.choice
         # The first event waits for the first token, when the count of cached ones is known.
-        events, self._begun = [] if self._begun else self.begin(delta.choice), True
-        for block, text, opens in self._conversation.read(delta):
+        events = [] if self._begun else self.begin(choice)
+        self._begun = True
+        for block, text, opens in delta.blocks:
             if opens:
-                events += self.close(self.blocks[block.index - 1]) if block.index else []
+                events += self.close(choice, choice.blocks[block.index - 1]) if block.index else []
                 events += self.open(block)
             if text:
-                events.append(self.grow(block, text))
+                events += self.grow(block, text)
         return events
 
     def last_chunks(self, generation: Generation) -> list[Json]:
-        closing = self.close(self.blocks[-1]) if self.blocks else []
-        return closing + self.end(generation.choices[0])
+        choice = _only_choice(generation)
+        closing = self.close(choice, choice.blocks[-1]) if choice.blocks else []
+        return closing + self.end(choice)
 
-    def frame(self, chunk: Json) -> bytes:
-        return b"event: %b\ndata: %b\n\n" % (chunk["type"].encode(), msgspec.json.encode(chunk))
+
+def _only_choice(generation: Generation) -> Choice:
+    (choice,) = generation.choices
+    if choice.finish == "abort":  # these APIs have no such reason to stop
+        raise ApiError("the request was ended through /abort_request")
+    return choice

@@ -1,68 +1,92 @@
 """OpenAI's completions, translated onto jobs and back."""
 
+from functools import partial
+from typing import Any
+
 from finback.engine.messages import Logprob
-from finback.server.api.openai import OpenAITranslation
+from finback.server.api.openai import OpenAIAdapter, OpenAIRequest, most_logprobs
+from finback.server.choice import Choice, Delta
 from finback.server.errors import ApiError
-from finback.server.generation import Choice, Delta
-from finback.server.schemas import CompletionRequest, Json
+from finback.server.schemas import Json, Texts, TokenLists, Tokens, Top
 from finback.server.service import Service
-from finback.server.text.detokenizer import TextStream
+from finback.server.text.detokenizer import Detokenizer
 
 
-class Completion(OpenAITranslation):
-    id_prefix, reply_object, chunk_object = "cmpl", "text_completion", "text_completion"
+class CompletionRequest(OpenAIRequest):
+    prompt: str | Tokens | Texts | TokenLists
+    add_special_tokens: bool = True
+    echo: bool = False
+    logprobs: Top | None = None
+    best_of: int = 1
 
-    def __init__(self, service: Service, body: bytearray) -> None:
-        request = CompletionRequest.model_validate_json(body)
-        if request.suffix or request.best_of > request.n:
-            field = "suffix" if request.suffix else "best_of"
-            raise ApiError(f"{field} is not supported", field)
+
+class Completion(OpenAIAdapter):
+    route = "/v1/completions"
+    id_prefix = "cmpl"
+    reply_object = chunk_object = "text_completion"
+
+    def __init__(self, service: Service, body: Any) -> None:
+        request = CompletionRequest.model_validate(body)
+        if request.best_of > request.n:
+            raise ApiError("best_of is not supported above n", "best_of")
         super().__init__(service, request)
-        self._echo, self._top = request.echo, request.logprobs
+        self._echo = request.echo
+        self._top = request.logprobs
         self._echo_lengths: dict[int, int] = {}
-        prompts = service.prompts(request.prompt, "prompt", offsets=request.echo)
-        params = [service.with_model_defaults(request)] * len(prompts)
-        score_from = 1 if request.echo and request.logprobs is not None else None
-        self.jobs = service.jobs(prompts, params, 16, request.logprobs, score_from)
+        encode = partial(
+            service.tokenizer.encode, add_special=request.add_special_tokens, offsets=request.echo
+        )
+        prompts = service.jobs.prompts(request.prompt, "prompt", encode)
+        params = [service.jobs.with_model_defaults(request)] * len(prompts)
+        top = most_logprobs(request.logprobs, request.prompt_logprobs)
+        echoes_scores = request.echo and request.logprobs is not None
+        score_from = 1 if echoes_scores or request.prompt_logprobs is not None else None
+        self.jobs = service.jobs.build(prompts, params, 16, top, score_from)
 
     def content(self, delta: Delta, first: bool) -> Json:
-        choice, output = delta.choice, delta.choice.output
+        choice = delta.choice
         echo, offsets = self._prompt_text(choice) if first and self._echo else ("", [])
         shift = self._echo_lengths.setdefault(choice.index, len(echo))
+        content = {"text": echo + delta.text, "logprobs": None}
+        if first:
+            content |= self.about_prompt(choice)
         if self._top is None:
-            return {"text": echo + delta.text, "logprobs": None}
+            return content
+        output = choice.output
         new = slice(delta.tokens.start, delta.tokens.stop)
-        tokens, scores = output.tokens[new], [*output.logprobs[new]]
-        logprobs: list[Logprob | None] = [*scores]
+        tokens = output.tokens[new]
+        logprobs: list[Logprob | None] = [*output.logprobs[new]]
         if offsets:
             tokens = choice.job.prompt.tokens + tokens
-            logprobs = [None, *output.prompt_logprobs, *scores]
-        return {
-            "text": echo + delta.text,
-            "logprobs": {
-                "tokens": list(map(self.tokenizer.show, tokens)),
-                "token_logprobs": [each and each.value for each in logprobs],
-                "top_logprobs": list(map(self._alternatives, tokens, logprobs)),
-                "text_offset": offsets + [shift + offset for offset in choice.offsets[new]],
-            },
+            # An aborted prompt has only some of its scores.
+            unscored = [None] * (len(offsets) - 1 - len(output.prompt_logprobs))
+            logprobs = [None, *output.prompt_logprobs, *unscored, *logprobs]
+        columns = {
+            "tokens": map(self.tokenizer.show, tokens),
+            "token_logprobs": [each and each.value for each in logprobs],
+            "top_logprobs": map(self._alternatives, tokens, logprobs),
+            "text_offset": offsets + [shift + offset for offset in choice.offsets[new]],
         }
+        return content | {"logprobs": columns}
 
     def _prompt_text(self, choice: Choice) -> tuple[str, list[int]]:
         tokens, text, offsets = choice.job.prompt
         if text is not None and offsets is not None:
             return text, offsets
-        stream, texts, offsets = TextStream(), [], []
+        detokenizer = Detokenizer()
+        texts = []
+        offsets = []
         for token in tokens:
-            offsets.append(stream.length)
-            texts.append(stream.add(choice.job.form.pieces[token]))
-        return "".join(texts) + stream.add(b"", last=True), offsets
+            offsets.append(detokenizer.length)
+            texts.append(detokenizer.add(choice.job.text.pieces[token]))
+        return "".join(texts) + detokenizer.add(b"", last=True), offsets
 
     def _alternatives(self, token: int, logprob: Logprob | None) -> dict[str, float] | None:
         """The likeliest tokens, and the chosen one. Of two that print alike, the likelier stays."""
         if logprob is None:
             return None
         found: dict[str, float] = {}
-        tokens, values = [*logprob.top_tokens, token], [*logprob.top_values, logprob.value]
-        for each, value in zip(tokens, values, strict=True):
+        top = zip(logprob.top_tokens[: self._top], logprob.top_values, strict=False)
+        for each, value in (*top, (token, logprob.value)):
             found.setdefault(self.tokenizer.show(each), value)
         return found

@@ -1,70 +1,104 @@
-"""What every chat dialect shares: messages to jobs, and output to blocks."""
+"""What the chat APIs share: their common fields, and the way from a conversation to jobs."""
 
-import uuid
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Collection
+from functools import partial
+from typing import Annotated, Literal
 
-from finback.server.chat.parser import OutputParser
-from finback.server.generation import Delta
-from finback.server.grammar.build import chat_grammars
-from finback.server.schemas import ChatRequest
+from pydantic import Field
+
+from finback.server.chat.conversation import Conversation, Tool, ToolChoice
+from finback.server.chat.formats.base import NAME
+from finback.server.chat.parser import ParserOptions
+from finback.server.errors import ApiError
+from finback.server.jobs import ChatOutput, Job
+from finback.server.schemas import GenerationRequest, Json, Schema
 from finback.server.service import Service
-from finback.server.text.tokenizer import Encoded
+from finback.server.text.length import overflow
+
+Mode = Literal["auto", "none", "required"]
+ToolName = Annotated[str, Field(pattern=f"^{NAME}$")]
+
+MOST_TOKENISED = 2**19  # in one text, unless the context is longer
 
 
-@dataclass
-class Block:
-    """A run of one kind of output. A call's text is its arguments."""
+class Function(Schema):
+    """A tool's definition, as chat nests it and Responses does not."""
 
-    kind: Literal["reasoning", "text", "call"]
-    index: int
-    name: str = ""
-    text: str = ""
-    id: str = field(default_factory=lambda: uuid.uuid4().hex[:24])
+    name: ToolName
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
 
-
-class Growth(NamedTuple):
-    block: Block
-    text: str
-    opens: bool
-
-
-def chat_prompt(service: Service, request: ChatRequest) -> Encoded:
-    return service.prompt(service.template.render(request), "messages", add_special=False)
+    def tool(self) -> Tool:
+        function = self.model_dump(include={"name", "description"}, exclude_none=True)
+        if self.parameters is not None:
+            function["parameters"] = self.parameters
+        definition = {"type": "function", "function": function}
+        return Tool(self.name, self.parameters, self.strict, definition)
 
 
-class Conversation:
-    def __init__(self, service: Service, request: ChatRequest) -> None:
-        prompt, template = chat_prompt(service, request), service.template
-        top = request.top_logprobs if request.logprobs else None
-        params = service.with_model_defaults(request)
-        ending = (prompt.text or "").rstrip()
-        thinking, closed = ending.endswith("<think>"), ending.endswith("</think>")
-        reasoning = "open" if thinking else "allowed" if template.may_think and not closed else None
-        grammars = chat_grammars(request, template.tool_format, service.tokenizer, reasoning)
-        self.jobs = service.jobs(
-            [prompt], [params], service.max_length, top, None, lambda _: grammars
-        )
-        self.blocks: list[list[Block]] = [[] for _ in self.jobs]  # for each choice
-        tools = template.tool_format if request.offered_tools else None
-        may_think = template.may_think and request.separate_reasoning
-        several = request.parallel_tool_calls
-        self._parsers = [OutputParser(tools, may_think, thinking, several) for _ in self.jobs]
+class ConversationRequest(GenerationRequest):
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    separate_reasoning: bool = True
 
-    def read(self, delta: Delta) -> list[Growth]:
-        blocks, growths = self.blocks[delta.choice.index], []
-        last = delta.choice.finish is not None
-        for kind, text in self._parsers[delta.choice.index].add(delta.text, last):
-            opens = False
-            if kind == "call":
-                blocks.append(Block("call", len(blocks), name=text))
-                opens, text = True, ""
-            elif kind != "arguments" and (not blocks or blocks[-1].kind != kind):
-                blocks.append(Block(kind, len(blocks)))
-                opens = True
-            blocks[-1].text += text
-            growths.append(Growth(blocks[-1], text, opens))
-        return growths
+    def variables(self, thinking: bool | None, effort: str | None, **hints: object) -> Json:
+        """For the template. Each hint does whatever the template makes of it."""
+        if thinking is None and effort is not None:
+            thinking = effort != "none"
+        # DeepSeek's name for the switch, and Qwen's
+        asked = {"thinking": thinking, "enable_thinking": thinking, "reasoning_effort": effort}
+        given = {name: value for name, value in (asked | hints).items() if value is not None}
+        return given | self.chat_template_kwargs
 
-    def calls(self, choice: int) -> list[Block]:
-        return [block for block in self.blocks[choice] if block.kind == "call"]
+
+def choose_tools(
+    tools: list[Tool], mode: Mode, names: Collection[str] | None, parallel: bool
+) -> ToolChoice:
+    """`names` narrows the tools."""
+    if mode == "none":
+        return ToolChoice()
+    if unknown := set(names or ()).difference(tool.name for tool in tools):
+        raise ApiError(f"tool_choice: tools holds no function {min(unknown)!r}", "tool_choice")
+    chosen = [tool for tool in tools if names is None or tool.name in names]
+    if mode == "required" and not chosen:
+        raise ApiError("tool_choice: tools holds no function to call", "tool_choice")
+    return ToolChoice(chosen, forced=mode == "required", parallel=parallel)
+
+
+def count_tokens(service: Service, conversation: Conversation) -> int:
+    """Whatever the context holds. A huge prompt is counted in slices, within a few tokens each."""
+    text = service.chat.render(conversation).text
+    most = max(service.max_length, MOST_TOKENISED)
+    found = overflow(text, service.chat.encode, most, counted=float("inf"))
+    return found.tokens if found else len(service.chat.encode(text).tokens)
+
+
+def chat_jobs(
+    service: Service,
+    request: ConversationRequest,
+    conversation: Conversation,
+    field: str,
+    top_logprobs: int | None = None,
+    score_prompt: bool = False,
+    cut_calls: bool = True,
+) -> list[Job]:
+    """`field` is the one that holds the conversation. `ParserOptions` explains `cut_calls`."""
+    chat = service.chat
+    rendered = chat.render(conversation)
+    prompt = service.jobs.prompt(rendered.text, field, chat.encode)
+    answer = request.constraint()
+    choice = conversation.choice
+    start = rendered.start if request.separate_reasoning else "answer"
+    options = ParserOptions(request.stream, cut_calls, strict_enforced=answer is None)
+    continued = conversation.ending == "continue" and bool(conversation.messages[-1].text)
+    output = ChatOutput(
+        grammars=chat.grammar(rendered.start, choice, answer),
+        pieces=chat.pieces,
+        parser=partial(chat.parser, start, choice, options),
+        strip_space=service.tokenizer.pads_first_word and not continued and not answer,
+    )
+    params = service.jobs.with_model_defaults(request)
+    score_from = 1 if score_prompt else None
+    return service.jobs.build(
+        [prompt], [params], service.max_length, top_logprobs, score_from, output
+    )

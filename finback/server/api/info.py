@@ -1,14 +1,27 @@
-"""The routes that generate nothing: facts about the server, and its tokenizer."""
+"""The routes that generate nothing: facts about the server, its load and its tokenizer."""
 
 from dataclasses import asdict
+from functools import partial
+from typing import Any
 
 from finback import __version__
-from finback.server.api.conversation import chat_prompt
+from finback.server.api.chat import ChatRequest
+from finback.server.api.conversation import MOST_TOKENISED
 from finback.server.errors import ApiError
-from finback.server.schemas import ChatRequest, DetokenizeRequest, Json, TokenizeRequest
+from finback.server.schemas import Json, Schema, Tokens
 from finback.server.service import Service
+from finback.server.text.length import Encode, overflow
 
-MOST_TOKENISED = 2**19
+
+class TokenizeRequest(Schema):
+    prompt: str | None = None
+    messages: Any = None  # with the other fields of a chat
+    add_special_tokens: bool = True
+
+
+class DetokenizeRequest(Schema):
+    tokens: Tokens
+    skip_special_tokens: bool = True
 
 
 def model_info(service: Service) -> Json:
@@ -40,28 +53,70 @@ def server_info(service: Service) -> Json:
 def tokenizer_info(service: Service) -> Json:
     named = service.tokenizer.named_tokens
     tokens = {name: named.get(name) for name in ("eos_token", "bos_token", "pad_token")}
-    return tokens | {"chat_template": service.template.source or None}
+    return tokens | {"chat_template": service.chat.source or None}
 
 
-def tokenize(service: Service, body: bytearray) -> Json:
-    request = TokenizeRequest.model_validate_json(body)
+def _scheduler_loads(service: Service) -> list[Json]:
+    service.check_serving()
+    return [
+        {
+            "dp_rank": rank,
+            "num_running_reqs": load.running,
+            "num_waiting_reqs": load.waiting,
+            "num_used_tokens": load.used_tokens,
+            "num_waiting_uncached_tokens": load.waiting_tokens,
+            "num_total_tokens": load.used_tokens + load.waiting_tokens,
+            "max_total_num_tokens": pool_tokens,
+            "token_usage": load.used_tokens / pool_tokens,
+        }
+        for rank, (load, pool_tokens) in enumerate(service.engine.loads())
+    ]
+
+
+def loads(service: Service) -> Json:
+    """For gateways, in SGLang's shape."""
+    each = _scheduler_loads(service)
+    return {"version": __version__, "dp_rank_count": len(each), "loads": each}
+
+
+def short_loads(service: Service) -> list[Json]:
+    """The shape that SGLang's older router reads."""
+    return [
+        {
+            "dp_rank": load["dp_rank"],
+            "num_reqs": load["num_running_reqs"] + load["num_waiting_reqs"],
+            "num_waiting_reqs": load["num_waiting_reqs"],
+            "num_tokens": load["num_total_tokens"],
+        }
+        for load in _scheduler_loads(service)
+    ]
+
+
+def tokenize(service: Service, body: Any) -> Json:
+    request = TokenizeRequest.model_validate(body)
+    encode: Encode
     if request.prompt is not None:
-        most, special = max(service.max_length, MOST_TOKENISED), request.add_special_tokens
-        tokens = service.tokenizer.encode_within(request.prompt, most, add_special=special).tokens
-        if len(tokens) > most:
-            raise ApiError(f"prompt: at most {most} tokens", "prompt")
+        field = "prompt"
+        text = request.prompt
+        encode = partial(service.tokenizer.encode, add_special=request.add_special_tokens)
     elif request.messages is not None:
-        tokens = chat_prompt(service, ChatRequest.model_validate_json(body)).tokens
+        field = "messages"
+        # A template writes its own special tokens.
+        chat = ChatRequest.model_validate(body | {"add_special_tokens": False})
+        text = service.chat.render(chat.conversation()).text
+        encode = service.chat.encode
     else:
         raise ApiError("give either prompt or messages", "prompt")
+    most = max(service.max_length, MOST_TOKENISED)
+    if overflow(text, encode, most, counted=most) or len(tokens := encode(text).tokens) > most:
+        raise ApiError(f"{field}: at most {most} tokens", field)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": service.max_length}
 
 
-def detokenize(service: Service, body: bytearray) -> Json:
-    request, tokenizer = DetokenizeRequest.model_validate_json(body), service.tokenizer
+def detokenize(service: Service, body: Any) -> Json:
+    request = DetokenizeRequest.model_validate(body)
     if len(request.tokens) > (most := max(service.max_length, MOST_TOKENISED)):
         raise ApiError(f"tokens: at most {most}", "tokens")
-    service.check_tokens(request.tokens, "tokens")
-    pieces = tokenizer.plain_pieces if request.skip_special_tokens else tokenizer.pieces
-    text = b"".join(pieces[token] for token in request.tokens).decode(errors="replace")
+    service.jobs.check_tokens(request.tokens, "tokens")
+    text = service.tokenizer.decode(request.tokens, request.skip_special_tokens)
     return {"text": text, "prompt": text}  # SGLang's name, and vLLM's

@@ -2,49 +2,104 @@
 
 import time
 import uuid
+from collections.abc import Collection
 from typing import Any
 
+from pydantic import Field
+
 from finback.engine.messages import Logprob
+from finback.server.api.base import ApiAdapter
+from finback.server.choice import Choice, Delta
 from finback.server.errors import ApiError
-from finback.server.generation import Choice, Delta, Generation
-from finback.server.http.exchange import Translation
-from finback.server.schemas import GenerateRequest, Json
-from finback.server.service import Service, is_batch
+from finback.server.generation import Generation
+from finback.server.jobs import MAX_CHOICES, is_batch
+from finback.server.schemas import (
+    Json,
+    Label,
+    Many,
+    Parameters,
+    Priority,
+    SamplingParams,
+    Texts,
+    TokenLists,
+    Tokens,
+    Top,
+)
+from finback.server.service import Service
 
 
-class Generate(Translation):
-    def __init__(self, service: Service, body: bytearray) -> None:
-        self._request = request = GenerateRequest.model_validate_json(body)
-        self._tokenizer, self.streamed = service.tokenizer, request.stream
-        self._id, self._start = uuid.uuid4().hex, time.monotonic()
+class GenerateRequest(Parameters):
+    text: str | Texts | None = None
+    input_ids: Tokens | TokenLists | None = None
+    sampling_params: SamplingParams | Many[SamplingParams] = SamplingParams()
+    stream: bool = False
+    return_logprob: bool = False
+    logprob_start_len: int = Field(default=-1, ge=-1)
+    top_logprobs_num: Top = 0
+    return_text_in_logprobs: bool = False
+    return_token_ids: bool = True  # `output_ids` always has them
+    rid: Label | Many[Label] | None = None
+    cache_salt: Label = ""
+    extra_key: Label = ""
+    priority: Priority = 0
+
+    @classmethod
+    def prepared(cls, data: Json) -> Json:
+        # Each set takes a few kB once it is validated.
+        if isinstance(params := data.get("sampling_params"), list) and len(params) > MAX_CHOICES:
+            raise ApiError(f"sampling_params: at most {MAX_CHOICES} sets", "sampling_params")
+        return super().prepared(data)
+
+    def params(self, prompts: int) -> list[SamplingParams]:
+        """A set for each prompt. Prompts that share a set get the same object."""
+        outer = self.model_dump(
+            include={"cache_salt", "extra_key", "priority"}, exclude_defaults=True
+        )
+        given = self.sampling_params
+        if not isinstance(given, list):
+            return [given.model_copy(update=outer) if outer else given] * prompts
+        if len(given) != prompts:
+            raise ApiError("sampling_params: give one object, or one a prompt", "sampling_params")
+        return [each.model_copy(update=outer) for each in given]
+
+
+class Generate(ApiAdapter):
+    route = "/generate"
+
+    def __init__(self, service: Service, body: Any) -> None:
+        request = GenerateRequest.model_validate(body)
+        self.id = uuid.uuid4().hex
+        self.streamed = request.stream
+        self._request = request
+        self._tokenizer = service.tokenizer
+        self._start = time.monotonic()
         if (request.text is None) == (request.input_ids is None):
             raise ApiError("give either text or input_ids", "text")
         field = "input_ids" if request.text is None else "text"
         given = getattr(request, field)
-        prompts, params = service.prompts(given, field), request.sampling_params
-        params = params if isinstance(params, list) else [params] * len(prompts)
-        if len(params) != len(prompts):
-            raise ApiError("sampling_params: give one object, or one a prompt", "sampling_params")
-        if outer := request.model_dump(include={"cache_salt", "priority"}, exclude_defaults=True):
-            params = [each.model_copy(update=outer) for each in params]
+        prompts = service.jobs.prompts(given, field, service.tokenizer.encode)
         top = request.top_logprobs_num if request.return_logprob else None
         scored = request.return_logprob and request.logprob_start_len >= 0
         score_from = min(request.logprob_start_len + 1, service.max_length) if scored else None
-        self.jobs = service.jobs(prompts, params, 128, top, score_from)
+        self.jobs = service.jobs.build(prompts, request.params(len(prompts)), 128, top, score_from)
         self._many = is_batch(given) or len(self.jobs) > 1
 
     def reply(self, generation: Generation) -> Any:
-        states = [self._state(choice) for choice in generation.choices]
-        return states if self._many else states[0]
+        states = map(self._state, generation.choices)
+        return states if self._many else next(states)
 
     def chunks(self, generation: Generation, delta: Delta) -> list[Json]:
         """Each chunk repeats all that came before it."""
         state = self._state(delta.choice)
         return [state | {"index": delta.choice.index} if self._many else state]
 
+    def names(self, choice: int) -> Collection[str]:
+        rid = self._request.rid
+        return (self._name(choice), rid if isinstance(rid, str) else self.id)
+
     def _name(self, index: int) -> str:
-        """A caller's `rid` is only shown back. The engine's ids are the server's own."""
-        rid = self._request.rid or self._id
+        """A caller's `rid` is only a name. The engine's ids are the server's own."""
+        rid = self._request.rid or self.id
         if isinstance(rid, list):
             return rid[index * len(rid) // len(self.jobs)]
         return f"{rid}-{index}" if self._many else rid
@@ -55,6 +110,7 @@ class Generate(Translation):
             None: None,
             "length": {"type": "length", "length": choice.count},
             "stop": {"type": "stop", "matched": choice.matched},
+            "abort": {"type": "abort", "message": "ended through /abort_request"},
         }
         meta = {
             "id": self._name(choice.index),
@@ -77,10 +133,10 @@ class Generate(Translation):
             return [value, token, self._tokenizer.show(token) if shown else None]
 
         logprobs = logprobs[: len(tokens)]
-        values = [each.value if each else None for each in logprobs]
-        found: Json = {f"{side}_token_logprobs": list(map(triple, values, tokens))}
+        values = (each.value if each else None for each in logprobs)
+        found: Json = {f"{side}_token_logprobs": map(triple, values, tokens)}
         if self._request.top_logprobs_num:
-            found[f"{side}_top_logprobs"] = [
+            found[f"{side}_top_logprobs"] = (
                 each and list(map(triple, each.top_values, each.top_tokens)) for each in logprobs
-            ]
+            )
         return found

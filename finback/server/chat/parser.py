@@ -1,105 +1,199 @@
-"""Splitting a chat's output into reasoning, text and tool calls, as it arrives.
+"""Splitting a chat's output into blocks of reasoning, text and tool calls, as it arrives.
 
-The grammar is a coroutine that yields whenever it needs more text. So where the text is cut
-changes how parts are divided, and never what they add up to.
+Apart from the format's own markup, every character ends up in a block: whatever turns out to be
+no call is read again as text.
 """
 
-from collections.abc import Generator, Iterator
+import math
+import uuid
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import msgspec
 import regex
 
-from finback.server.chat.formats import SPACE, ToolFormat
+from finback.server.chat.conversation import Tool, ToolChoice
+from finback.server.chat.fences import FENCE, read_fenced
+from finback.server.chat.formats.base import CallSyntax, Draft
+from finback.server.chat.reader import SPACE, Reader, Reading
+from finback.server.chat.reasoning import ReasoningSplitter, ReasoningTags, Start
+from finback.server.chat.strict import obeys_schema
 
-Kind = Literal["reasoning", "text", "call", "arguments"]
-THINK = regex.compile(SPACE + "<think>")
-THINK_END = regex.compile(SPACE + "</think>")
+Kind = Literal["reasoning", "text", "call"]
+
+# A stream cannot take a call back, so it holds one until it is whole or has this many characters.
+HELD_ARGUMENTS = 256
+TRAILING_SPACE = regex.compile(SPACE + r"\S")
 
 
-class Part(NamedTuple):
+@dataclass
+class Block:
+    """A run of one kind of output. A call's text is its arguments."""
+
     kind: Kind
-    text: str  # of a call, its name; its arguments follow
+    index: int
+    name: str = ""
+    text: str = ""
+    complete: bool = False  # of a call: it was read to its end, and may be run
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:24])
+
+
+class BlockDelta(NamedTuple):
+    block: Block
+    text: str
+    opens: bool
+
+
+class ParserOptions(NamedTuple):
+    """How the reply will be sent, and what bound the model."""
+
+    streamed: bool = False
+    cut_calls: bool = True  # the API can show a call that was cut short; if not, it is text
+    strict_enforced: bool = True  # false if the caller's own grammar took the place of the tools'
 
 
 class OutputParser:
+    """One choice's output. It passes through `reasoning.add`, the stop strings, then `add`."""
+
     def __init__(
-        self, tools: ToolFormat | None, may_think: bool, thinking: bool, several: bool = True
+        self,
+        tags: ReasoningTags,
+        start: Start,
+        syntax: CallSyntax,
+        choice: ToolChoice,
+        options: ParserOptions,
     ) -> None:
-        """`thinking` says that the prompt opened the reasoning. `several` keeps later calls."""
-        self._text, self._ended, self._several = "", False, several
-        self._parts: list[Part] = []
-        self._grammar = self._parse(tools, may_think, thinking)
+        self.blocks: list[Block] = []
+        self.reasoning = ReasoningSplitter(tags, start, lambda text: self._grow("reasoning", text))
+        self._syntax = syntax
+        self._choice = choice
+        self._options = options
+        streams_calls = options.streamed and options.strict_enforced
+        self._held_arguments = HELD_ARGUMENTS if streams_calls else math.inf
+        self._deltas: list[BlockDelta] = []
+        self._reader = Reader()
+        self._cut = False
+        self._draft: Draft | None = None
+        self._call: Block | None = None  # the draft's, once its arguments are streamed
+        self._reading = self._read()
 
-    def add(self, text: str, last: bool = False) -> list[Part]:
-        self._text, self._ended, self._parts = self._text + text, last, []
-        next(self._grammar, None)
-        return self._parts
+    def add(self, text: str, last: bool = False, cut: bool = False) -> None:
+        """`cut` says that a limit or a stop string ended the output, and not the model."""
+        self._reader.add(text, last)
+        self._cut = cut
+        next(self._reading, None)
+        if self._draft:
+            self._stream_arguments(self._draft, self._held_arguments)
 
-    def _parse(self, tools: ToolFormat | None, may_think: bool, thinking: bool) -> Iterator[None]:
-        if may_think and ((yield from self._begins_with(THINK)) or thinking):
-            yield from self._skip_space()
-            yield from self._until(THINK_END, "reasoning")
-            yield from self._skip_space()
-        while tools is None:
-            self._take(len(self._text), "text")
-            yield
-        head, end = tools.pattern(), regex.compile(regex.escape(tools.end))
-        kind: Kind | None = "text"
-        while call := (yield from self._until(head, kind)):
-            self._parts.append(Part("call", call[1]))
-            yield from self._arguments()
-            if not self._several:
-                return
-            yield from self._until(end, None)
-            kind = None  # between and after calls there are only separators
+    def take_deltas(self) -> list[BlockDelta]:
+        deltas = self._deltas
+        self._deltas = []
+        return deltas
 
-    def _take(self, count: int, kind: Kind | None) -> None:
-        if count and kind:
-            self._parts.append(Part(kind, self._text[:count]))
-        self._text = self._text[count:]
+    def _open(self, kind: Kind, name: str = "") -> Block:
+        block = Block(kind, len(self.blocks), name)
+        self.blocks.append(block)
+        self._deltas.append(BlockDelta(block, "", opens=True))
+        return block
 
-    def _begins_with(self, pattern: regex.Pattern[str]) -> Generator[None, None, bool]:
-        while (found := pattern.match(self._text, partial=not self._ended)) and found.partial:
-            yield
-        self._take(found.end() if found else 0, None)
-        return found is not None
+    def _grow(self, kind: Kind, text: str) -> None:
+        if not text:
+            return
+        block = (
+            self.blocks[-1] if self.blocks and self.blocks[-1].kind == kind else self._open(kind)
+        )
+        block.text += text
+        if self._deltas and self._deltas[-1].block is block:
+            self._deltas[-1] = self._deltas[-1]._replace(text=self._deltas[-1].text + text)
+        else:
+            self._deltas.append(BlockDelta(block, text, opens=False))
 
-    def _skip_space(self) -> Iterator[None]:
-        while not self._text.strip() and not self._ended:
-            yield
-        self._text = self._text.lstrip()
+    def _text(self, text: str) -> None:
+        self._grow("text", text)
 
-    def _until(
-        self, pattern: regex.Pattern[str], kind: Kind | None
-    ) -> Generator[None, None, regex.Match[str] | None]:
-        """Pass on the text before the pattern. None means that the output ended first."""
+    def _read(self) -> Reading[None]:
+        if self._choice.tools:
+            yield from self._read_calls()
         while True:
-            found = pattern.search(self._text, partial=not self._ended)
-            self._take(found.start() if found else len(self._text), kind)
-            if found and not found.partial:
-                self._take(len(found[0]), None)
-                return found
-            if self._ended:
-                return None
+            self._text(self._reader.take())
             yield
 
-    def _arguments(self) -> Iterator[None]:
-        """One JSON object, up to its closing brace."""
-        depth, quoted, escaped = 0, False, False
-        while True:
-            for index, character in enumerate(self._text):
-                if escaped:
-                    escaped = False
-                elif character == '"':
-                    quoted = not quoted
-                elif quoted:
-                    escaped = character == "\\"
-                else:
-                    depth += (character == "{") - (character == "}")
-                if depth == 0:
-                    self._take(index + 1, "arguments")
-                    return
-            self._take(len(self._text), "arguments")
-            if self._ended:
+    def _read_calls(self) -> Reading[None]:
+        """Returns when no further call can follow."""
+        reader = self._reader
+        call_or_fence = regex.compile(f"{SPACE}{self._syntax.opening}|{FENCE}")
+        while found := (yield from reader.until(call_or_fence, self._text)):
+            if found["fence"]:
+                yield from read_fenced(reader, found, self._text)
+                continue
+            start = reader.position
+            reader.position = found.end()
+            if not (yield from self._read_call()):
+                reader.position = start
+                self._text(reader.take(found.end()))
+            elif not self._choice.parallel:
                 return
-            yield
+
+    def _read_call(self) -> Reading[bool]:
+        """False if what follows the opening is text."""
+        reader = self._reader
+        reader.ran_out = False
+        draft = self._draft = Draft()
+        whole = yield from self._syntax.read(reader, draft)
+        cut = not whole and reader.ran_out and self._cut
+        self._stream_arguments(
+            draft, 0 if cut and self._options.cut_calls else self._held_arguments
+        )
+        call = self._call
+        self._draft = self._call = None
+        if cut and call:
+            reader.take()
+            return True
+        if not whole or not self._is_valid(draft):
+            return False
+        if not call:
+            call = self._open("call", draft.name or "")
+            self._grow("call", draft.arguments or "{}")
+        call.complete = True
+        yield from self._skip_closing()
+        return True
+
+    def _skip_closing(self) -> Reading[None]:
+        """The markup after a call. If the output ends inside it, or after space, that goes too."""
+        reader = self._reader
+        reader.ran_out = False
+        for markup in self._syntax.closing:
+            yield from reader.match(markup)
+        position = reader.position
+        yield from reader.match(TRAILING_SPACE)
+        reader.position = len(reader.text) if reader.ran_out else position
+
+    def _stream_arguments(self, draft: Draft, held: float) -> None:
+        """Send what has been read of them, if that is more than `held` characters."""
+        if draft.start is None or draft.end - draft.start <= held:
+            return
+        if not self._call:
+            if not draft.name or not self._may_call(draft.name):
+                return
+            self._call = self._open("call", draft.name)
+        self._grow("call", self._reader.text[draft.start + len(self._call.text) : draft.end])
+
+    def _tool(self, name: str | None) -> Tool | None:
+        return next((tool for tool in self._choice.tools if tool.name == name), None)
+
+    def _may_call(self, name: str) -> bool:
+        """Bare JSON must name an offered tool. A tag marks a call, whatever it names."""
+        return self._syntax.trigger is not None or self._tool(name) is not None
+
+    def _is_valid(self, draft: Draft) -> bool:
+        if not draft.name or not self._may_call(draft.name):
+            return False
+        try:
+            arguments = msgspec.json.decode(draft.arguments or "{}", type=dict)
+        except (msgspec.MsgspecError, RecursionError):
+            return False
+        tool = self._tool(draft.name)
+        if not tool or not tool.strict:
+            return True
+        verdict = obeys_schema(arguments, tool.parameters)
+        return self._options.strict_enforced if verdict is None else verdict

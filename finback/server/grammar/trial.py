@@ -19,20 +19,22 @@ def _converted(grammar: dict[str, Any]) -> dict[str, Any]:
     if "ebnf" in grammar:
         grammar["lark_grammar"] = any_to_lark(grammar.pop("ebnf"))
     if "regex" in grammar:
-        grammar |= json.loads(LLMatcher.grammar_from_regex(grammar.pop("regex")))["grammars"][0]
+        (converted,) = json.loads(LLMatcher.grammar_from_regex(grammar.pop("regex")))["grammars"]
+        return converted | grammar  # the name by which a chat's grammar refers to it stays
     return grammar
 
 
+def engine_text(grammars: list[dict[str, Any]]) -> str:
+    return json.dumps({"grammars": list(map(_converted, grammars))})
+
+
 def main() -> None:
-    limits = {
-        resource.RLIMIT_CPU: SECONDS,
-        resource.RLIMIT_DATA: MEMORY_BYTES,
-        resource.RLIMIT_CORE: 0,
-    }
-    for kind, most in limits.items():
-        resource.setrlimit(kind, (most, most))
+    # The soft limit sends SIGXCPU, which unlike SIGKILL nothing else would.
+    resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS + 1))
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     try:
-        text = json.dumps({"grammars": list(map(_converted, json.load(sys.stdin.buffer)))})
+        text = engine_text(json.load(sys.stdin.buffer))
         brief = LLParserLimits(verbose_errors=False)
         failed, messages = LLMatcher.validate_grammar_with_warnings(text, limits=brief)
     except Exception as error:  # the converter raises nothing narrower

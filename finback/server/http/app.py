@@ -3,27 +3,37 @@
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
+from finback.engine.client import STALL_SECONDS
 from finback.server.api import info
-from finback.server.api.anthropic import Messages, count_tokens
+from finback.server.api.anthropic.reply import Messages, count_input_tokens
+from finback.server.api.base import Adapt
 from finback.server.api.chat import Chat
 from finback.server.api.completions import Completion
-from finback.server.api.responses import Responses, Store
+from finback.server.api.responses.reply import Responses
+from finback.server.api.responses.store import STORED_BYTES, Store
 from finback.server.api.sglang import Generate
 from finback.server.errors import ApiError
-from finback.server.http.auth import KeyGate
-from finback.server.http.exchange import Translate, answer, error_response, json_response, parse
-from finback.server.schemas import Json, SamplingParams
+from finback.server.generation import Caller
+from finback.server.http.body import Bodies
+from finback.server.http.exchange import Reply, error_response, json_response
+from finback.server.http.middleware import Gate
+from finback.server.schemas import Label, SamplingParams, Schema
 from finback.server.service import Service
 from finback.server.text.tokenizer import Encoded
 
-HEALTH_SECONDS = 20
+
+class AbortRequest(Schema):
+    rid: Label = ""
+    abort_all: bool = False
 
 
 async def _show_error(request: Request, error: Exception) -> Response:
@@ -33,36 +43,54 @@ async def _show_error(request: Request, error: Exception) -> Response:
     return error_response(request.scope["path"], error)
 
 
-def _add_generating_routes(app: FastAPI, service: Service) -> None:
-    store = Store()
-    dialects: dict[str, Translate] = {
-        "/v1/chat/completions": Chat,
-        "/v1/completions": Completion,
-        "/generate": Generate,
-        "/v1/responses": partial(Responses, store),
-        "/v1/messages": Messages,
-    }
-    for path, translate in dialects.items():
-        app.add_route(path, partial(answer, service=service, translate=translate), ["POST"])
+def _add_generating_routes(app: FastAPI, service: Service, bodies: Bodies) -> None:
+    keys = max(len(service.options.api_key), 1)
+    stores = [Store(STORED_BYTES // keys) for _ in range(keys)]
+
+    async def answer(request: Request, adapt: Adapt, quick: bool = True) -> Response:
+        adapter = await bodies.parse(request, partial(adapt, service), quick)
+        caller = request.scope["caller"]
+        generation = await service.start(adapter.jobs, adapter.streamed, caller, adapter.names)
+        return Reply(generation, adapter, service.metrics)
+
+    async def respond(request: Request) -> Response:
+        # A short body may name a long history.
+        store = stores[request.scope["caller"].key]
+        return await answer(request, partial(Responses, store), quick=False)
+
+    for kind in (Chat, Completion, Generate, Messages):
+        app.add_route(kind.route, partial(answer, adapt=kind), ["POST"])
+    app.add_route(Responses.route, respond, ["POST"])
 
     @app.get("/v1/responses/{name}")
-    async def stored_response(name: str) -> Response:
-        return json_response(store.get(name)[0])
+    async def stored_response(request: Request, name: str) -> Response:
+        stored = stores[request.scope["caller"].key].response(name)
+        return Response(stored, media_type="application/json")
+
+    @app.post("/abort_request")
+    async def abort_request(request: Request) -> Response:
+        asked = await bodies.parse(request, AbortRequest.model_validate)
+        if not asked.rid and not asked.abort_all:
+            raise ApiError("give a rid, or abort_all", "rid")
+        service.abort(request.scope["caller"].key, None if asked.abort_all else asked.rid)
+        return Response()
 
 
-def _add_inspecting_routes(app: FastAPI, service: Service) -> None:
-    async def tell(_: Request, facts: Callable[[Service], Json]) -> Response:
+def _add_inspecting_routes(app: FastAPI, service: Service, bodies: Bodies) -> None:
+    async def tell(_: Request, facts: Callable[[Service], Any]) -> Response:
         return json_response(facts(service))
 
-    async def work_out(request: Request, read: Callable[[Service, bytearray], Json]) -> Response:
-        return json_response(await parse(request, service, read))
+    async def work_out(request: Request, read: Callable[[Service, Any], Any]) -> Response:
+        return json_response(await bodies.parse(request, partial(read, service)))
 
     for facts in (info.model_info, info.server_info, info.tokenizer_info):
         for prefix in ("/", "/get_"):
             app.add_route(prefix + facts.__name__, partial(tell, facts=facts), ["GET"])
+    app.add_route("/v1/loads", partial(tell, facts=info.loads), ["GET"])
+    app.add_route("/get_load", partial(tell, facts=info.short_loads), ["GET"])
     app.add_route("/tokenize", partial(work_out, read=info.tokenize), ["POST"])
     app.add_route("/detokenize", partial(work_out, read=info.detokenize), ["POST"])
-    app.add_route("/v1/messages/count_tokens", partial(work_out, read=count_tokens), ["POST"])
+    app.add_route("/v1/messages/count_tokens", partial(work_out, read=count_input_tokens), ["POST"])
     card = {
         "id": service.name,
         "object": "model",
@@ -86,20 +114,20 @@ def _add_operating_routes(app: FastAPI, service: Service) -> None:
     @app.get("/health")
     async def health() -> Response:
         service.check_serving()
+        if service.engine.silence() >= STALL_SECONDS:
+            raise ApiError(f"the engine has not answered for {STALL_SECONDS} s", status=503)
         return Response()
 
     @app.get("/health_generate")
     async def health_generate() -> Response:
-        """A busy server is not asked: the watchdog sees to it that its steps finish."""
-        service.check_serving()
+        """Only an idle engine is given work. Either way it is judged by its silence alone."""
+        await health()
         if not service.engine.open:
-            jobs = service.jobs([Encoded([0])], [SamplingParams(temperature=0)], 1)
-            with closing(await service.start(jobs, streamed=False)) as generation:
-                try:
-                    await asyncio.wait_for(generation.finished(), HEALTH_SECONDS)
-                except TimeoutError:
-                    raise ApiError("the engine did not answer in time", status=503) from None
-        return Response()
+            jobs = service.jobs.build([Encoded([0])], [SamplingParams(temperature=0)], 1)
+            generation = await service.start(jobs, streamed=False, caller=Caller())
+            with closing(generation), suppress(TimeoutError):
+                await asyncio.wait_for(generation.finished(), STALL_SECONDS + 0.5)
+        return await health()
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -114,13 +142,13 @@ def _add_operating_routes(app: FastAPI, service: Service) -> None:
         return Response("Cache flushed.\n", media_type="text/plain")
 
 
-def build_app(service: Service) -> FastAPI:
+def build_app(service: Service) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     app.add_exception_handler(ApiError, _show_error)
     app.add_exception_handler(HTTPException, _show_error)
-    if service.options.api_key:
-        app.add_middleware(KeyGate, keys=service.options.api_key)
-    _add_generating_routes(app, service)
-    _add_inspecting_routes(app, service)
+    bodies = Bodies()
+    _add_generating_routes(app, service, bodies)
+    _add_inspecting_routes(app, service, bodies)
     _add_operating_routes(app, service)
-    return app
+    # Around all of it, so that it also sees the 500 for a fault of ours.
+    return Gate(app, service.options.api_key, service.metrics)

@@ -19,13 +19,16 @@ from finback.engine.nodes import Head
 from finback.engine.processes import Ranks
 from finback.logs import set_up_logging
 from finback.server.http.app import build_app
+from finback.server.http.connections import KEEP_ALIVE_SECONDS, Connection
+from finback.server.http.middleware import access_log
 from finback.server.service import Service
 
 log = logging.getLogger(__name__)
 
 BACKLOG = 8192
 STATUS_TICKS = 100  # uvicorn ticks ten times a second
-LAST_WORDS_SECONDS = 5  # for replies that are complete but not yet read
+LAST_WORDS_SECONDS = 5  # for the errors that open requests get when the engine fails
+UNREAD_SECONDS = 300  # after which a caller who reads nothing of a reply is cut off
 
 
 class Server(uvicorn.Server):
@@ -33,17 +36,23 @@ class Server(uvicorn.Server):
 
     def __init__(self, service: Service, head: Head | None = None) -> None:
         options = service.options
+        level = options.log_level_http or options.log_level
+        access_log.setLevel(level.upper())
         config = uvicorn.Config(
             build_app(service),
+            http=Connection,
             log_config=None,
-            log_level=options.log_level_http or options.log_level,
+            log_level=level,
+            access_log=False,
             lifespan="off",
             ws="none",
             backlog=BACKLOG,
-            timeout_graceful_shutdown=LAST_WORDS_SECONDS,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
-        self.service, self._head = service, head
+        self.service = service
+        self._head = head
+        self._logged_steps = 0
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.should_exit = self.force_exit = self.service.draining
@@ -51,20 +60,37 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         engine = self.service.engine
-        if engine.open and counter % STATUS_TICKS == 0:
+        if engine.open and self._status_is_due(counter):
             log.info(self.service.metrics.status())
         self.service.draining |= bool(self._head and self._head.stopping)
+        if engine.failure:
+            self.config.timeout_graceful_shutdown = LAST_WORDS_SECONDS
+        # uvicorn then waits for the replies that are still being read.
         drained = self.service.draining and not engine.open
         return await super().on_tick(counter) or drained or engine.failure is not None
+
+    def _status_is_due(self, ticks: int) -> bool:
+        interval = self.service.options.decode_log_interval
+        if interval is None:
+            return ticks % STATUS_TICKS == 0
+        steps = self.service.metrics.steps
+        due = steps // interval > self._logged_steps // interval
+        self._logged_steps = steps
+        return due
 
 
 def _listen(options: Options) -> socket.socket:
     network.raise_file_limit()
     family = network.family(options.host)
     try:
-        return socket.create_server((options.host, options.port), family=family, backlog=BACKLOG)
+        listener = socket.create_server(
+            (options.host, options.port), family=family, backlog=BACKLOG
+        )
     except OSError as error:
         raise StartupError(f"cannot listen on {options.host}:{options.port}: {error}") from error
+    # Connections inherit it. Without it, one stalled reader could hold up a shutdown for ever.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
+    return listener
 
 
 def _announce(service: Service, listener: socket.socket) -> None:
@@ -72,7 +98,7 @@ def _announce(service: Service, listener: socket.socket) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     route, body = "completions", {"prompt": "Once upon a time", "max_tokens": 32}
-    if service.template.source:
+    if service.chat.source:
         route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
     data = shlex.quote(json.dumps(body))
     curl = f"curl {url}/v1/{route} -H 'Content-Type: application/json' -d {data}"

@@ -1,15 +1,14 @@
-"""Text to tokens as `tokenizer.json` says, and each token back to its bytes."""
+"""Text to tokens as the checkpoint's tokenizer says, and each token back to its bytes."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
 
-from finback.config import StartupError, read_json, read_text
-
-USUAL_CHARACTERS = 6  # more than a token of ordinary text has
-CUT_TOKENS = 256  # that a cut in the middle of a word may add
+from finback.config import StartupError, read_json
+from finback.config.tokenizer import listed_tokens, tokenizer_json
 
 
 class Encoded(NamedTuple):
@@ -31,48 +30,60 @@ def _sentencepiece_bytes(piece: str) -> bytes:
 
 
 def load_backend(folder: Path) -> tokenizers.Tokenizer:
-    text = read_text(path := folder / "tokenizer.json")
+    text = tokenizer_json(folder)
     try:
         backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
-        raise StartupError(f"{path} is damaged: {error}") from error
+        raise StartupError(f"{folder / 'tokenizer.json'} is damaged: {error}") from error
+    # The library numbers added tokens in order, whatever ids the file gives them.
+    for token_id, token in listed_tokens(folder).items():
+        if (found := backend.token_to_id(token.content)) != token_id:
+            raise StartupError(
+                f"tokenizer_config.json gives {token.content!r} the id {token_id}, "
+                f"but in tokenizer.json it would be {found}"
+            )
     backend.no_truncation()
     backend.no_padding()
     return backend
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, vocab: int) -> None:
-        self._backend = load_backend(folder)
+    """The checkpoint's tokenizer, with the bytes that each of the model's logits stands for."""
+
+    def __init__(self, folder: Path, vocab: int, end_tokens: Collection[int] = ()) -> None:
+        """`end_tokens` are the model's. The tokenizer's own joins them."""
+        self.backend = load_backend(folder)
         self.settings = read_json(folder / "tokenizer_config.json", optional=True)
         named = read_json(folder / "special_tokens_map.json", optional=True) | self.settings
         self.named_tokens = _named_tokens(named)
-        self.eos, bos = (self._id_of(name) for name in ("eos_token", "bos_token"))
+        ends = (*end_tokens, self._id_of("eos_token"))
+        self.end_tokens = frozenset(token for token in ends if token is not None and token < vocab)
         # DeepSeek asks for its BOS only here, not in tokenizer.json.
-        self._bos = bos if self.settings.get("add_bos_token") else None
+        self._bos = self._id_of("bos_token") if self.settings.get("add_bos_token") else None
         self.pieces = self._all_pieces(vocab)
-        added = self._backend.get_added_tokens_decoder()
+        added = self.backend.get_added_tokens_decoder()
         self.added = {each.content: token for token, each in added.items() if token < vocab}
-        self.plain_pieces = self.pieces.copy()  # with the special tokens left out
-        for token in self.added.values():
-            if added[token].special:
-                self.plain_pieces[token] = b""
+        self.special = {text for text, token in self.added.items() if added[token].special}
+        self.plain_pieces = self.pieces_showing(())
         # A grammar needs a token for every byte.
         self.spells_bytes = any(
-            kind in repr(self._backend.decoder) for kind in ("ByteLevel", "ByteFallback")
+            kind in repr(self.backend.decoder) for kind in ("ByteLevel", "ByteFallback")
         )
+        # SentencePiece puts a space before a text's first word, and takes it off again.
+        decoder = self.backend.decoder
+        self.pads_first_word = decoder is not None and decoder.decode(["▁a"]) == "a"
 
     def _id_of(self, name: str) -> int | None:
-        return self._backend.token_to_id(self.named_tokens.get(name, ""))
+        return self.backend.token_to_id(self.named_tokens.get(name, ""))
 
     def _all_pieces(self, vocab: int) -> list[bytes]:
         """A model may have more logits than its tokenizer has tokens: those are empty."""
-        decoder = self._backend.decoder
+        decoder = self.backend.decoder
         byte_level = decoder is not None and "ByteLevel" in repr(decoder)
-        alphabet, added = _byte_alphabet(), self._backend.get_added_tokens_decoder()
+        alphabet, added = _byte_alphabet(), self.backend.get_added_tokens_decoder()
 
         def piece(token: int) -> bytes:
-            text = self._backend.id_to_token(token) or ""
+            text = self.backend.id_to_token(token) or ""
             if token in added:
                 return text.encode()
             if byte_level:
@@ -81,26 +92,25 @@ class Tokenizer:
 
         return [piece(token) for token in range(vocab)]
 
+    def pieces_showing(self, shown: Collection[str]) -> list[bytes]:
+        """Each token's bytes, which for a special token are none unless it is among `shown`."""
+        pieces = self.pieces.copy()
+        for text in self.special.difference(shown):
+            pieces[self.added[text]] = b""
+        return pieces
+
     def encode(self, text: str, add_special: bool = True, offsets: bool = False) -> Encoded:
-        """A rendered chat already holds its special tokens."""
         # Only the batch form lets other threads run.
-        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special)
+        (encoding,) = self.backend.encode_batch([text], add_special_tokens=add_special)
         tokens, bos = encoding.ids, self._bos if add_special else None
         missing = [] if bos is None or tokens[:1] == [bos] else [bos]
         starts = [0] * len(missing) + [start for start, _ in encoding.offsets] if offsets else None
         return Encoded(missing + tokens, text, starts)
 
-    def encode_within(self, text: str, most: int, **how: bool) -> Encoded:
-        """All of the text, or else a beginning of it that has more than `most` tokens.
-
-        The work grows with `most` and not with a hopelessly long text.
-        """
-        length = USUAL_CHARACTERS * (most + CUT_TOKENS)
-        while len((found := self.encode(text[:length], **how)).tokens) <= most + CUT_TOKENS:
-            if length >= len(text):
-                break
-            length *= 2
-        return found
+    def decode(self, tokens: list[int], skip_special: bool = False) -> str:
+        pieces = self.plain_pieces if skip_special else self.pieces
+        text = b"".join([pieces[token] for token in tokens]).decode(errors="replace")
+        return text.removeprefix(" ") if self.pads_first_word else text
 
     def show(self, token: int) -> str:
         return self.pieces[token].decode(errors="replace")

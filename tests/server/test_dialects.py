@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from finback.server.api.responses import Store
+from finback.server.api.responses.store import Store
+from finback.server.chat.conversation import Message
 from finback.server.errors import ApiError
 from tests.scripted import scripted
 
@@ -24,9 +25,7 @@ streamed_or_not = pytest.mark.parametrize("stream", [False, True])
 
 @pytest.fixture(scope="module")
 def server():
-    with scripted(
-        api_key=(KEY,), reasoning_parser="deepseek-r1", enable_cache_report=True
-    ) as running:
+    with scripted(api_key=(KEY,), reasoning_parser="qwen3", enable_cache_report=True) as running:
         yield running
 
 
@@ -167,10 +166,10 @@ def test_options_that_turn_parsing_off_or_continue_a_message(server, client):
 def test_stored_responses_are_bounded():
     store = Store(capacity=100)
     for name in "abcdef":
-        store.put({"id": name}, [{"content": "x" * 10}])
-    assert store.get("f")[0] == {"id": "f"}
+        store.put({"id": name}, [Message("user", "x" * 10)])
+    assert store.history("f") == [Message("user", "x" * 10)]
     with pytest.raises(ApiError):
-        store.get("a")
+        store.history("a")
 
 
 def test_the_key_guards_all_but_health_and_metrics(server, http):

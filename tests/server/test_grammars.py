@@ -9,14 +9,7 @@ import anthropic
 import jsonschema
 import openai
 import pytest
-from llguidance import LLMatcher, LLTokenizer
-from tokenizers import Tokenizer as Backend
 
-from finback.config import model_folder
-from finback.server.chat.formats import BEGIN, CALLS, END, SEPARATOR, TOOL_FORMATS
-from finback.server.grammar.build import chat_grammars
-from finback.server.schemas import ChatRequest
-from finback.server.text.tokenizer import Tokenizer
 from tests.servers import EXACT, SMOLLM, serve
 
 pytestmark = pytest.mark.xdist_group("grammars")
@@ -135,42 +128,6 @@ def test_a_bad_grammar_is_a_400_that_says_why(server, fields, cause):
     assert (
         asking.result().status_code == 400 and cause in asking.result().json()["error"]["message"]
     )
-
-
-@pytest.fixture(scope="module", params=["as added tokens", "as text"])
-def tokenizers(request, tmp_path_factory):
-    """SmolLM2's, with or without the markers of other models."""
-    backend = Backend.from_file(str(model_folder(SMOLLM) / "tokenizer.json"))
-    folder = tmp_path_factory.mktemp("words")
-    if request.param == "as added tokens":
-        backend.add_tokens(
-            ["<think>", "</think>", "<tool_call>", "</tool_call>", BEGIN, END, SEPARATOR, *CALLS]
-        )
-    backend.save(str(folder / "tokenizer.json"))
-    return Tokenizer(folder, backend.get_vocab_size()), LLTokenizer(backend.to_str(), eos_token=2)
-
-
-@pytest.mark.parametrize("name", TOOL_FORMATS)
-def test_the_grammar_of_each_format_applies_after_the_reasoning(tokenizers, name):
-    (ours, theirs), form, city = tokenizers, TOOL_FORMATS[name], '{"city": "Lima", "big": true}'
-
-    def accepts(text, reasoning, **fields):
-        request = ChatRequest.model_validate({"messages": QUESTION, **fields})
-        grammars = json.dumps({"grammars": chat_grammars(request, form, ours, reasoning)})
-        matcher = LLMatcher(theirs, grammars, log_level=0)
-        assert not matcher.is_error(), matcher.get_error()
-        return matcher.consume_tokens(ours.encode(text).tokens) and matcher.is_accepting()
-
-    one, two = form.write([("go", city)]), form.write([("go", city), ("look", city)])
-    forced, thought = {"tools": TOOLS, "tool_choice": "required"}, "Hm, {not JSON}.\n</think>\n\n"
-    assert accepts(two, None, **forced) and not accepts(
-        two, None, **forced, parallel_tool_calls=False
-    )
-    assert accepts(thought + one, "open", **forced) and not accepts(one, "open", **forced)
-    assert not accepts(one.replace("Lima", "Rome"), None, **forced)
-    for text in (city, "<think>" + thought + city, one):
-        assert accepts(text, "allowed", response_format=FORMAT, tools=TOOLS)
-    assert not accepts("<think>" + thought + "No.", "allowed", response_format=FORMAT)
 
 
 def test_a_batch_may_not_bring_a_grammar_for_each_of_many_prompts(server):

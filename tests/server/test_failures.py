@@ -1,6 +1,5 @@
 """Hostile requests and odd files, against real servers. `test_lifecycle` has signals and deaths."""
 
-import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +9,7 @@ import pytest
 import torch
 
 import finback
-from finback.config import Options, StartupError
-from finback.server.chat.template import ChatTemplate
-from finback.server.schemas import ChatRequest
-from finback.server.text.tokenizer import Tokenizer
+from finback.config import StartupError
 from tests.checkpoints import random_prompt, read_tensors, write_copy
 from tests.offline import answer
 from tests.servers import EXACT, assert_gone, children_of, launch, listening, serve
@@ -91,7 +87,8 @@ def test_a_request_cannot_replace_the_template(server):
         return server.call("/tokenize", messages=QUESTION, **fields)["tokens"]
 
     hostile = {"chat_template": "{{ 't3 ' * 9 }}", "messages": []}
-    assert count(chat_template="t3", chat_template_kwargs=hostile) == count()
+    assert count(chat_template_kwargs=hostile) == count()
+    assert server.post("/tokenize", json={"messages": QUESTION, "chat_template": "t3"}).is_error
 
 
 def test_the_log_has_no_forged_line_and_no_key(server):
@@ -143,36 +140,11 @@ def test_ranks_end_with_a_parent_that_is_killed_while_they_start(checkpoint):
     assert_gone(ranks)
 
 
-def render(folder):
-    options = Options(str(folder))
-    template = ChatTemplate(folder, Tokenizer(folder, 301), options)
-    return template.render(ChatRequest.model_validate({"messages": QUESTION}))
-
-
 def linked(source, folder):
     """As the hub's cache has it: links to files with other names."""
     for path in source.iterdir():
         (folder / path.name).symlink_to(path)
     return folder
-
-
-def test_a_template_reads_the_same_in_every_form_and_runs_no_code(checkpoint, tmp_path):
-    settings, file = tmp_path / "tokenizer_config.json", tmp_path / "chat_template.jinja"
-    (tmp_path / "tokenizer.json").symlink_to(checkpoint("llama-3") / "tokenizer.json")
-    named = [{"name": "tool_use", "template": "t1"}, {"name": "default", "template": TEMPLATE}]
-    for source in (TEMPLATE, named):
-        settings.write_text(
-            json.dumps({"chat_template": source}, indent=1), "utf-8-sig", newline="\r\n"
-        )
-        assert render(tmp_path) == "t5 t9\n"
-    settings.write_text('{"chat_template": [1]}')
-    with pytest.raises(StartupError, match="bad chat_template"):
-        render(tmp_path)
-    file.write_text(TEMPLATE, "utf-8-sig", newline="\r\n")
-    assert render(tmp_path) == "t5 t9\n"
-    file.write_text("{{ messages.__class__.__mro__[1].__subclasses__() }}")
-    with pytest.raises(Exception, match="unsafe"):
-        render(tmp_path)
 
 
 def test_links_stray_files_and_no_index_load_the_same(checkpoint, tmp_path):

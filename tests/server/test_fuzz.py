@@ -15,7 +15,10 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from finback.server import anthropic, responses, schemas
+from finback.server.api import chat, completions, info, sglang
+from finback.server.api.anthropic import request as anthropic
+from finback.server.api.responses import request as responses
+from finback.server.http.app import AbortRequest
 from tests.checkpoints import byte_tokenizer
 from tests.servers import EXACT, serve
 
@@ -25,12 +28,13 @@ SAMPLING = {
     "min_tokens": 1, "n": 2, "seed": 1, "temperature": 1, "top_k": 5, "top_p": 0.9, "min_p": 0.1,
     "repetition_penalty": 1.1, "presence_penalty": 1, "frequency_penalty": 1, "cache_salt": "a",
     "logit_bias": {"5": 1}, "stop": ["t9"], "stop_token_ids": [4], "ignore_eos": False,
-    "stop_regex": ["t9+"], "priority": 1,
+    "stop_regex": ["t9+"], "priority": 1, "extra_key": "b",
 }  # fmt: skip
 FUNCTION = {"name": "f", "description": "d", "parameters": {"type": "object"}}
 CALL = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
 USE = {"type": "tool_use", "id": "1", "name": "f", "input": {}}
-RESULT = {"type": "tool_result", "tool_use_id": "1", "content": [TEXT]}
+DOCUMENT = {"type": "document", "title": "t5", "source": {"type": "content", "content": [TEXT]}}
+RESULT = {"type": "tool_result", "tool_use_id": "1", "content": [TEXT, DOCUMENT]}
 ANTHROPIC = {
     "system": [TEXT], "tools": [{"name": "f", "input_schema": {}}], "thinking": {"type": "enabled"},
     "messages": [{"role": "assistant", "content": [USE]}, {"role": "user", "content": [RESULT]}],
@@ -39,7 +43,8 @@ TURNS = [{"role": "user", "content": [TEXT]}, {"role": "assistant", "tool_calls"
 BODIES = {
     "/v1/completions": SAMPLING | {
         "prompt": [[5, 6], [7]], "max_tokens": 3, "echo": True, "logprobs": 2, "stream": True,
-        "stream_options": {"include_usage": True},
+        "stream_options": {"include_usage": True}, "prompt_logprobs": 1, "return_token_ids": True,
+        "allowed_token_ids": [5, 6],
     },
     "/v1/chat/completions": SAMPLING | {
         "messages": TURNS, "tools": [{"type": "function", "function": FUNCTION}], "stream": False,
@@ -57,24 +62,31 @@ BODIES = {
             {"role": "user", "content": [TEXT]},
             {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "1", "output": "t5"},
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "t5"}]},
+            {"type": "custom_tool_call", "call_id": "2", "name": "g", "input": "t5"},
         ],
-        "instructions": "t5", "tools": [{"type": "function"} | FUNCTION], "max_output_tokens": 3,
+        "tools": [
+            {"type": "function"} | FUNCTION,
+            {"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "g"}]},
+        ],
+        "instructions": "t5", "max_output_tokens": 3, "truncation": "auto",
         "temperature": 1, "stream": True, "tool_choice": "auto", "previous_response_id": None,
     },
     "/v1/messages": ANTHROPIC | {"max_tokens": 3, "stop_sequences": ["t9"], "stream": True},
     "/v1/messages/count_tokens": ANTHROPIC,
     "/tokenize": {"prompt": "t5", "messages": [{"role": "user", "content": "t5"}]},
     "/detokenize": {"tokens": [5], "skip_special_tokens": False},
+    "/abort_request": {"rid": "nobody"},
 }  # fmt: skip
 SCHEMAS = [
-    schemas.CompletionRequest, schemas.ChatRequest, schemas.GenerateRequest,
+    completions.CompletionRequest, chat.ChatRequest, sglang.GenerateRequest,
     responses.ResponsesRequest, anthropic.MessagesRequest, anthropic.CountRequest,
-    schemas.TokenizeRequest, schemas.DetokenizeRequest,
+    info.TokenizeRequest, info.DetokenizeRequest, AbortRequest,
 ]  # fmt: skip
 FIELDS = {route: list(schema.model_fields) for route, schema in zip(BODIES, SCHEMAS, strict=True)}
 OTHER_ROUTES = [
     "/v1/models", "/v1/models/", "/v1/responses/", "/model_info", "/server_info", "/tokenizer_info",
-    "/flush_cache", "/health", "/health_generate", "/metrics", "/",
+    "/flush_cache", "/health", "/health_generate", "/metrics", "/", "/v1/loads", "/get_load",
 ]  # fmt: skip
 HOSTILE = st.sampled_from([
     None, True, False, 0, -1, 1, 300, 301, 2**31, 2**64, -(2**63), 10**400, 1e-320, 1e39, 0.5,
@@ -104,9 +116,9 @@ def places(value):
 def server(checkpoint, tmp_path_factory):
     words = tmp_path_factory.mktemp("words")
     text = "{% for m in messages %}{{ m.content }} {% endfor %}"
-    (words / "chat_template.jinja").write_text(text + "{{ tools | length }}<think>")
+    (words / "chat_template.jinja").write_text(text + "{{ tools | tojson }}<think>")
     byte_tokenizer().save(str(words / "tokenizer.json"))
-    flags = ("--tokenizer-path", words, "--context-length", 128)
+    flags = ("--tokenizer-path", words, "--context-length", 512)
     with serve("--model-path", checkpoint("llama-3"), *EXACT, *flags) as running:
         yield running
 
@@ -123,6 +135,7 @@ def send_a_hostile_body(server, route, data):
         holder[key] = data.draw(HOSTILE)
     if not chosen:
         body[data.draw(st.sampled_from(FIELDS[route]))] = data.draw(ANY_JSON)
+    body.pop("abort_all", None)  # it would end the stream beside the fuzzing
     return server.post(route, content=json.dumps(body))
 
 

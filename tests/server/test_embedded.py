@@ -32,6 +32,20 @@ def test_blocking_streamed_and_async_calls_agree_and_leave_no_process():
         assert asyncio.run(ask()) == (answer, text)
         with pytest.raises(ValueError, match="top_p"):
             engine.generate(DAYS, {"top_p": 2})
+        ids = [[504, 3575], [504]]
+        params = [GREEDY, GREEDY | {"max_new_tokens": 1}]
+        rows = engine.generate(input_ids=ids, sampling_params=params, rid=["a", "b"])
+        assert [(row["meta_info"]["id"], len(row["output_ids"])) for row in rows] == [
+            ("a", 3),
+            ("b", 1),
+        ]
+        with pytest.raises(ValueError, match="row 1: sampling_params.top_p"):
+            engine.generate([DAYS, DAYS], [GREEDY, {"top_p": 2}])
+        long = {"max_new_tokens": 8000, "ignore_eos": True}
+        with pytest.raises(ValueError, match="row 1: regex"):
+            engine.generate([DAYS, DAYS], [long, {"regex": "("}])
+        assert not engine._service.engine.open
+        assert engine._service.options.max_queued_requests is None
         endless = engine.generate(DAYS, {"max_new_tokens": 8000, "ignore_eos": True}, stream=True)
         next(endless)
         endless.close()

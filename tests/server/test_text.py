@@ -1,4 +1,4 @@
-"""Tokenising, templates and streamed text."""
+"""Tokenising and streamed text."""
 
 import json
 
@@ -8,11 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
-from finback.config import Options, model_folder
-from finback.server.chat.template import ChatTemplate
-from finback.server.errors import ApiError
-from finback.server.schemas import ChatRequest
-from finback.server.text.detokenizer import TextStream
+from finback.config import StartupError, model_folder
+from finback.server.text.detokenizer import Detokenizer
+from finback.server.text.length import SLICE, overflow
+from finback.server.text.stops import StopMatcher, Stops
 from finback.server.text.tokenizer import Tokenizer
 from tests.servers import SMOLLM
 
@@ -29,17 +28,18 @@ def smollm():
 def test_text_is_the_same_however_the_bytes_are_cut(text, stops, data):
     ends = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
     wanted = text[: min(ends)[1]] if ends else text
-    stream, rest, found = TextStream(stops), text.encode(), ""
-    while rest and not stream.matched:
+    detokenizer, matcher = Detokenizer(), StopMatcher(Stops(stops))
+    rest, found = text.encode(), ""
+    while rest and not matcher.matched:
         size = data.draw(st.integers(1, 9))
-        found, rest = found + stream.add(rest[:size]), rest[size:]
+        found, rest = found + matcher.add(detokenizer.add(rest[:size])), rest[size:]
         assert wanted.startswith(found)
-    assert (found if stream.matched else found + stream.add(b"", last=True)) == wanted
+    assert (found if matcher.matched else found + matcher.add("", last=True)) == wanted
 
 
 def test_a_half_character_at_the_end_is_replaced():
-    stream = TextStream()
-    assert stream.add("a🌍".encode()[:3]) + stream.add(b"", last=True) == "a\ufffd"
+    detokenizer = Detokenizer()
+    assert detokenizer.add("a🌍".encode()[:3]) + detokenizer.add(b"", last=True) == "a\ufffd"
 
 
 def test_pieces_spell_the_text(smollm):
@@ -57,10 +57,19 @@ def sentencepiece(folder, **config):
     )
     backend = tokenizers.Tokenizer(model)
     backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    decoders = tokenizers.decoders
+    backend.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
     backend.add_special_tokens(["<s>", "</s>"])
     backend.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    return Tokenizer(folder, len(words))
+    return Tokenizer(folder, len(words) + 1)
 
 
 def test_sentencepiece_spaces_and_byte_fallback(tmp_path):
@@ -75,17 +84,33 @@ def test_bos_is_added_once_when_only_the_settings_ask_for_it(tmp_path):
     assert tokenizer.encode("<s>a", add_special=False).tokens == [1, 4]
 
 
-def test_template_renders_as_in_transformers(smollm):
-    folder, chat = model_folder(SMOLLM), [{"role": "user", "content": "Hi <b>"}]
-    theirs = PreTrainedTokenizerFast.from_pretrained(folder)
-    wanted = theirs.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-    assert ChatTemplate(folder, smollm, Options("")).render(ChatRequest(messages=chat)) == wanted
+def test_a_first_words_space_is_the_tokenizers_own(tmp_path, smollm):
+    tokenizer = sentencepiece(tmp_path)
+    assert tokenizer.decode([5, 5]) == "a a" and not smollm.pads_first_word
+    detokenizer = Detokenizer(strip_space=True)
+    assert [detokenizer.add(piece) for piece in (b"", b" a", b" a")] == ["", "a", " a"]
 
 
-@pytest.mark.parametrize(
-    "source", ["{{ messages.__class__.__mro__[1] }}", "{{ messages.append(1) }}", ""]
-)
-def test_a_template_that_is_unsafe_or_absent_is_the_callers_error(tmp_path, source):
-    template = ChatTemplate(tmp_path, sentencepiece(tmp_path, chat_template=source), Options(""))
-    with pytest.raises(ApiError, match="template"):
-        template.render(ChatRequest(messages=[{"role": "user", "content": "a"}]))
+def test_a_token_that_only_the_settings_list_is_one_token(tmp_path):
+    listed = {"262": {"content": "<|turn|>", "special": True}}
+    tokenizer = sentencepiece(tmp_path, added_tokens_decoder=listed)
+    assert tokenizer.encode("a<|turn|>").tokens == [4, 262]
+    assert tokenizer.encode("a<|turn|>").tokens == (
+        PreTrainedTokenizerFast.from_pretrained(tmp_path).encode("a<|turn|>")
+    )
+    assert tokenizer.plain_pieces[262] == b""
+    with pytest.raises(StartupError, match="the id 300"):
+        sentencepiece(tmp_path, added_tokens_decoder={"300": listed["262"]})
+
+
+def test_a_long_text_is_measured_in_slices(smollm):
+    text = "word " * 200_000
+    sizes = []
+
+    def encode(piece):
+        sizes.append(len(piece))
+        return smollm.encode(piece)
+
+    assert overflow(text, encode, 20_000, counted=20_000).characters == sum(sizes) == 2 * SLICE
+    assert abs(overflow(text, encode, 100, counted=10**9).tokens - 200_000) < 50
+    assert overflow(" " * 10**5, encode, 10_000, counted=10_000) is None

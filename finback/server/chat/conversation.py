@@ -1,0 +1,48 @@
+"""A conversation as every chat API hands it over, before a model's format is applied."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from finback.server.schemas import Json
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+# What follows the messages: a new assistant turn, more of the last message, or nothing.
+Ending = Literal["new turn", "continue", "none"]
+
+
+class Call(Struct):
+    id: str
+    name: str
+    arguments: str  # JSON as the model wrote it, so perhaps broken
+
+
+class Message(Struct, omit_defaults=True):
+    role: Role
+    text: str = ""
+    reasoning: str = ""
+    calls: list[Call] = []
+    extra: Json = {}  # further fields for the template, such as `name` and `tool_call_id`
+
+
+class Tool(Struct):
+    name: str
+    parameters: Json | None
+    strict: bool
+    definition: Json  # what the template is given: {"type": "function", "function": {...}}
+
+
+class ToolChoice(Struct):
+    """What the model may call in this turn."""
+
+    tools: list[Tool] = []
+    forced: bool = False  # it must call one
+    parallel: bool = True
+
+
+class Conversation(Struct):
+    messages: list[Message]
+    tools: list[Tool] = []  # those that the prompt describes
+    choice: ToolChoice = field(default_factory=ToolChoice)
+    variables: Json = {}  # for the template
+    ending: Ending = "new turn"

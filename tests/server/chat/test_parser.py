@@ -1,0 +1,272 @@
+"""All that the model writes reaches the caller, in each family's own spelling."""
+
+import json
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from finback.server.chat.conversation import Tool, ToolChoice
+from finback.server.chat.formats import TOOL_FORMATS
+from finback.server.chat.formats.deepseek import BEGIN, CALLS_BEGIN, CALLS_END, END, SEPARATOR
+from finback.server.chat.parser import HELD_ARGUMENTS, OutputParser, ParserOptions
+from finback.server.chat.reasoning import ReasoningTags
+from finback.server.chat.strict import obeys_schema
+
+FIRST = '{"city": "O}s\\"lo", "at": {"day": [1]}}'
+LONG = json.dumps({"text": "la\n" * HELD_ARGUMENTS})
+WRITTEN = {
+    "deepseekv3": (
+        f"{CALLS_BEGIN}{BEGIN}function{SEPARATOR}sky\n```json\n{FIRST}\n```{END}\n"
+        f"{BEGIN}function{SEPARATOR}now\n```json\n{{}}\n```{END}{CALLS_END}"
+    ),
+    "deepseekv31": (
+        f"{CALLS_BEGIN}{BEGIN}sky{SEPARATOR}{FIRST}{END}{BEGIN}now{SEPARATOR}{{}}{END}{CALLS_END}"
+    ),
+    "llama3": f'{{"name": "sky", "parameters": {FIRST}}}\n{{"name": "now", "parameters": {{}}}}',
+    "hermes": (
+        f'<tool_call>\n{{"name": "sky", "arguments": {FIRST}}}\n</tool_call>\n'
+        '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+    ),
+}
+COLOUR = {"properties": {"colour": {"enum": ["red"]}}, "required": ["colour"]}
+TOOLS = [
+    Tool("sky", None, False, {}),
+    Tool("now", None, False, {}),
+    Tool("paint", COLOUR, True, {}),
+]
+every_format = pytest.mark.parametrize("name", WRITTEN)
+
+
+def parse(pieces, name="hermes", start="optional", cut=False, parallel=True, **options):
+    """Blocks as ("reasoning" or "text", text), (name, arguments) or (name, arguments, "cut")."""
+    choice = ToolChoice(TOOLS, parallel=parallel)
+    parser = OutputParser(
+        ReasoningTags(), start, TOOL_FORMATS[name], choice, ParserOptions(**options)
+    )
+    streamed = {}
+    for piece in pieces:
+        parser.add(parser.reasoning.add(piece, last=False))
+    parser.add(parser.reasoning.add("", last=True), last=True, cut=cut)
+    for block, text, opens in parser.take_deltas():
+        assert opens == (block.index not in streamed)
+        streamed[block.index] = streamed.get(block.index, "") + text
+    assert list(streamed.values()) == [block.text for block in parser.blocks]
+    return [
+        (
+            block.name or block.kind,
+            block.text,
+            *(["cut"] if block.name and not block.complete else []),
+        )
+        for block in parser.blocks
+    ]
+
+
+def write(name, *calls):
+    return TOOL_FORMATS[name].write(calls)
+
+
+def tagged(call):
+    return f"<tool_call>\n{call}\n</tool_call>"
+
+
+@every_format
+def test_calls_are_read_and_written(name):
+    output = f"<think>\nHm.\n</think>\n\nLet me see.\n{WRITTEN[name]}\n"
+    wanted = [("reasoning", "Hm."), ("text", "Let me see."), ("sky", FIRST), ("now", "{}")]
+    assert parse(output, name) == wanted
+    assert write(name, ("sky", FIRST), ("now", "{}")) == WRITTEN[name]
+
+
+@pytest.mark.parametrize(
+    ("output", "start", "wanted"),
+    [
+        ("a</think>b", "opened", [("reasoning", "a"), ("text", "b")]),
+        ("<think>a</think> b", "opened", [("reasoning", "a"), ("text", "b")]),
+        ("</think>\n\n    b", "opened", [("text", "    b")]),
+        (" far</think>b", "continued", [("reasoning", " far"), ("text", "b")]),
+        ("cut short </thi", "opened", [("reasoning", "cut short </thi")]),
+        (" a <think>b</think>", "optional", [("text", " a <think>b</think>")]),
+        ("<thi", "optional", [("text", "<thi")]),
+        ("<think>a</think>", "answer", [("text", "<think>a</think>")]),
+        (f"{WRITTEN['hermes']}</think>", "opened", [("reasoning", WRITTEN["hermes"])]),
+    ],
+)
+def test_reasoning(output, start, wanted):
+    assert parse(output, start=start) == wanted
+
+
+@pytest.mark.parametrize(
+    ("name", "output", "arguments"),
+    [
+        ("hermes", tagged('{"arguments": {"a": 1}, "name": "sky"}'), '{"a": 1}'),
+        ("hermes", tagged('{"name": "sky"}'), "{}"),
+        ("hermes", tagged('{"name": "sky", "arguments": null}'), "{}"),
+        ("hermes", tagged('{"name": "sky", "arguments": "{\\"a\\": 1}"}'), '{"a": 1}'),
+        ("hermes", tagged('{"name": "sky", "arguments": {"a": 1}'), '{"a": 1}'),
+        (
+            "hermes",
+            '<tool_call>{"name":"sky","arguments":{"a":"</tool_call>"}}',
+            '{"a":"</tool_call>"}',
+        ),
+        ("llama3", '<|python_tag|>{"type": "function", "parameters": {}, "name": "sky"};', "{}"),
+        ("llama3", '{"name": "sky", "parameters": "{\\"a\\": 1}"}', '{"a": 1}'),
+        ("llama3", '{"name": "sky"}', "{}"),
+        ("deepseekv3", f"{BEGIN}function{SEPARATOR}sky\n```json\n```{END}", "{}"),
+        ("deepseekv3", write("deepseekv3", ("sky", '"{\\"a\\": 1}"')), '{"a": 1}'),
+        ("deepseekv31", f"{CALLS_BEGIN}{BEGIN}sky{SEPARATOR}{END}{CALLS_END}", "{}"),
+        ("deepseekv31", write("deepseekv31", ("sky", '"{}"')), "{}"),
+    ],
+)
+def test_arguments_may_be_first_absent_or_a_string(name, output, arguments):
+    assert parse(output, name) == [("sky", arguments)]
+
+
+@every_format
+def test_text_before_between_and_after_calls_is_kept(name):
+    one = write(name, ("now", "{}"))
+    texts = [("text", "A"), ("now", "{}"), ("text", "\nB"), ("now", "{}"), ("text", " C")]
+    assert parse(f"A\n{one}\nB {one} C", name) == texts
+
+
+@every_format
+@pytest.mark.parametrize(
+    "arguments", ['{"a": }', '{"a": "b\nc"}', "[1]", '"text"', "{'a': 1}", "{{"]
+)
+def test_a_broken_call_is_text_and_the_next_one_is_still_read(name, arguments):
+    broken = write(name, ("sky", arguments))
+    output = f"{broken}\n{write(name, ('now', '{}'))}"
+    assert parse(output, name, streamed=True) == [("text", broken), ("now", "{}")]
+
+
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [
+        ("llama3", '{"name": "Ada", "age": 36} '),
+        ("llama3", '{"name": "unknown", "parameters": {}}'),
+        ("hermes", tagged('{"name": "sky", "colour": "red"}')),
+        ("hermes", "Write `<tool_call>` first."),
+        ("hermes", '<tool_call>\n{"name": "sky", "arguments": {"city"'),
+    ],
+)
+def test_what_is_no_call_is_text(name, output):
+    assert parse(output, name) == [("text", output)]
+
+
+@every_format
+@pytest.mark.parametrize(
+    "fence", ["```\n{}\n```", "So: ```xml\n{}```\nYes.", "~~~~\n~~~\n{}\n~~~~"]
+)
+def test_a_call_in_a_code_fence_is_text(name, fence):
+    shown = fence.format(write(name, ("sky", FIRST)))
+    output = f"{shown}\n{write(name, ('now', '{}'))}"
+    assert parse(output, name) == [("text", shown), ("now", "{}")]
+
+
+@every_format
+def test_a_cut_call_is_never_complete(name):
+    output = write(name, ("sky", FIRST)).partition("lo")[0]
+    assert parse(output, name, cut=True) == [("sky", FIRST.partition("lo")[0], "cut")]
+    assert parse(output, name, cut=True, cut_calls=False) == [("text", output)]
+    nameless = output.partition("sky")[0]
+    assert parse(nameless, name, cut=True) == [("text", nameless)]
+
+
+@every_format
+def test_a_second_call_is_text_when_only_one_is_wanted(name):
+    one = write(name, ("now", "{}"))
+    assert parse(f"{one}\n{one}", name, parallel=False) == [("now", "{}"), ("text", f"\n{one}")]
+
+
+@every_format
+def test_long_arguments_are_streamed_and_withdrawn_if_they_break(name):
+    choice = ToolChoice(TOOLS)
+    parser = OutputParser(
+        ReasoningTags(), "answer", TOOL_FORMATS[name], choice, ParserOptions(True)
+    )
+    parser.add(write(name, ("sky", LONG)).partition('"}')[0])
+    assert [delta.text for delta in parser.take_deltas()] == [LONG[:-2]]
+    broken = write(name, ("sky", LONG[:-1] + ",}"))
+    assert parse(broken, name) == [("text", broken)]
+    assert parse(broken, name, streamed=True) == [
+        ("sky", LONG[:-1] + ",}", "cut"),
+        ("text", broken),
+    ]
+
+
+@every_format
+def test_a_strict_call_that_breaks_its_schema_is_text(name):
+    good = write(name, ("paint", '{"colour": "red"}'))
+    bad = write(name, ("paint", LONG))
+    assert parse(good, name, strict_enforced=False) == [("paint", '{"colour": "red"}')]
+    assert parse(bad, name, streamed=True, strict_enforced=False) == [("text", bad)]
+
+
+def test_a_hostile_schema_neither_fetches_nor_spins():
+    arguments = {"a": "a" * 5000 + "!"}
+    links = {f"d{i}": {"anyOf": [{"$ref": f"#/$defs/d{i + 1}"}] * 2} for i in range(60)}
+    exponential = {"$ref": "#/$defs/d0", "$defs": links | {"d60": {"type": "null"}}}
+    draft = "http://json-schema.org/draft-07/schema#"
+    backtracking = {"properties": {"a": {"$schema": draft, "pattern": "^(a+)+$"}}}
+    assert obeys_schema(arguments, exponential) is None
+    assert obeys_schema(arguments, backtracking) is False
+    assert obeys_schema(arguments, {"patternProperties": {"(a+)+$": {}}}) is None
+    assert obeys_schema(arguments, {"$ref": "file:///no/such/schema.json"}) is None
+
+
+@st.composite
+def outputs(draw, name):
+    """Whole calls, scraps of calls and of other markup, and words made of letters Q, X and Z."""
+    word = st.text("QXZ", min_size=1, max_size=3)
+    arguments = st.builds(
+        lambda key, size: json.dumps({key: "Z" * size}), word, st.sampled_from([1, 9])
+    )
+    call = st.builds(lambda text: write(name, ("sky", text)), arguments)
+    scrap = st.builds(
+        lambda text, a, b: text[a:][:b], call, st.sampled_from([0, 0, 9, 30]), st.integers(0, 120)
+    )
+    marks = [
+        "<think>",
+        "</think>",
+        " ",
+        "\n",
+        "\n" * 19,
+        '"',
+        "\\",
+        "{",
+        "}",
+        "```",
+        "```x\n",
+        "~~~",
+    ]
+    output = "".join(draw(st.lists(word | call | scrap | st.sampled_from(marks), max_size=9)))
+    cuts = sorted(draw(st.lists(st.integers(0, len(output)))))
+    return output, [output[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+
+
+@every_format
+@settings(derandomize=True, max_examples=400, deadline=None)
+@given(
+    st.sampled_from(["optional", "opened", "continued"]), st.booleans(), st.booleans(), st.data()
+)
+def test_nothing_is_lost_wherever_the_text_is_cut(name, start, cut, parallel, data):
+    output, pieces = data.draw(outputs(name))
+    how = {"start": start, "cut": cut, "parallel": parallel}
+    blocks = parse([output], name, **how)
+    assert parse(pieces, name, streamed=True, **how) == blocks
+    assert parse(output, name, streamed=True, **how) == blocks
+
+    def words(text):
+        return re.sub("[^QXZ]", "", text)
+
+    assert words("".join(text for _, text, *_ in blocks)) == words(output)
+    for kind, text, *flag in blocks:
+        if kind == "sky":
+            assert cut if flag else isinstance(json.loads(text), dict)
+    if (
+        all(kind == "text" for kind, *_ in blocks)
+        and start == "optional"
+        and "<think>" not in output
+    ):
+        assert "".join(text for _, text in blocks) == output
