@@ -39,7 +39,7 @@ def test_blocking_streamed_and_async_calls_agree_and_leave_no_process():
             ("a", 3),
             ("b", 1),
         ]
-        with pytest.raises(ValueError, match="row 1: sampling_params.top_p"):
+        with pytest.raises(ValueError, match=r"row 1: sampling_params\.top_p"):
             engine.generate([DAYS, DAYS], [GREEDY, {"top_p": 2}])
         long = {"max_new_tokens": 8000, "ignore_eos": True}
         with pytest.raises(ValueError, match="row 1: regex"):

@@ -72,7 +72,6 @@ def test_it_routes_by_prefix_reads_the_load_and_survives_a_death(checkpoint):
         assert one.metric("num_requests_total") > 0 < other.metric("num_requests_total")
 
         def running():
-            print(gateway.get("/get_loads").text)
             loads = gateway.get("/get_loads").json()["loads"]
             return sorted(load["num_running_reqs"] for load in loads)
 

@@ -10,7 +10,10 @@ DEEPSEEK_CALL = (
     "<｜tool▁call▁begin｜>{{ c.type }}<｜tool▁sep｜>{{ c.function.name }}\n"
     "```json\n{{ '' + c.function.arguments }}\n```<｜tool▁call▁end｜>"
 )
-LAST_SYSTEM = "<s>{{ messages | selectattr('role', 'eq', 'system') | map(attribute='content') | list | last }}"
+LAST_SYSTEM = (
+    "<s>{{ messages | selectattr('role', 'eq', 'system') "
+    "| map(attribute='content') | list | last }}"
+)
 THINK_CUT = "{{ m.content.split('</think>')[-1] }}"
 
 
