@@ -103,6 +103,15 @@ class Generation:
         async for _ in self.deltas():
             pass
 
+    async def free_logprobs(self) -> None:
+        """Once it is closed. Millions of them, freed at once, would hold up the event loop."""
+        pacer = Pacer()
+        for choice in self.choices:
+            choice.output.logprobs = []
+            choice.output.prompt_logprobs = []
+            if pacer.due():
+                await pacer.pause()
+
     def abort(self, choices: list[Choice]) -> None:
         """They end with what they have, and the caller gets its reply."""
         for choice in choices:

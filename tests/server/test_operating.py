@@ -105,6 +105,8 @@ def filled(template, item):
         ("/v1/completions", '{"prompt": [%b[]]}', "[],"),
         ("/v1/completions", '{"prompt": [%b0]}', "1000000,"),
         ("/v1/completions", '{"prompt": "%b"}', " "),
+        ("/v1/completions", '{"prompt": "a", "json_schema": "[%b0]"}', "[],"),
+        ("/v1/completions", '{"prompt": "a", "guided_choice": ["%b"]}', "."),
         ("/v1/chat/completions", '{"messages": [%b{}]}', '{"role":"user"},'),
         ("/v1/chat/completions", '{"messages": [{"role": "user", "content": "%b"}]}', "a b "),
     ],

@@ -21,18 +21,13 @@ To call one, write the following, with its arguments as a JSON object:
 {example}"""
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates differ
+# Characters of arguments in one conversation. Parsed JSON can take 25 times its size.
+MOST_PARSED = 2**22
 BLANK_DEFINITION = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 def _joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
-
-
-def _parsed(call: Call) -> Json | None:
-    try:
-        return msgspec.json.decode(call.arguments or "{}", type=dict)
-    except (msgspec.MsgspecError, RecursionError):
-        return None
 
 
 class Adapter:
@@ -46,6 +41,7 @@ class Adapter:
         self._syntax = syntax
         self._marker = marker
         self._own_tags = own_tags
+        self._parsed_characters = 0
 
     def adapt(self, conversation: Conversation) -> tuple[list[Json], list[Json]]:
         """The template's `messages` and `tools`."""
@@ -102,12 +98,21 @@ class Adapter:
             return None
         calls = []
         for call in message.calls:
-            arguments = _parsed(call) if can.arguments == "object" else call.arguments or "{}"
+            arguments = self._parsed(call) if can.arguments == "object" else call.arguments or "{}"
             if arguments is None:
                 return None
             function = {"name": call.name, "arguments": arguments}
             calls.append({"id": call.id, "type": "function", "function": function})
         return self._marker.json(calls)
+
+    def _parsed(self, call: Call) -> Json | None:
+        self._parsed_characters += len(call.arguments)
+        if self._parsed_characters > MOST_PARSED:
+            return None
+        try:
+            return msgspec.json.decode(call.arguments or "{}", type=dict)
+        except (msgspec.MsgspecError, RecursionError):
+            return None
 
     def _describe(self, definitions: list[Json], turns: list[Json]) -> None:
         described = "\n".join(to_json(definition["function"]) for definition in definitions)

@@ -11,8 +11,8 @@ from functools import partial
 from finback.engine.processes import python_child
 from finback.server.errors import ApiError
 from finback.server.grammar import trial
+from finback.server.grammar.build import check_size
 
-MOST_BYTES = 2**20
 KEPT_BYTES = 32 * 2**20
 ENTRY_BYTES = 1024  # that a kept result is counted as, beside its grammar
 AT_ONCE = 4
@@ -48,8 +48,7 @@ class GrammarCheck:
         self._threads = ThreadPoolExecutor(AT_ONCE)
 
     async def text_of(self, grammars: str, field: str) -> str:
-        if len(grammars) > MOST_BYTES:
-            raise ApiError(f"{field}: a grammar may take {MOST_BYTES >> 20} MiB", field)
+        check_size(len(grammars), field)
         if grammars not in self._trials:
             loop = asyncio.get_running_loop()
             started = loop.run_in_executor(self._threads, _run_trial, grammars)

@@ -59,6 +59,7 @@ class Reply(Response):
         finally:
             watcher.cancel()
             self._generation.close()
+        await self._generation.free_logprobs()
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
