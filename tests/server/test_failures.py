@@ -113,7 +113,8 @@ def test_one_node_listens_only_on_its_http_port(server):
 
 def test_nothing_is_unpickled():
     unsafe = re.compile(
-        r"import pickle|_pyobj|_object\w*\(\[|dist\.\w+_object|torch\.load|(import|from) multiprocessing"
+        r"import pickle|_pyobj|_object\w*\(\[|dist\.\w+_object|torch\.load"
+        r"|(import|from) multiprocessing"
     )
     sources = Path(finback.__file__).parent.rglob("*.py")
     assert [path for path in sources if unsafe.search(path.read_text())] == []
