@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from finback.config import PAGE, Options
-from finback.engine.startup import start_rank
+from finback.engine.startup.start import start_rank
 from finback.engine.step import Step
 from finback.server.flags import parse_options
 

@@ -15,19 +15,19 @@ import numpy as np
 import torch
 
 from finback.config import PAGE, Routing
-from finback.kernels.attention_tiling import Heads, attention_tiling
-from finback.kernels.batch import Batch, Layout, Sequences
-from finback.kernels.combine import combine
-from finback.kernels.decode_attention import decode_attention
-from finback.kernels.expand import expand
-from finback.kernels.experts import experts
-from finback.kernels.fp8 import round_triton, rounding
-from finback.kernels.linear import linear
-from finback.kernels.matrix import FP8, Matrix
-from finback.kernels.prefill_attention import prefill_attention
-from finback.kernels.routing import route_triton
-from finback.models.formats import Format, Fp8Blocks, Nvfp4
-from finback.models.random_weights import randomise
+from finback.kernels.attention.batch import Batch, Layout, Sequences
+from finback.kernels.attention.decode import decode_attention
+from finback.kernels.attention.mla_expand import expand
+from finback.kernels.attention.prefill import prefill_attention
+from finback.kernels.attention.tiling import Heads, attention_tiling
+from finback.kernels.gemm.linear import linear
+from finback.kernels.moe.combine import combine
+from finback.kernels.moe.experts import experts
+from finback.kernels.moe.routing import route_triton
+from finback.kernels.quant.fp8 import round_triton, rounding
+from finback.kernels.quant.weight import FP8, Matrix
+from finback.weights.dummy import randomise
+from finback.weights.formats import Format, Fp8Blocks, Nvfp4
 
 DECODES = [(1, 7288), (32, 4096), (128, 4096), (256, 512)]
 TOKENS = (1, 32, 256, 8192)

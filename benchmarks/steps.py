@@ -18,21 +18,22 @@ import numpy as np
 import torch
 
 from finback.config import PAGE, Options
-from finback.config.costs import GPUS, known_gpu
-from finback.engine import startup
-from finback.engine.choices import cache_dtype, choose_device
-from finback.engine.drawing import write_draw
-from finback.engine.graphs import Graphs
+from finback.config.roofline import GPUS, known_gpu
+from finback.distributed.groups import Groups
 from finback.engine.messages import Sampling, Submit
-from finback.engine.planning import write_plan
-from finback.engine.profiling import start_profiler, stop_profiler
-from finback.engine.rows import Request, Rows
-from finback.engine.runner import Runner
+from finback.engine.runner.graphs import Graphs
+from finback.engine.runner.profiling import start_profiler, stop_profiler
+from finback.engine.runner.runner import Runner
+from finback.engine.runner.transfer import Pending
+from finback.engine.scheduler.forward_step import write_plan
+from finback.engine.scheduler.sample_step import write_draw
+from finback.engine.scheduler.table import Request, Rows
+from finback.engine.startup import start as startup
+from finback.engine.startup.defaults import cache_dtype, choose_device
 from finback.engine.step import Draw, Step
-from finback.engine.transfer import Pending
-from finback.models import build_model, experts
+from finback.layers import moe as experts
+from finback.models import build_model
 from finback.models.footprint import rank_costs
-from finback.models.parallel import Groups
 from finback.server.flags import parse_options
 
 MOST_STEPS, SECONDS = 100, 0.25

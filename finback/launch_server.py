@@ -3,7 +3,7 @@
 import sys
 
 from finback.config import Options, StartupError
-from finback.engine.processes import Ranks, run_member
+from finback.engine.cluster.launcher import Ranks, run_member
 from finback.logs import set_up_logging
 from finback.server.flags import parse_options
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 from finback.config import Options
 from finback.engine.messages import Sampling, Submit
-from finback.engine.pipeline import Pipeline
-from finback.engine.scheduler import Scheduler
-from finback.engine.startup import start_rank
+from finback.engine.scheduler.overlap import Pipeline
+from finback.engine.scheduler.scheduler import Scheduler
+from finback.engine.startup.start import start_rank
 
 
 def start_runner(folder, **options):

@@ -12,7 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from finback import launch_server
-from finback.engine import processes, worker
+from finback.engine import worker
+from finback.engine.cluster import launcher as processes
 
 SHARED_CARD = {
     "NCCL_NET": "Socket",
@@ -41,7 +42,8 @@ def compile_each_kernel_once():
 
 
 def run_rank():
-    from finback.engine import choices, startup
+    from finback.engine.startup import defaults as choices
+    from finback.engine.startup import start as startup
 
     def first_device(options, _):
         return choices.choose_device(replace(options, tp_size=1, dp_size=1), 0)

@@ -4,9 +4,9 @@ from finback.config.files import StartupError, read_json, read_text
 from finback.config.hub import model_folder
 from finback.config.model import Latent, ModelShape, MoE, Routing, read_shape
 from finback.config.options import Options
-from finback.config.quantisation import Quantisation
+from finback.config.parallel import Split
+from finback.config.quantization import Quantisation
 from finback.config.rope import Rope
-from finback.config.split import Split
 
 PAGE = 64  # tokens in a page of the KV cache
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from finback.config.files import StartupError, read_json
-from finback.config.quantisation import Quantisation, read_quantisation
+from finback.config.quantization import Quantisation, read_quantisation
 from finback.config.rope import Rope, read_rope
 from finback.config.settings import Settings
 

@@ -8,8 +8,8 @@ from typing import Any
 from finback.config.files import StartupError
 from finback.config.hub import model_folder
 from finback.config.model import ModelShape, read_shape
-from finback.config.quantisation import with_flag
-from finback.config.split import Split
+from finback.config.parallel import Split
+from finback.config.quantization import with_flag
 
 NO_MTP = "this checkpoint has no MTP layer to draft with: try --speculative-algorithm NGRAM"
 

@@ -10,7 +10,8 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from finback.engine import network
+from finback.engine.cluster import network
+from finback.engine.cluster.launcher import WATCH_SECONDS, Ranks
 from finback.engine.messages import (
     Abort,
     Failed,
@@ -26,7 +27,6 @@ from finback.engine.messages import (
     Update,
     encode_batch,
 )
-from finback.engine.processes import WATCH_SECONDS, Ranks
 from finback.engine.router import Router
 
 # A backlog is delivered before any stream writes, so a frontend that falls behind sends fewer,

@@ -9,20 +9,20 @@ import torch
 import zmq
 
 from finback.config import PAGE, Options
-from finback.config.costs import GPUS, known_gpu
-from finback.engine import network
-from finback.engine.grammars import Compiler
+from finback.config.roofline import GPUS, known_gpu
+from finback.engine.cluster import network
+from finback.engine.cluster.launcher import Placement
 from finback.engine.messages import Abort, Finish, Profile, Ready, Submit, ToEngine, decode_batch
-from finback.engine.pipeline import Pipeline
-from finback.engine.planning import Plan
-from finback.engine.processes import Placement
-from finback.engine.profiling import start_profiler, stop_profiler
-from finback.engine.rendezvous import join_ranks
-from finback.engine.runner import Runner
-from finback.engine.scheduler import Scheduler
-from finback.engine.startup import start_rank
+from finback.engine.runner.profiling import start_profiler, stop_profiler
+from finback.engine.runner.runner import Runner
+from finback.engine.runner.transfer import Pending
+from finback.engine.scheduler.forward_step import Plan
+from finback.engine.scheduler.grammar import Compiler
+from finback.engine.scheduler.overlap import Pipeline
+from finback.engine.scheduler.scheduler import Scheduler
+from finback.engine.startup.rendezvous import join_ranks
+from finback.engine.startup.start import start_rank
 from finback.engine.step import Draw, Step, decode_step, encode_step
-from finback.engine.transfer import Pending
 from finback.models.footprint import rank_costs
 
 IDLE_MILLISECONDS = 2  # between looks at compiling grammars, or at other attention groups

@@ -14,9 +14,9 @@ import msgspec
 import zmq
 
 from finback.config import StartupError
-from finback.engine import network
+from finback.engine.cluster import network
+from finback.engine.cluster.launcher import Placement
 from finback.engine.messages import Failed
-from finback.engine.processes import Placement
 from finback.logs import set_up_logging
 
 UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT)  # such as Triton's cache

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from finback.kernels import device
 from finback.kernels.device import await_inputs
-from finback.kernels.fp8 import Activations, Rounded, row_block, store_rounded
+from finback.kernels.quant.fp8 import Activations, Rounded, row_block, store_rounded
 
 
 def swiglu_reference(x: Tensor) -> Tensor:

@@ -50,9 +50,13 @@ def card() -> Card:
     return Card(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
 
 
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def runs_triton(device: torch.device, dtype: torch.dtype) -> bool:
     """Tiles are sized for 16-bit operands, so float32 takes the references on a GPU too."""
-    return device.type == "cuda" and dtype != torch.float32
+    return is_gpu(device) and dtype != torch.float32
 
 
 def dispatch(
@@ -65,7 +69,7 @@ def dispatch(
 
     def operation(*args: P.args, **kwargs: P.kwargs) -> R:
         x: Any = args[0][0] if isinstance(args[0], tuple) else args[0]
-        on_triton = x.is_cuda if float32 else runs_triton(x.device, x.dtype)
+        on_triton = is_gpu(x.device) if float32 else runs_triton(x.device, x.dtype)
         return (fast if on_triton else reference)(*args, **kwargs)
 
     return operation

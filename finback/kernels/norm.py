@@ -7,7 +7,7 @@ from torch import Tensor
 
 from finback.kernels import device
 from finback.kernels.device import await_inputs
-from finback.kernels.fp8 import Activations, Rounded, store_rounded
+from finback.kernels.quant.fp8 import Activations, Rounded, store_rounded
 
 
 def rms_norm_reference(

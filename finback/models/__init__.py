@@ -1,12 +1,12 @@
 """The networks, their layers, and how their weights are sharded and loaded."""
 
 from finback.config import ModelShape
-from finback.models import deepseek, llama
+from finback.distributed.groups import ALONE, Groups
+from finback.models.build import build_deepseek, build_llama
 from finback.models.decoder import Decoder
-from finback.models.parallel import ALONE, Groups
-from finback.models.weights import Weights
+from finback.weights.store import Weights
 
 
 def build_model(shape: ModelShape, weights: Weights, groups: Groups = ALONE) -> Decoder:
     """The model with its weights allocated but not yet read."""
-    return (deepseek if shape.latent else llama).build(shape, weights, groups)
+    return (build_deepseek if shape.latent else build_llama)(shape, weights, groups)

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from finback.config import ModelShape
-from finback.kernels.attention_tiling import Heads
-from finback.kernels.batch import Batch
-from finback.kernels.fp8 import Activations, plain
-from finback.models.layers import Linear, Norm, Vocabulary
-from finback.models.parallel import Groups
-from finback.models.rotary import rotary_angles
-from finback.models.weights import Weights
+from finback.distributed.groups import Groups
+from finback.kernels.attention.batch import Batch
+from finback.kernels.attention.tiling import Heads
+from finback.kernels.quant.fp8 import Activations, plain
+from finback.layers.linear import Linear, Norm, Vocabulary
+from finback.layers.rotary import rotary_angles
+from finback.weights.store import Weights
 
 
 class Attention(Protocol):

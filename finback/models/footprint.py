@@ -5,11 +5,11 @@ from dataclasses import astuple, replace
 import torch
 
 from finback.config import ModelShape, Split
-from finback.config.costs import Costs
-from finback.kernels.matrix import FP8, Matrix
+from finback.config.roofline import Costs
+from finback.distributed.groups import Groups
+from finback.kernels.quant.weight import FP8, Matrix
 from finback.models import build_model
-from finback.models.parallel import Groups
-from finback.models.weights import Weights
+from finback.weights.store import Weights
 
 
 def _of_layers(shape: ModelShape, split: Split, dtype: torch.dtype, cache: torch.dtype) -> Costs:

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from finback.config import StartupError
 from finback.engine.client import EngineClient
-from finback.engine.processes import Ranks
+from finback.engine.cluster.launcher import Ranks
 from finback.server.api.base import Adapt, ApiAdapter
 from finback.server.api.chat import Chat
 from finback.server.api.encoding import plain

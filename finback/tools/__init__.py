@@ -5,10 +5,12 @@ from importlib import import_module
 
 from finback.config import StartupError
 
+MODULES = {"bench_serving": "serving.main", "run_eval": "evals.main"}
+
 
 def run(tool: str, arguments: list[str] | None = None) -> None:
     try:
-        import_module(f"finback.tools.{tool}").main(arguments)
+        import_module(f"finback.tools.{MODULES.get(tool, tool)}").main(arguments)
     except StartupError as error:
         sys.exit(f"finback: {error}")
     except KeyboardInterrupt:

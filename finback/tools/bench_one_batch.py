@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from finback.config import PAGE, Options, StartupError
-from finback.config.costs import known_gpu
+from finback.config.roofline import known_gpu
 from finback.engine.client import EngineClient, Output
+from finback.engine.cluster.launcher import Ranks, run_member
 from finback.engine.messages import Sampling, Submit, Update
-from finback.engine.processes import Ranks, run_member
 from finback.server.flags import number_in, parse_options, server_parser
 from finback.tools.records import append_record
 
@@ -70,7 +70,7 @@ class Bench:
         assert self.engine.ready
         if not (gpu := known_gpu(self.engine.ready.gpu)):
             return 0, 0
-        from finback.engine.fit import estimate_fit
+        from finback.engine.startup.estimate import estimate_fit
 
         costs = estimate_fit(self.options, self.shape, gpu.memory).costs
         own = -(-batch // self.options.dp_size)

@@ -16,7 +16,7 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from finback import __version__
-from finback.config.costs import GIB
+from finback.config.roofline import GIB
 
 
 def _output(*command: str) -> str | None:
@@ -55,7 +55,7 @@ def _gpus() -> list[Any]:
     try:
         import torch
 
-        from finback.engine.driver import cuda_is_available
+        from finback.engine.startup.driver import cuda_is_available
     except ImportError:
         return []
     count = torch.cuda.device_count() if cuda_is_available() else 0
@@ -99,7 +99,7 @@ def software_faults() -> Iterator[str]:
 
 def _why_no_gpus(driver: str | None) -> str:
     try:
-        from finback.engine.driver import driver_fault
+        from finback.engine.startup.driver import driver_fault
     except ImportError as error:
         return f"torch cannot be imported: {error}"
     if fault := driver_fault():
@@ -124,7 +124,7 @@ def gpu_faults(gpus: list[Any], driver: str | None) -> Iterator[str]:
     if len(gpus) > 1 and _shared_memory() < 1:
         yield "NCCL needs more shared memory: give Docker --shm-size 16g"
     if len(gpus) > 1:
-        from finback.models.parallel import nccl_warning
+        from finback.distributed.groups import nccl_warning
 
         if warning := nccl_warning():
             yield warning

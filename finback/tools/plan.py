@@ -3,7 +3,7 @@
 import sys
 
 from finback.config import ModelShape, Options
-from finback.config.costs import GIB, GPUS, Costs, Gpu
+from finback.config.roofline import GIB, GPUS, Costs, Gpu
 from finback.server.flags import parse_options, server_parser
 
 CONTEXT = 1024  # of each sequence, for the floors
@@ -18,8 +18,8 @@ def _floors(costs: Costs, gpu: Gpu, pool_tokens: int) -> None:
 
 
 def _report(options: Options, shape: ModelShape, name: str) -> bool:
-    from finback.engine.choices import choose_dtype, dtype_warning
-    from finback.engine.fit import estimate_fit, layouts_that_fit
+    from finback.engine.startup.defaults import choose_dtype, dtype_warning
+    from finback.engine.startup.estimate import estimate_fit, layouts_that_fit
 
     if warning := dtype_warning(options, shape):
         print(warning, file=sys.stderr)

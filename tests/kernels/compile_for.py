@@ -17,15 +17,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from finback.config import Quantisation, Split, read_shape
-from finback.engine import drafters, penaliser, runner, sampler, warmup
+from finback.distributed.groups import Groups
 from finback.engine.limits import Limits
-from finback.engine.sizes import padded
-from finback.kernels import device, forbid, ngram, penalties, routing, sampling
-from finback.kernels.batch import Layout
-from finback.kernels.matrix import FP8
-from finback.models import build_model, experts
-from finback.models.parallel import Groups
-from finback.models.weights import Weights
+from finback.engine.runner import runner, transfer
+from finback.engine.runner.sizes import padded
+from finback.engine.startup import warmup
+from finback.kernels import device
+from finback.kernels.attention.batch import Layout
+from finback.kernels.quant.weight import FP8
+from finback.models import build_model
+from finback.weights.store import Weights
 
 CONFIGS = Path(__file__).parents[2] / "benchmarks" / "configs"
 GROUPS = {"fp8": 1, "fp8_blocks": 128, "awq": 128, "nvfp4": 16}
@@ -49,11 +50,8 @@ def pretend(card):
     )
     device.card = lambda: card
     torch._scaled_mm = lambda a, b, *_, out_dtype: a.new_empty(len(a), b.shape[1], dtype=out_dtype)
-    device.runs_triton = runner.runs_triton = lambda *_: True
-    experts.route, sampler.sample = routing.route_triton, sampling.sample_triton
-    sampler.forbid, drafters.ngram_drafts = forbid.forbid_triton, ngram.ngram_drafts_triton
-    penaliser.penalise = penalties.penalise_triton
-    runner.Pending.of = lambda *_: None  # there is nothing to copy back
+    device.is_gpu = lambda _: True
+    transfer.Pending.of = lambda *_: None  # there is nothing to copy back
 
 
 def kernels_of(model):

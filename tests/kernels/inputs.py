@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from finback.config import PAGE
-from finback.kernels.batch import Layout, Sequences
-from finback.kernels.matrix import Matrix
+from finback.kernels.attention.batch import Layout, Sequences
+from finback.kernels.quant.weight import Matrix
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"

@@ -7,10 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from finback.config import PAGE
-from finback.kernels import decode_attention as decode
-from finback.kernels import expand, latent_decode, prefill_attention
-from finback.kernels.attention_tiling import DecodeTiling, Heads, attention_tiling
-from finback.kernels.matrix import FP8
+from finback.kernels.attention import decode
+from finback.kernels.attention import mla_decode as latent_decode
+from finback.kernels.attention import mla_expand as expand
+from finback.kernels.attention import prefill as prefill_attention
+from finback.kernels.attention.tiling import DecodeTiling, Heads, attention_tiling
+from finback.kernels.quant.weight import FP8
 from tests.kernels.inputs import (
     DTYPE,
     GPU,
@@ -221,7 +223,7 @@ def test_prefill_plan_covers_each_context_once(chunks, heads):
     ("heads", "kv_heads", "width", "rope"), [(32, 8, 128, 0), (16, 1, 512, 64)]
 )
 def test_flashinfer_in_place_of_our_decode(heads, kv_heads, width, rope):
-    library = pytest.importorskip("finback.kernels.flashinfer_decode")
+    library = pytest.importorskip("finback.kernels.attention.flashinfer")
     tiling = tiling_of(heads, kv_heads, width + rope)
     flashinfer = library.FlashInfer(tiling, 2 / width**0.5, randn(1), most_pages=10_000)
     for case in DECODES.values():

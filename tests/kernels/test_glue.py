@@ -2,8 +2,12 @@ import pytest
 import torch
 
 from finback.config import PAGE
-from finback.kernels import activation, combine, head_linear, linear, norm, rope
-from finback.kernels.matrix import FP8, Matrix
+from finback.kernels import activation, norm
+from finback.kernels.attention import rope_cache as rope
+from finback.kernels.gemm import linear
+from finback.kernels.gemm import per_head as head_linear
+from finback.kernels.moe import combine
+from finback.kernels.quant.weight import FP8, Matrix
 from tests.kernels.inputs import assert_close, exact, ints, poison, randn
 
 POSITIONS, SLOTS = [0, 99, 7, 0, 63], [130, 5, 64, -1, 191]

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from finback.config import Routing
-from finback.kernels import experts, grouped, product_tiling, routing
-from finback.kernels.matrix import Matrix
+from finback.kernels.gemm import tiling as product_tiling
+from finback.kernels.moe import experts, routing
+from finback.kernels.moe import grouped_gemm as grouped
+from finback.kernels.quant.weight import Matrix
 from tests.kernels.inputs import DEVICE, GPU, assert_close, exact, ints, randn
 
 ROUTERS = {

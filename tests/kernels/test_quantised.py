@@ -7,10 +7,15 @@ import pytest
 import torch
 
 from finback.config import StartupError
-from finback.kernels import activation, experts, fp8, grouped, linear, norm, product_tiling
-from finback.kernels.matrix import FP8, RUN, Kind, Matrix
-from finback.models import formats
-from finback.models.parts import Part
+from finback.kernels import activation, norm
+from finback.kernels.gemm import linear
+from finback.kernels.gemm import tiling as product_tiling
+from finback.kernels.moe import experts
+from finback.kernels.moe import grouped_gemm as grouped
+from finback.kernels.quant import fp8
+from finback.kernels.quant.weight import FP8, RUN, Kind, Matrix
+from finback.weights import formats
+from finback.weights.shards import Part
 from tests import packers
 from tests.kernels.inputs import DEVICE, DTYPE, GPU, assert_close, ints, randn, value_of
 

@@ -10,8 +10,9 @@ from transformers import (
 
 from finback.arrays import starts_of
 from finback.config import PAGE
-from finback.kernels import forbid, ngram, penalties
-from finback.kernels.sampling import _gumbel_reference, sample_reference, sample_triton
+from finback.kernels.sampling import bitmask as forbid
+from finback.kernels.sampling import ngram, penalties
+from finback.kernels.sampling.sample import _gumbel_reference, sample_reference, sample_triton
 from tests.kernels.inputs import DEVICE, GPU, ints, paged, randn
 
 OFF = 2.0**30

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from finback.config import quantisation
+from finback.config import quantization as quantisation
 from finback.server.chat.formats import TOOL_FORMATS
 from finback.server.flags.values import (
     api_key,

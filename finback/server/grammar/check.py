@@ -8,7 +8,7 @@ from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from finback.engine.processes import python_child
+from finback.engine.cluster.launcher import python_child
 from finback.server.errors import ApiError
 from finback.server.grammar import trial
 from finback.server.grammar.build import check_size

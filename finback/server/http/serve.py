@@ -13,10 +13,10 @@ import uvicorn
 import uvloop
 
 from finback.config import ModelShape, Options, StartupError
-from finback.engine import network
 from finback.engine.client import EngineClient
-from finback.engine.nodes import Head
-from finback.engine.processes import Ranks
+from finback.engine.cluster import network
+from finback.engine.cluster.launcher import Ranks
+from finback.engine.cluster.nodes import Head
 from finback.logs import set_up_logging
 from finback.server.http.app import build_app
 from finback.server.http.connections import KEEP_ALIVE_SECONDS, Connection

@@ -1,0 +1,1 @@
+"""Process groups, and the collectives between a layer's blocks."""

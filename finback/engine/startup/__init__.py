@@ -1,0 +1,1 @@
+"""Bringing one rank up."""

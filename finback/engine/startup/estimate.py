@@ -1,0 +1,90 @@
+"""Whether a model fits in memory, worked out from its config before any weight is read."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from finback.config import PAGE, ModelShape, Options, Quantisation, Split, StartupError
+from finback.config.parallel import working_splits
+from finback.config.roofline import GIB, Costs
+from finback.engine.startup.defaults import cache_dtype, choose_dtype, choose_limits
+from finback.engine.startup.host_memory import PROCESS_BYTES, host_memory
+from finback.engine.startup.memory import kept_for_steps
+from finback.models.footprint import rank_costs
+
+CONTEXT_BYTES, NCCL_BYTES = 0.8 * GIB, 1.5 * GIB  # the first is measured, the second a guess
+
+
+class Fit(NamedTuple):
+    costs: Costs
+    reserve: float  # an estimate of what the server measures and keeps
+    pool_tokens: int  # for each scheduler
+
+
+def estimate_fit(options: Options, shape: ModelShape, memory: float) -> Fit:
+    dtype, split = choose_dtype(options, shape, on_gpu=True), options.split
+    costs = rank_costs(shape, split, dtype, cache_dtype(options))
+    limits = choose_limits(options, shape, memory)
+    # Logits exist three times over when every request asks for logprobs.
+    logits = 3 * limits.samples * shape.vocab * torch.float32.itemsize
+    routing = shape.moe and shape.moe.routing
+    rows = 4 + (routing.top_k + routing.shared if routing else 0)
+    widths = max(rows * shape.hidden, 3 * shape.inner // split.tp)
+    activations = limits.step_tokens * split.groups * widths * dtype.itemsize
+    reserve = kept_for_steps(max(logits, activations) + activations // 4) + CONTEXT_BYTES
+    reserve += NCCL_BYTES * (split.tp > 1)
+    reserve += limits.running * shape.vocab * torch.int16.itemsize  # the penalties' table
+    room = min(memory - reserve, memory * (options.mem_fraction_static or 1)) - costs.weight_bytes
+    tokens = min(int(room / costs.kv_bytes), options.max_total_tokens or 2**31)
+    return Fit(costs, reserve, max(tokens // PAGE * PAGE, 0))
+
+
+def with_split(options: Options, split: Split) -> Options:
+    sized = replace(options, tp_size=split.tp, ep_size=split.ep, dp_size=split.groups)
+    return replace(sized, enable_dp_attention=split.groups > 1)
+
+
+def layouts_that_fit(options: Options, shape: ModelShape, memory: float) -> Iterator[str]:
+    """The smallest for the weights as they are stored, and for a smaller format."""
+    choices = {"": shape}
+    if not shape.quantisation:
+        choices[" --quantization fp8"] = replace(shape, quantisation=Quantisation("fp8_on_load"))
+    elif shape.quantisation.format == "fp8_on_load":
+        choices = {" --quantization fp8": shape}
+    elif shape.quantisation.format.startswith("fp8"):
+        packed = Quantisation("nvfp4", 16, ("self_attn",))
+        choices[", with a 4-bit export (NVFP4 or AWQ)"] = replace(shape, quantisation=packed)
+    for flag, stored in choices.items():
+        for split in working_splits(stored):
+            if estimate_fit(with_split(options, split), stored, memory).pool_tokens:
+                nodes = f" --nnodes {-(-split.tp // 8)}" if split.tp > 8 else ""
+                yield split.flags() + nodes + flag
+                break
+
+
+def check_fit(options: Options, shape: ModelShape, memory: float) -> None:
+    """Only the weights are judged. What the steps need is measured later."""
+    dtype = choose_dtype(options, shape, on_gpu=True)
+    needed = rank_costs(shape, options.split, dtype).weight_bytes
+    if needed + CONTEXT_BYTES > memory:
+        others = "; ".join(layouts_that_fit(options, shape, memory)) or "none up to --tp 32"
+        raise StartupError(
+            f"with {options.split.flags()} each GPU needs {needed / GIB:.1f} GiB for weights, "
+            f"and has {memory / GIB:.1f}. These fit: {others}"
+        )
+
+
+def check_cpu_fit(options: Options, shape: ModelShape) -> None:
+    """Linux would grant the memory, and kill the ranks without a word once they filled it."""
+    dtype = choose_dtype(options, shape, on_gpu=False)
+    weight_bytes = rank_costs(shape, options.split, dtype).weight_bytes
+    needed = len(options.processes) * (weight_bytes + PROCESS_BYTES)
+    memory = host_memory()
+    if needed > memory:
+        smaller = "--dtype bfloat16" if dtype == torch.float32 else "a smaller model"
+        raise StartupError(
+            f"on the CPU these flags need {needed / GIB:.1f} GiB, and the machine or its cgroup "
+            f"allows {memory / GIB:.1f}: use GPUs, more memory or {smaller}"
+        )

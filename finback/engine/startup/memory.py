@@ -1,0 +1,82 @@
+"""Sizing the KV pool: whatever the weights and the largest step leave."""
+
+import logging
+
+import torch
+
+from finback.config import PAGE, Options, StartupError
+from finback.config.roofline import GIB
+from finback.engine.runner.inputs import NO_STEP
+from finback.engine.runner.runner import Runner
+from finback.engine.runner.sizes import DECODE_SIZES
+from finback.engine.startup.host_memory import PROCESS_BYTES, host_memory
+from finback.engine.startup.warmup import largest_layout, run_demanding_step
+from finback.kernels.attention.batch import Layout
+
+log = logging.getLogger(__name__)
+
+# For what no tensor accounts for: the graphs' own code, and gaps between the allocator's blocks.
+SPARE_BYTES, FRAGMENTATION = GIB, 1.2
+CPU_SHARE = 0.25  # of the host's memory
+CPU_STEP_SHARE = 0.25  # of what the weights leave there; it is not measured as a GPU's is
+
+
+def kept_for_steps(peak: int) -> int:
+    return int(FRAGMENTATION * peak) + SPARE_BYTES
+
+
+def _peak_bytes(runner: Runner, layout: Layout) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run_demanding_step(runner, layout).result()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def _gpu_bytes(runner: Runner, fraction: float | None, graphs: bool) -> int:
+    steps = _peak_bytes(runner, largest_layout(runner))
+    if graphs:  # they keep their scratch memory to themselves
+        torch.cuda.reset_peak_memory_stats()
+        runner.forward(NO_STEP, runner.batches.graph_layouts()[-1])
+        steps += 2 * DECODE_SIZES[-1] * runner.limits.vocab * torch.float32.itemsize
+        steps += torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    torch.cuda.empty_cache()
+    (free, total), weights = torch.cuda.mem_get_info(), torch.cuda.memory_allocated()
+    reserve = kept_for_steps(steps)
+    log.info(
+        "GPU memory: %.1f GiB in all, %.1f weights, %.1f kept for steps and graphs, %.1f other use",
+        *(size / GIB for size in (total, weights, reserve, total - free - weights)),
+    )
+    asked = free - reserve if fraction is None else int(fraction * total) - weights
+    if asked > free - reserve:
+        log.warning("--mem-fraction-static leaves too little for the largest step: using less")
+    return min(asked, free - reserve)
+
+
+def _cpu_bytes(options: Options, weight_bytes: int) -> int:
+    memory = host_memory() / len(options.processes)
+    asked = memory * (options.mem_fraction_static or CPU_SHARE)
+    left = memory - weight_bytes - PROCESS_BYTES
+    return int(min(asked, left * (1 - CPU_STEP_SHARE)))
+
+
+def pool_pages(runner: Runner, options: Options, graphs: bool, weight_bytes: int) -> int:
+    """The least that any rank has room for. The runner still has its one-page cache."""
+    page_bytes, limits = runner.cache.nbytes, runner.limits
+    if runner.device.type == "cuda":
+        room = _gpu_bytes(runner, options.mem_fraction_static, graphs)
+    else:
+        room = _cpu_bytes(options, weight_bytes)
+    pages = min(room // page_bytes, 2**31 // PAGE - 1)  # slots are int32
+    if options.max_total_tokens:
+        if options.max_total_tokens // PAGE > pages:
+            log.warning("--max-total-tokens is more than memory holds: using less")
+        pages = min(pages, options.max_total_tokens // PAGE)
+    pages = -runner.model.groups.all.most([-pages], runner.device)[0]
+    if pages * PAGE <= limits.spare_slots:
+        raise StartupError(
+            f"no room for a KV page of {PAGE} tokens: raise --mem-fraction-static, "
+            f"--max-total-tokens or --tp, or lower --chunked-prefill-size ({limits.chunk_tokens}) "
+            f"or --max-running-requests ({limits.running})"
+        )
+    log.info("KV pool: %d tokens in %.1f GiB", pages * PAGE, pages * page_bytes / GIB)
+    return pages

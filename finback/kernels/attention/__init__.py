@@ -1,0 +1,1 @@
+"""Paged attention: the plans that the host makes, and the kernels that follow them."""

@@ -1,0 +1,1 @@
+"""Dense matrix multiplication, and the device code that the experts share."""

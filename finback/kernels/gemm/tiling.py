@@ -1,0 +1,93 @@
+"""The rules that choose a product's tile, from its shape, its format and the card."""
+
+import triton
+
+from finback.kernels import device
+from finback.kernels.gemm.tiles import Tile
+from finback.kernels.quant.fp8 import WHOLE, rounding
+from finback.kernels.quant.weight import RUN, Kind, Matrix
+
+SHALLOW = 384  # as deep as the last product of V2's experts at TP 4. V3's is 256 at TP 8
+
+
+def _round_depth(weight: Matrix, wanted: int) -> int:
+    """A round takes one block's scales, and whole runs of packed weights."""
+    if weight.kind == Kind.FP8_BLOCKS:
+        return RUN
+    if weight.kind >= Kind.INT4:
+        return wanted if wanted > RUN and weight.depth % wanted == 0 else RUN
+    return wanted
+
+
+def _large_tile(weight: Matrix, tokens: int) -> Tile:
+    if weight.kind == Kind.PLAIN:
+        if tokens == 64:
+            return Tile(64, 128, 64, warps=4, stages=3)
+        return Tile(128, 256 if device.card().hopper else 128, 64, warps=8, stages=4)
+    if rounding(weight):
+        return Tile(tokens, 128, 128, warps=tokens // 16, stages=4)
+    if weight.kind == Kind.FP8_BLOCKS:  # it needs two accumulators
+        return Tile(64, 128, 128, warps=8, stages=3)
+    return Tile(tokens, 128, 128, warps=8, stages=3)
+
+
+def dense_tile(tokens: int, weight: Matrix) -> Tile:
+    card, packed = device.card(), weight.kind >= Kind.INT4
+    if tokens > 64 and tokens * weight.rows >= 2**13 * card.sms:
+        # Unpacking a weight is spread over more tokens, once the SMs are all busy.
+        tall = packed and card.hopper and tokens * weight.rows >= 2**16 * card.sms
+        return _large_tile(weight, 256 if tall else 128)
+    depth = _round_depth(weight, 128 if weight.kind == Kind.PLAIN or tokens > 32 else 256)
+    tile = Tile(min(max(triton.next_power_of_2(tokens), 16), 64), 64, depth, warps=4, stages=4)
+    blocks = triton.cdiv(weight.rows, tile.n) * triton.next_power_of_2(triton.cdiv(tokens, tile.m))
+    if packed:  # bound by unpacking, so each SM needs several programs to keep it busy
+        return tile._replace(stages=3).split(blocks, weight.depth, per_sm=4)
+    # Kernels that start early land on whichever SMs have room, often two on one. So unless there
+    # are programs enough to even that out, each asks for most of an SM's shared memory.
+    tile = tile if blocks >= 2 * card.sms else tile._replace(stages=8)
+    # Joining splits costs a microsecond, which a shallow product wins back only if it is tiny.
+    few = blocks * (2 if weight.depth > 2048 else 16) <= card.sms
+    return tile.split(blocks, weight.depth) if few else tile
+
+
+def _tile_for_few(pairs: int, experts: int, bank: Matrix) -> Tile | None:
+    """For experts with so few pairs that nothing counts but reading their weights."""
+    shallow, plain = bank.depth <= SHALLOW, bank.kind == Kind.PLAIN
+    long_rounds = rounding(bank) == WHOLE and not shallow and bank.depth % 256 == 0
+    if pairs > (16 if shallow or plain or long_rounds else 8) * experts:
+        return None
+    height = 16 if pairs <= 8 * experts else 32
+    if bank.kind >= Kind.INT4:
+        if pairs <= 2 * experts and bank.depth % 512 == 0:
+            return Tile(8, 64, 512, warps=4, stages=3)
+        # With no more registers, four programs fit on an SM.
+        return Tile(height, 64, _round_depth(bank, 256), warps=4, stages=3, registers=128)
+    tail = 16 if height > 16 else 0
+    if plain:
+        depth = 64 if bank.depth % 128 else 128
+        return Tile(height, 64, depth, warps=4, stages=3 if tail else 4, tail=tail)
+    depth, stages = (256, 3) if long_rounds else (128, 6)
+    return Tile(height, 64, depth, warps=4, stages=stages, tail=tail)
+
+
+def _tile_for_many(pairs: int, experts: int, bank: Matrix) -> Tile:
+    plain = bank.kind == Kind.PLAIN
+    tile = _large_tile(bank, 64 if pairs <= (80 if plain else 64) * experts else 128)
+    if not plain:
+        return tile._replace(tail=32) if rounding(bank) and tile.m == 128 else tile
+    # Where an expert has several tiles, all but one find its weights in L2 anyway.
+    reads_ahead = device.card().hopper and pairs <= 128 * experts
+    return tile._replace(tail=tile.m // 2, ahead=tile.stages - 1 if reads_ahead else 0)
+
+
+def expert_tile(pairs: int, experts: int, bank: Matrix) -> Tile:
+    """Tall enough that most experts' weights are read once."""
+    few = _tile_for_few(pairs, experts, bank)
+    tile = few or _tile_for_many(pairs, experts, bank)
+    if bank.depth > SHALLOW or not (few or rounding(bank)):
+        return tile
+    # A tile this shallow is over before its loads have got going, so a program takes several.
+    blocks = triton.cdiv(bank.rows // experts, tile.n)
+    most = min(min(pairs, experts) * blocks // (8 * device.card().sms), 16)
+    repeat = max((n for n in range(1, most + 1) if blocks % n == 0), default=1)
+    return tile._replace(repeat=repeat, stages=3)

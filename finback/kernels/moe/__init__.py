@@ -1,0 +1,1 @@
+"""Mixture of experts: routing, grouped GEMMs and the weighted sum."""

@@ -1,0 +1,1 @@
+"""`run_eval`: scoring a served model on a data set."""

@@ -1,0 +1,1 @@
+"""`bench_serving`: a load test over HTTP."""

@@ -1,0 +1,1 @@
+"""Allocating, sharding and loading a rank's weights."""

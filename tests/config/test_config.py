@@ -1,0 +1,142 @@
+"""A checkpoint's settings, as people write them."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from finback.config import StartupError, read_shape
+from finback.layers.rotary import rotary_angles
+from tests.checkpoints import CONFIGS
+
+FILES = ["config.json", "generation_config.json"]
+TRAINED = "original_max_position_embeddings"
+LINEAR = {"rope_type": "linear", "factor": 2}
+YARN = {"rope_type": "yarn", "factor": 4.0, TRAINED: 2048}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+def write_config(folder, changes):
+    config = json.loads((CONFIGS / "Meta-Llama-3-8B" / "config.json").read_text()) | changes
+    kept = {key: value for key, value in config.items() if value is not None}
+    (folder / "config.json").write_text(json.dumps(kept))
+    return folder
+
+
+def write_end_tokens(folder, file, given):
+    """Llama 3's config, where only `file` names end tokens."""
+    write_config(folder, {"eos_token_id": given if file == "config.json" else None})
+    if file != "config.json":
+        (folder / file).write_text(json.dumps({"eos_token_id": given}))
+
+
+@pytest.mark.parametrize("file", FILES)
+@pytest.mark.parametrize(
+    ("given", "tokens"),
+    [
+        (7, (7,)),
+        ("7", (7,)),
+        (7.0, (7,)),
+        (" 7.0", (7,)),
+        ([9, "7", 0.0, 7], (0, 7, 9)),
+        (None, ()),
+        ([-1, 7, 128256], (7,)),
+    ],
+)
+def test_end_tokens_are_read_however_they_are_spelt(tmp_path, file, given, tokens):
+    write_end_tokens(tmp_path, file, given)
+    assert read_shape(tmp_path).end_tokens == tokens
+
+
+@pytest.mark.parametrize("file", FILES)
+@pytest.mark.parametrize("given", ["</s>", 7.5, True, [7, "end"], [[7]], {"id": 7}])
+def test_an_unreadable_end_token_is_refused_by_name(tmp_path, file, given):
+    write_end_tokens(tmp_path, file, given)
+    with pytest.raises(StartupError, match=f"^{file} has a bad eos_token_id"):
+        read_shape(tmp_path)
+
+
+def test_end_tokens_come_from_both_files_with_overrides_applied(tmp_path):
+    write_end_tokens(tmp_path, "generation_config.json", [7, 8])
+    assert read_shape(tmp_path, {"eos_token_id": "3"}).end_tokens == (3, 7, 8)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_scaling": LINEAR | {"type": "linear"}},
+        {"rope_scaling": {"factor": 1.0}},
+        {"rope_scaling": LLAMA3},
+        {"rope_scaling": YARN | {"finetuned": True, "beta_fast": 16, "truncate": False}},
+        {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.0}},
+        {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0}},
+        {"rope_scaling": YARN | {"attention_factor": 1.5}},
+        {"rope_scaling": {"type": "yarn", "factor": 4.0}, TRAINED: 2048},
+        {"rope_parameters": YARN | {"rope_theta": 9000.0}, "rope_theta": None},
+        {"rope_parameters": YARN, "rope_scaling": YARN},
+    ],
+)
+def test_rope_settings_that_are_taken_give_transformers_angles(tmp_path, changes):
+    shape = read_shape(write_config(tmp_path, changes))
+    theirs = LlamaRotaryEmbedding(AutoConfig.from_pretrained(tmp_path))
+    cos, sin = theirs(torch.zeros(1), torch.arange(32)[None])
+    half = shape.rotary // 2
+    wanted = torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1)
+    torch.testing.assert_close(rotary_angles(shape, torch.device("cpu"))[:32], wanted)
+
+
+@pytest.mark.parametrize("section", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize(
+    ("scaling", "cause"),
+    [
+        ({"factor": 4.0}, "has factor, which needs a rope_type"),
+        ({"rope_type": "default", "factor": 4.0}, "has factor, which default rope does not use"),
+        ({"type": "linear"}, "is linear, which needs factor"),
+        (YARN | {"factor": None}, "is yarn, which needs factor"),
+        (YARN | {TRAINED: None}, f"needs {TRAINED}"),
+        (LLAMA3 | {"low_freq_factor": None}, "needs low_freq_factor"),
+        (LLAMA3 | {"high_freq_factor": 1.0}, "high_freq_factor above"),
+        (LINEAR | {"attention_factor": 2.0}, "attention_factor, which linear rope does not use"),
+        (LINEAR | {"factor": 0}, "factor above 0"),
+        (LINEAR | {"factor": float("nan")}, "factor above 0"),
+        (LINEAR | {"factor": "two"}, "factor"),
+        (LINEAR | {"type": "yarn"}, "rope_type twice"),
+        (LINEAR | {"rope_theta": 10000}, "rope_theta twice"),
+        (LINEAR | {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        (YARN | {"attn_factor": 0.88}, "attn_factor"),
+        (YARN | {"beta_fast": 1, "beta_slow": 32}, "beta_fast"),
+        (YARN | {"mscale": 0.7}, "both mscale and mscale_all_dim"),
+        (YARN | {"mscale_all_dim": 0.7}, "both mscale and mscale_all_dim"),
+        ({"rope_type": ["yarn"]}, "not supported"),
+        ({"full_attention": YARN}, "full_attention"),
+    ],
+)
+def test_a_rope_setting_is_never_ignored_or_guessed(tmp_path, section, scaling, cause):
+    with pytest.raises(StartupError, match=cause):
+        read_shape(write_config(tmp_path, {section: scaling}))
+
+
+@pytest.mark.parametrize("stored", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize("overriding", ["rope_scaling", "rope_parameters"])
+def test_an_override_changes_rope_under_either_name(tmp_path, stored, overriding):
+    write_config(tmp_path, {stored: LLAMA3 | {"rope_theta": 9000.0}, "rope_theta": None})
+    rope = read_shape(tmp_path, {overriding: LINEAR}).rope
+    assert (rope.rope_type, rope.factor, rope.rope_theta) == ("linear", 2, 9000)
+    assert read_shape(tmp_path, {overriding: None}).rope.rope_type == "default"
+    rope = read_shape(tmp_path, {"rope_theta": 7000}).rope
+    assert (rope.rope_type, rope.rope_theta) == ("llama3", 7000)
+    with pytest.raises(StartupError, match="inside rope_scaling"):
+        read_shape(tmp_path, YARN)
+
+
+@pytest.mark.parametrize("spell", [str, float])
+def test_a_number_may_be_written_as_text_or_with_a_point(spell):
+    folder = CONFIGS / "Llama-3.2-1B"
+    scaling = LLAMA3 | {"factor": spell(32), TRAINED: spell(8192)}
+    changes = {"hidden_size": spell(2048), "rope_theta": spell(500000), "rope_scaling": scaling}
+    changes["partial_rotary_factor"] = spell(1)
+    assert read_shape(folder, changes) == read_shape(folder)
+    with pytest.raises(StartupError, match="bad hidden_size"):
+        read_shape(folder, {"hidden_size": spell(2048.5)})

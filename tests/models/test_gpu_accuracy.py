@@ -1,0 +1,133 @@
+"""Full-size models on the tuned path err no more than transformers does in the same precision."""
+
+import os
+from functools import partial
+from itertools import islice
+from pydoc_data.topics import topics
+from unittest import mock
+
+import pytest
+import torch
+import triton
+from tokenizers import Tokenizer
+
+from finback.arrays import starts_of
+from finback.config import model_folder
+from finback.kernels.attention import batch
+from finback.layers import moe as experts
+from tests.accuracy import (
+    ALLOWED,
+    LENGTHS,
+    SEED_ALONE,
+    SMALL_V3,
+    error_ratio,
+    free_gpu_memory,
+    full_size,
+    generate,
+)
+from tests.checkpoints import random_prompt
+from tests.offline import start_runner
+from tests.servers import SMOLLM
+
+CASES = {
+    "smollm2-bf16": ("SmolLM2-135M-Instruct", {}, "bfloat16"),
+    "smollm2-fp16": ("SmolLM2-135M-Instruct", {}, "float16"),
+    "v3": ("DeepSeek-V3", SMALL_V3, "bfloat16"),
+    "llama-3-8b": ("Meta-Llama-3-8B", {}, "bfloat16"),
+    "v2-lite": ("DeepSeek-V2-Lite", {}, "bfloat16"),
+}
+
+
+def with_a_dropped_page(runner, run):
+    """Each sequence reads zeros in place of its second page."""
+    plan, spare = batch._plan, runner.cache.shape[2] - 1
+    runner.cache[:, :, spare] = 0
+
+    def faulty(sequences, layout):
+        pages, counts = sequences.pages.copy(), sequences.page_counts
+        pages[starts_of(counts)[counts > 2] + 1] = spare
+        return plan(sequences, layout) | {"pages": pages}
+
+    with mock.patch.object(batch, "_plan", faulty):
+        return run()
+
+
+def without_graphs(runner, run):
+    with mock.patch.dict(runner.graphs.captured, clear=True):
+        return run()
+
+
+def with_a_wrong_expert(runner, run):
+    """Each token's best expert is replaced by the first that it did not choose."""
+    route = experts.route
+
+    def faulty(*arguments):
+        ids, weights = route(*arguments)
+        chosen = ids[:, :, None] == torch.arange(ids.shape[1], device=ids.device)
+        ids[:, 0] = chosen.any(1).int().argmin(1)
+        return ids, weights
+
+    with mock.patch.object(experts, "route", faulty):
+        return without_graphs(runner, run)
+
+
+def refuse_to_compile(**details):
+    pytest.fail(f"compiling after start-up: {details['repr']}")
+
+
+def finback_runs(folder, dtype, prompts, temperature):
+    free_gpu_memory()
+    runner = start_runner(folder, dtype=dtype, max_total_tokens=16384)
+    assert runner.graphs.captured
+    run = partial(generate, runner, prompts, temperature)
+    with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", refuse_to_compile):
+        runs = {"finback": run(), "dropped page": with_a_dropped_page(runner, run)}
+    if isinstance(runner.model.layers[-1].mlp, experts.Experts):
+        runs["finback without graphs"] = without_graphs(runner, run)
+        runs["wrong expert"] = with_a_wrong_expert(runner, run)
+    return runs
+
+
+def assert_only_faults_err(case, folder, dtype, prompts, runs):
+    ratios = {
+        label: error_ratio(f"{case}, {label}", folder, dtype, prompts, results)
+        for label, results in runs.items()
+    }
+    for label, ratio in ratios.items():
+        assert (ratio <= ALLOWED).all() == label.startswith("finback"), label
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_logprobs_agree_with_transformers(case):
+    name, overrides, dtype = CASES[case]
+    prompts = [random_prompt(length, vocab=32000) for length in LENGTHS]
+    with full_size(name, overrides) as folder:
+        runs = finback_runs(folder, dtype, prompts, SEED_ALONE)
+        outputs = [[result.tokens for result in results] for results in runs.values()]
+        assert all(each == outputs[0] for each in outputs)
+        assert_only_faults_err(case, folder, dtype, prompts, runs)
+
+
+def english_prompts(folder):
+    """Consecutive passages of the language reference, which Python holds for `help()`."""
+    text = "\n".join(topics[name] for name in sorted(topics))
+    # Its lines are wrapped and indented, and that would be a large share of the tokens.
+    paragraphs = (" ".join(paragraph.split()) for paragraph in text.split("\n\n"))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokens = iter(tokenizer.encode("\n\n".join(dict.fromkeys(paragraphs))).ids)
+    return [list(islice(tokens, length)) for length in LENGTHS]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_trained_weights_on_english(dtype):
+    """Without a network, set FINBACK_TEST_SMOLLM to the model's folder, or use the hub's cache.
+
+    Trained weights have the outlying activations and the attention sinks that random ones lack.
+    The model continues each passage itself, so that its decodes read English too.
+    """
+    folder = model_folder(os.environ.get("FINBACK_TEST_SMOLLM", SMOLLM), weights=True)
+    prompts = english_prompts(folder)
+    runs = finback_runs(folder, dtype, prompts, temperature=0.8)
+    assert_only_faults_err(f"trained SmolLM2 in {dtype}", folder, dtype, prompts, runs)

@@ -1,0 +1,124 @@
+"""Configs and checkpoints: what loads, and how the rest is refused."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+from finback.config import StartupError, read_shape
+from finback.models import build_model
+from finback.weights.store import Weights
+from finback.weights.tying import EMBEDDING, HEAD
+from tests.checkpoints import CONFIGS, read_tensors, write_copy
+from tests.offline import answer, start_runner
+from tests.servers import LAUNCH
+
+NORM = "model.norm.weight"
+
+
+@pytest.fixture
+def folder(checkpoint, tmp_path):
+    """A checkpoint to spoil, in one file."""
+    return write_copy(checkpoint("v2-lite"), tmp_path, read_tensors(checkpoint("v2-lite")))
+
+
+def change_tensors(folder, changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+    save_file(kept, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"), [("DeepSeek-V2-Lite", 15_706_484_224), ("DeepSeek-V2", 235_741_434_880)]
+)
+def test_real_configs_build_the_published_parameter_counts(name, parameters):
+    weights = Weights(torch.device("meta"), torch.bfloat16)
+    build_model(read_shape(CONFIGS / name), weights)
+    assert weights.nbytes == 2 * parameters
+
+
+def test_the_config_spelling_of_transformers_5_gives_the_same_shape(checkpoint, tmp_path):
+    for name in ("v3", "llama-3.2", "qwen2"):
+        AutoConfig.from_pretrained(checkpoint(name)).save_pretrained(tmp_path)
+        assert "rope_parameters" in json.loads((tmp_path / "config.json").read_text())
+        assert read_shape(tmp_path) == read_shape(checkpoint(name))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"norm_topk_prob": True}, "norm_topk_prob"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"hidden_size": None}, "lacks hidden_size"),
+        ({"hidden_size": "big"}, "bad hidden_size"),
+    ],
+)
+def test_settings_that_would_give_wrong_answers_are_refused(changes, cause):
+    with pytest.raises(StartupError, match=cause):
+        read_shape(CONFIGS / "DeepSeek-V2-Lite", changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({NORM: None}, f"lacks {NORM}"),
+        ({NORM: torch.ones(3)}, f"{NORM} has shape"),
+        ({NORM: torch.ones(64, dtype=torch.int8)}, f"{NORM} is stored as I8"),
+        ({"model.layers.0.mlp.extra.weight": torch.ones(1)}, "holds model.layers.0.mlp.extra"),
+    ],
+)
+def test_a_wrong_tensor_is_named(folder, changes, cause):
+    change_tensors(folder, changes)
+    with pytest.raises(StartupError, match=cause):
+        answer(folder)
+
+
+def test_a_draft_layer_and_a_byte_order_mark_change_nothing(checkpoint, folder):
+    change_tensors(folder, {"model.layers.3.eh_proj.weight": torch.ones(1)})
+    (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
+    assert answer(folder) == answer(checkpoint("v2-lite"))
+
+
+@pytest.mark.parametrize("names", [[EMBEDDING], [HEAD], [EMBEDDING, HEAD]])
+def test_a_tied_weight_is_held_once_under_either_name_or_both(checkpoint, tmp_path, names):
+    tensors = read_tensors(checkpoint("llama-3.2"))
+    table = tensors.pop(EMBEDDING)
+    write_copy(checkpoint("llama-3.2"), tmp_path, tensors | dict.fromkeys(names, table))
+    vocabulary = start_runner(tmp_path, device="cpu", max_total_tokens=256).model.vocabulary
+    assert vocabulary.head is vocabulary.embedding
+    assert torch.equal(vocabulary.head, table)
+
+
+def test_dummy_weights_need_no_files(folder):
+    (folder / "model.safetensors").unlink()
+    assert len(set(answer(folder, load_format="dummy"))) > 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--json-model-override-args", '{"model_type": "gpt2"}'], "not a supported architecture"),
+        (
+            ["--tp", "3"],
+            "--tp 3 does not divide the 4 attention heads. These divide it: --tp 1; --tp 2",
+        ),
+        (["--tp", "2", "--device", "cpu"], "model.safetensors is missing or damaged"),
+    ],
+)
+def test_a_failed_start_is_one_message_and_a_failing_status(folder, flags, cause):
+    shard = folder / "model.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-100])
+    command = [*LAUNCH, "--model-path", folder, "--log-level", "warning", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and line.startswith("finback: ") and cause in line
+
+
+def test_flashinfer_without_the_package_says_what_to_install(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    with pytest.raises(StartupError, match=r"install finback\[flashinfer\]"):
+        answer(folder, attention_backend="flashinfer")
