@@ -14,7 +14,7 @@ import torch
 
 from finback.config import PAGE, Options
 from finback.engine.startup.start import start_rank
-from finback.engine.step import Step
+from finback.engine.step import ForwardStep
 from finback.server.flags import parse_options
 
 CONTEXTS, SCORED, TOGETHER, CHUNK = (256, 32768), 256, 16, 2048
@@ -30,7 +30,9 @@ def logprobs(options: Options) -> list[torch.Tensor]:
     def run(count: int) -> torch.Tensor:
         nonlocal done
         pages = np.arange(-(-(done + count) // PAGE))
-        runner.forward(Step(np.array([done]), np.array([count]), pages, TOKENS[done:][:count]))
+        runner.forward(
+            ForwardStep(np.array([done]), np.array([count]), pages, TOKENS[done:][:count])
+        )
         done += count
         return runner.hidden[:count].clone()
 

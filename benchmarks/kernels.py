@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from finback.config import PAGE, Routing
-from finback.kernels.attention.batch import Batch, Layout, Sequences
+from finback.kernels.attention.batch import Batch, BatchShape, Sequences
 from finback.kernels.attention.decode import decode_attention
 from finback.kernels.attention.mla_expand import expand
 from finback.kernels.attention.prefill import prefill_attention
@@ -24,8 +24,8 @@ from finback.kernels.gemm.linear import linear
 from finback.kernels.moe.combine import combine
 from finback.kernels.moe.experts import experts
 from finback.kernels.moe.routing import route_triton
-from finback.kernels.quant.fp8 import round_triton, rounding
-from finback.kernels.quant.weight import FP8, Matrix
+from finback.kernels.quant.fp8 import act_quant_group, round_triton
+from finback.kernels.quant.weight import FP8, Weight
 from finback.weights.dummy import randomise
 from finback.weights.formats import Format, Fp8Blocks, Nvfp4
 
@@ -73,7 +73,7 @@ def shuffled_batch(count: int, cached: int, new: int, heads: Heads, item_bytes: 
     tiling = attention_tiling(heads, item_bytes=item_bytes)
     pages = np.random.default_rng(0).permutation(count * -(-(cached + new) // PAGE))
     sequences = Sequences(np.full(count, cached), np.full(count, new), pages)
-    layout = Layout(count * new, sequences.prefill_pages(tiling), tiling)
+    layout = BatchShape(count * new, sequences.prefill_pages(tiling), tiling)
     buffer = np.zeros(layout.size(len(pages)), np.int32)
     layout.write(buffer, np.zeros(count * new), sequences)
     return layout.view(torch.tensor(buffer))
@@ -128,9 +128,9 @@ def routing_case(tokens: int) -> Case:
     return Case(f"V3 routing, {tokens}", [call])
 
 
-def random_matrix(stored: Format, rows: int, depth: int) -> Matrix:
+def random_matrix(stored: Format, rows: int, depth: int) -> Weight:
     if stored == Format():
-        return Matrix.plain(randn(rows, depth) * depth**-0.5)
+        return Weight.plain(randn(rows, depth) * depth**-0.5)
     matrix = stored.allocate([rows], depth, torch.empty)
     randomise(matrix, depth**-0.5, torch.Generator("cuda"))
     return matrix
@@ -154,7 +154,7 @@ def experts_case(name: str, tokens: int) -> Case:
 def dense_case(rows: int, depth: int, tokens: int = 4096) -> Case:
     """The input is rounded beforehand, as the kernel that makes it does that."""
     weight = random_matrix(Fp8Blocks(), rows, depth)
-    call = partial(linear, round_triton(randn(tokens, depth), rounding(weight)), weight)
+    call = partial(linear, round_triton(randn(tokens, depth), act_quant_group(weight)), weight)
     return Case(f"Block FP8, {tokens} x {rows} x {depth}", [call], flops=2 * tokens * rows * depth)
 
 

@@ -27,10 +27,10 @@ from finback.engine.runner.runner import Runner
 from finback.engine.runner.transfer import Pending
 from finback.engine.scheduler.forward_step import write_plan
 from finback.engine.scheduler.sample_step import write_draw
-from finback.engine.scheduler.table import Request, Rows
+from finback.engine.scheduler.table import Request, RequestTable
 from finback.engine.startup import start as startup
 from finback.engine.startup.defaults import cache_dtype, choose_device
-from finback.engine.step import Draw, Step
+from finback.engine.step import ForwardStep, SampleStep
 from finback.layers import moe as experts
 from finback.models import build_model
 from finback.models.footprint import rank_costs
@@ -52,7 +52,7 @@ def start(options: Options) -> Runner:
     builder = with_whole_embedding if options.tp_size > 1 else build_model
     alone = choose_device(Options(options.model_path), 0)
     with mock.patch.multiple(startup, build_model=builder, choose_device=lambda *_: alone):
-        runner = startup.start_rank(options, 0, lambda _: Groups.apart(options.split))
+        runner = startup.start_rank(options, 0, lambda _: Groups.apart(options.parallel))
     # Real values draw more power than zeros, which lowers the clock.
     for piece in runner.cache.view(-1).split(2**27):
         piece.copy_(torch.empty_like(piece, dtype=runner.dtype).normal_(std=0.5))
@@ -61,9 +61,9 @@ def start(options: Options) -> Runner:
 
 def make_step(
     runner: Runner, sampling: Sampling, count: int, cached: int, new: int, drafts: int
-) -> tuple[Step, Draw]:
+) -> tuple[ForwardStep, SampleStep]:
     limits = replace(runner.limits, running=count, max_length=cached + new + drafts + 1)
-    table, rows, each = Rows(limits), np.arange(count), limits.sequence_pages
+    table, rows, each = RequestTable(limits), np.arange(count), limits.sequence_pages
     for pages in RNG.permutation(runner.cache.shape[2])[: count * each].reshape(count, each):
         prompt = RNG.integers(limits.vocab, size=cached + new).tolist()
         request = Request(Submit(0, prompt, sampling), 0, None)
@@ -73,7 +73,7 @@ def make_step(
     return plan.step, write_draw(table, limits, plan).draw
 
 
-def launch(runner: Runner, step: Step, draw: Draw) -> Pending:
+def launch(runner: Runner, step: ForwardStep, draw: SampleStep) -> Pending:
     step.tokens = RNG.integers(runner.limits.vocab, size=len(step.tokens))
     runner.forward(step)
     pending = runner.draw(draw)
@@ -81,7 +81,7 @@ def launch(runner: Runner, step: Step, draw: Draw) -> Pending:
     return pending
 
 
-def milliseconds(runner: Runner, step: Step, draw: Draw) -> float:
+def milliseconds(runner: Runner, step: ForwardStep, draw: SampleStep) -> float:
     """The mean over steps that are launched one ahead, from the end of the first."""
     launch(runner, step, draw).result()
     previous, pending = launch(runner, step, draw), launch(runner, step, draw)
@@ -95,7 +95,7 @@ def milliseconds(runner: Runner, step: Step, draw: Draw) -> float:
     return 1000 * (time.perf_counter() - start) / count
 
 
-def experts_hit(runner: Runner, step: Step) -> float:
+def experts_hit(runner: Runner, step: ForwardStep) -> float:
     """The share of this rank's routed experts that a layer uses, over 100 steps of new tokens."""
     route, hits = experts.route, []
 
@@ -119,12 +119,12 @@ def experts_hit(runner: Runner, step: Step) -> float:
 def floor_seconds(
     options: Options, runner: Runner, size: tuple[int, ...], hit: float | None
 ) -> float:
-    (count, cached, new, drafts), shape = size, options.shape()
+    (count, cached, new, drafts), shape = size, options.model_config()
     gpu = known_gpu(torch.cuda.get_device_name()) or GPUS["h100"]
 
     def costs(**changes):
         changed = replace(shape, mtp=False, **changes)
-        return rank_costs(changed, options.split, runner.dtype, cache_dtype(options))
+        return rank_costs(changed, options.parallel, runner.dtype, cache_dtype(options))
 
     if new > 1:
         longer, shorter = (costs().prefill_seconds(gpu, n, count) for n in (cached + new, cached))
@@ -146,7 +146,7 @@ def report(
     spent = milliseconds(runner, step, draw)
     line = f"{text:16} {spent:8.3f} ms"
     if floors:
-        hit = experts_hit(runner, step) if options.shape().moe and size[2] == 1 else None
+        hit = experts_hit(runner, step) if options.model_config().moe and size[2] == 1 else None
         floor = 1000 * floor_seconds(options, runner, size, hit)
         line += f"  floor {floor:.2f} ms, {floor / spent:.0%}" + (
             f"; experts {hit:.1%}" if hit else ""

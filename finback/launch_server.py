@@ -9,7 +9,7 @@ from finback.server.flags import parse_options
 
 
 def _run_first_node(options: Options) -> str | None:
-    shape, failure = options.shape(), None
+    shape, failure = options.model_config(), None
     ranks = Ranks(options)
     try:
         from finback.server.http.serve import serve  # imported while the ranks import torch

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from finback.config import Options
 from finback.engine.messages import Sampling, Submit
-from finback.engine.scheduler.overlap import Pipeline
+from finback.engine.scheduler.overlap import OverlapLoop
 from finback.engine.scheduler.scheduler import Scheduler
 from finback.engine.startup.start import start_rank
 
@@ -15,7 +15,7 @@ def start_runner(folder, **options):
 
 
 def pipeline_of(runner, reuse=True):
-    return Pipeline(Scheduler(runner.limits, runner.cache.shape[2], 0, reuse), runner)
+    return OverlapLoop(Scheduler(runner.limits, runner.cache.shape[2], 0, reuse), runner)
 
 
 def run(pipeline, arrivals):

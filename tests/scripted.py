@@ -107,7 +107,7 @@ class Scripted(httpx.Client):
 @contextmanager
 def scripted(context=8192, model_path=SMOLLM, **flags):
     options = Options(str(model_path), **{"log_level_http": "error"} | flags)
-    server = Server(Service(options, options.shape(), ScriptedEngine(context)))
+    server = Server(Service(options, options.model_config(), ScriptedEngine(context)))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         thread = threading.Thread(target=server.run, args=([listener],))

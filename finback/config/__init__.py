@@ -2,10 +2,10 @@
 
 from finback.config.files import StartupError, read_json, read_text
 from finback.config.hub import model_folder
-from finback.config.model import Latent, ModelShape, MoE, Routing, read_shape
+from finback.config.model import Latent, ModelConfig, MoE, Routing, read_config
 from finback.config.options import Options
-from finback.config.parallel import Split
-from finback.config.quantization import Quantisation
+from finback.config.parallel import ParallelConfig
+from finback.config.quantization import Quantization
 from finback.config.rope import Rope
 
 PAGE = 64  # tokens in a page of the KV cache
@@ -14,15 +14,15 @@ __all__ = [
     "PAGE",
     "Latent",
     "MoE",
-    "ModelShape",
+    "ModelConfig",
     "Options",
-    "Quantisation",
+    "ParallelConfig",
+    "Quantization",
     "Rope",
     "Routing",
-    "Split",
     "StartupError",
     "model_folder",
+    "read_config",
     "read_json",
-    "read_shape",
     "read_text",
 ]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from finback.config.files import StartupError, read_json
-from finback.config.quantization import Quantisation, read_quantisation
+from finback.config.quantization import Quantization, read_quantization
 from finback.config.rope import Rope, read_rope
 from finback.config.settings import Settings
 
@@ -42,7 +42,7 @@ class MoE:
 
 
 @dataclass(frozen=True)
-class ModelShape:
+class ModelConfig:
     model_type: str
     dtype: str
     layers: int
@@ -60,7 +60,7 @@ class ModelShape:
     latent: Latent | None
     moe: MoE | None
     mtp: bool  # a draft layer follows the others
-    quantisation: Quantisation | None
+    quantization: Quantization | None
     end_tokens: tuple[int, ...]  # from config.json and generation_config.json, in ascending order
 
 
@@ -114,7 +114,7 @@ def _end_tokens(folder: Path, config: Settings) -> tuple[int, ...]:
     return tuple(token for token in sorted(tokens) if 0 <= token < vocab)
 
 
-def read_shape(folder: Path, overrides: dict[str, Any] | None = None) -> ModelShape:
+def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelConfig:
     stored = read_json(folder / "config.json")
     overrides = overrides or {}
     config = Settings(stored | overrides)
@@ -125,7 +125,7 @@ def read_shape(folder: Path, overrides: dict[str, Any] | None = None) -> ModelSh
     context = config.size("max_position_embeddings")
     if rope.rope_type == "yarn":  # Qwen's long-context recipe leaves the stated length unscaled
         context = max(context, int(rope.factor * rope.original_max_position_embeddings))
-    return ModelShape(
+    return ModelConfig(
         model_type=kind,
         dtype=config.get("dtype", str, config.get("torch_dtype", str, "float32")),
         layers=config.size("num_hidden_layers"),
@@ -143,6 +143,6 @@ def read_shape(folder: Path, overrides: dict[str, Any] | None = None) -> ModelSh
         latent=_latent(config) if deepseek else None,
         moe=_moe(config, v3=kind == "deepseek_v3") if deepseek else None,
         mtp=deepseek and config.get("num_nextn_predict_layers", int, 0) > 0,
-        quantisation=read_quantisation(folder, config),
+        quantization=read_quantization(folder, config),
         end_tokens=_end_tokens(folder, config),
     )

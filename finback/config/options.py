@@ -7,8 +7,8 @@ from typing import Any
 
 from finback.config.files import StartupError
 from finback.config.hub import model_folder
-from finback.config.model import ModelShape, read_shape
-from finback.config.parallel import Split
+from finback.config.model import ModelConfig, read_config
+from finback.config.parallel import ParallelConfig
 from finback.config.quantization import with_flag
 
 NO_MTP = "this checkpoint has no MTP layer to draft with: try --speculative-algorithm NGRAM"
@@ -76,8 +76,10 @@ class Options:
         return model_folder(self.model_path, self.revision, self.download_dir, weights)
 
     @property
-    def split(self) -> Split:
-        return Split(self.tp_size, self.ep_size, self.dp_size if self.enable_dp_attention else 1)
+    def parallel(self) -> ParallelConfig:
+        return ParallelConfig(
+            self.tp_size, self.ep_size, self.dp_size if self.enable_dp_attention else 1
+        )
 
     @property
     def replicas(self) -> int:
@@ -93,16 +95,16 @@ class Options:
         path = self.tokenizer_path
         return model_folder(path, download_dir=self.download_dir) if path else self.folder()
 
-    def shape(self) -> ModelShape:
+    def model_config(self) -> ModelConfig:
         """The model's shape, checked against these options."""
-        shape = read_shape(self.folder(), self.json_model_override_args)
+        shape = read_config(self.folder(), self.json_model_override_args)
         mtp = self.speculative_algorithm == "NEXTN"
         if mtp and not shape.mtp:
             raise StartupError(NO_MTP)
         shape = replace(
-            shape, mtp=mtp, quantisation=with_flag(shape.quantisation, self.quantization)
+            shape, mtp=mtp, quantization=with_flag(shape.quantization, self.quantization)
         )
-        self.split.check(shape)
+        self.parallel.check(shape)
         if self.context_length and self.context_length > shape.context:
             raise StartupError(
                 f"--context-length {self.context_length} is more than the model's {shape.context}"

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from finback.config.files import StartupError
-from finback.config.model import ModelShape
+from finback.config.model import ModelConfig
 
 TP_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 32)  # those that are suggested
 
 
-class Split(NamedTuple):
+class ParallelConfig(NamedTuple):
     tp: int = 1  # ranks in all
     ep: int = 1  # sets of whole experts; each set's channels are split among tp / ep ranks
     groups: int = 1  # of tp / groups ranks that attend to requests of their own
@@ -19,12 +19,12 @@ class Split(NamedTuple):
         groups = f" --enable-dp-attention --dp-size {self.groups}" if self.groups > 1 else ""
         return f"--tp {self.tp}{ep}{groups}"
 
-    def check(self, shape: ModelShape) -> None:
+    def check(self, shape: ModelConfig) -> None:
         if cause := self.fault(shape):
             others = "; ".join(split.flags() for split in working_splits(shape))
             raise StartupError(f"{self.flags()} {cause}. These divide it: {others}")
 
-    def fault(self, shape: ModelShape) -> str | None:
+    def fault(self, shape: ModelConfig) -> str | None:
         if self.tp % self.ep or self.tp % self.groups:
             return "cannot work, as --ep-size and --dp-size must each divide --tp"
         if self.ep > 1 and not shape.moe:
@@ -41,7 +41,7 @@ class Split(NamedTuple):
                 return f"does not divide the {size} {name}"
         return self._cut_block(shape)
 
-    def _channels(self, shape: ModelShape) -> Iterator[tuple[str, str, int, int]]:
+    def _channels(self, shape: ModelConfig) -> Iterator[tuple[str, str, int, int]]:
         """What is split, a module that has it, its size, and into how many parts."""
         ranks, moe = self.tp // self.groups, shape.moe
         value = shape.latent.value if shape.latent else shape.rotary
@@ -53,8 +53,8 @@ class Split(NamedTuple):
             yield "expert channels", f"{mlp}.experts.0.down_proj", moe.inner, self.tp // self.ep
             yield "shared channels", f"{mlp}.shared_experts.down_proj", shared, self.tp
 
-    def _cut_block(self, shape: ModelShape) -> str | None:
-        if not (form := shape.quantisation):
+    def _cut_block(self, shape: ModelConfig) -> str | None:
+        if not (form := shape.quantization):
             return None
         for name, module, size, parts in self._channels(shape):
             if parts > 1 and size // parts % form.group and form.covers(f"model.layers.{module}"):
@@ -62,9 +62,9 @@ class Split(NamedTuple):
         return None
 
 
-def working_splits(shape: ModelShape) -> Iterator[Split]:
+def working_splits(shape: ModelConfig) -> Iterator[ParallelConfig]:
     """The plainest split at each size that has one."""
     for tp in TP_SIZES:
-        candidates = (Split(tp), Split(tp, ep=tp))
+        candidates = (ParallelConfig(tp), ParallelConfig(tp, ep=tp))
         if found := next((split for split in candidates if not split.fault(shape)), None):
             yield found

@@ -24,7 +24,7 @@ FLAGS: dict[str, tuple[FormatName, ...]] = {
 
 
 @dataclass(frozen=True)
-class Quantisation:
+class Quantization:
     format: FormatName
     group: int = 1  # inputs that share a scale, which a rank's share must not cut
     skipped: tuple[str, ...] = ()
@@ -84,7 +84,7 @@ def _declared(settings: Settings, method: str) -> tuple[FormatName, int]:
     raise StartupError(f"this checkpoint is quantised with {method}")
 
 
-def read_quantisation(folder: Path, config: Settings) -> Quantisation | None:
+def read_quantization(folder: Path, config: Settings) -> Quantization | None:
     if modelopt := read_json(folder / "hf_quant_config.json", optional=True):
         settings = Settings(modelopt, "hf_quant_config.json").section("quantization")
         if "quant_algo" not in settings.values:  # it quantises only the KV cache
@@ -95,14 +95,14 @@ def read_quantisation(folder: Path, config: Settings) -> Quantisation | None:
         return None
     try:
         method = "modelopt" if modelopt else settings.get("quant_method", str).lower()
-        return Quantisation(*_declared(settings, method), _skipped(settings))
+        return Quantization(*_declared(settings, method), _skipped(settings))
     except StartupError as error:
         raise StartupError(f"{error}; {SUPPORTED}") from error
 
 
-def with_flag(stored: Quantisation | None, flag: str | None) -> Quantisation | None:
+def with_flag(stored: Quantization | None, flag: str | None) -> Quantization | None:
     if stored is None and flag == "fp8":
-        return Quantisation("fp8_on_load")
+        return Quantization("fp8_on_load")
     if flag and (stored is None or stored.format not in FLAGS[flag]):
         found = f"stored as {stored.format}" if stored else "not quantised"
         advice = "" if stored else ", or give fp8 to quantise it while it loads"

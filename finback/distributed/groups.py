@@ -8,15 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from finback.config import Split
+from finback.config import ParallelConfig
 from finback.distributed.symmetric import SymmetricSum
 
 BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
 PATIENCE = timedelta(hours=2)  # ranks wait this long for one that still loads its weights
 TEXT_BYTES = 256
 # The second names are the only ones in torch 2.11, and deprecated later.
-all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def nccl_warning() -> str | None:
@@ -45,32 +45,32 @@ class Group:
             dist.all_reduce(x, group=self.handle)
         return x
 
-    def gather_rows(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         if not self.handle:
             return x if self.size == 1 else torch.cat([x] * self.size)
         whole = x.new_empty(self.size * len(x), *x.shape[1:])
-        all_gather(whole, x, group=self.handle)
+        _all_gather(whole, x, group=self.handle)
         return whole
 
-    def sum_rows(self, x: Tensor) -> Tensor:
-        """The sum over the ranks, of only the rows that this one gave to `gather_rows`."""
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """The sum over the ranks, of only the rows that this one gave to `all_gather`."""
         mine = x.chunk(self.size)[self.rank]
         if self.handle:
             mine = torch.empty_like(mine)
-            reduce_scatter(mine, x, group=self.handle)
+            _reduce_scatter(mine, x, group=self.handle)
         return mine
 
-    def gather_columns(self, x: Tensor) -> Tensor:
-        return self.gather_rows(x).unflatten(0, (self.size, -1)).transpose(0, 1).flatten(1)
+    def all_gather_columns(self, x: Tensor) -> Tensor:
+        return self.all_gather(x).unflatten(0, (self.size, -1)).transpose(0, 1).flatten(1)
 
-    def gather_texts(self, text: str, device: torch.device) -> list[str]:
+    def all_gather_text(self, text: str, device: torch.device) -> list[str]:
         """As bytes, since torch's collectives for objects would unpickle."""
         own = torch.tensor(
             [list(text.encode().ljust(TEXT_BYTES))], dtype=torch.uint8, device=device
         )
-        return [bytes(row).decode().rstrip() for row in self.gather_rows(own).tolist()]
+        return [bytes(row).decode().rstrip() for row in self.all_gather(own).tolist()]
 
-    def copy_from_first(self, x: Tensor) -> None:
+    def broadcast(self, x: Tensor) -> None:
         if self.handle:
             dist.broadcast(x, group=self.handle, group_src=0)
 
@@ -82,7 +82,7 @@ class Group:
 
 
 class Groups(NamedTuple):
-    """One rank's place in a `Split`."""
+    """One rank's place in a `ParallelConfig`."""
 
     all: Group  # splits the MLPs
     attention: Group  # splits the heads and the vocabulary, and has one scheduler
@@ -91,7 +91,7 @@ class Groups(NamedTuple):
     expert: Group  # splits each expert of one set; it needs no collectives of its own
 
     @staticmethod
-    def apart(split: Split, rank: int = 0) -> "Groups":
+    def apart(split: ParallelConfig, rank: int = 0) -> "Groups":
         """One rank's share of the work, with no communication."""
         heads, channels = split.tp // split.groups, split.tp // split.ep
         attention, peers = Group(rank % heads, heads), Group(rank // heads, split.groups)
@@ -100,7 +100,7 @@ class Groups(NamedTuple):
         )
 
     @staticmethod
-    def join(split: Split, rank: int, device: torch.device, store: dist.Store) -> "Groups":
+    def join(split: ParallelConfig, rank: int, device: torch.device, store: dist.Store) -> "Groups":
         backend, groups = BACKENDS[device.type], Groups.apart(split, rank)
         gpu = device if backend == "nccl" else None
         dist.init_process_group(backend, None, PATIENCE, split.tp, rank, store, device_id=gpu)
@@ -136,4 +136,4 @@ class Groups(NamedTuple):
                 raise RuntimeError(f"an all-reduce of {group.size} ones gave {total}")
 
 
-ALONE = Groups.apart(Split())
+ALONE = Groups.apart(ParallelConfig())

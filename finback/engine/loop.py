@@ -18,11 +18,11 @@ from finback.engine.runner.runner import Runner
 from finback.engine.runner.transfer import Pending
 from finback.engine.scheduler.forward_step import Plan
 from finback.engine.scheduler.grammar import Compiler
-from finback.engine.scheduler.overlap import Pipeline
+from finback.engine.scheduler.overlap import OverlapLoop
 from finback.engine.scheduler.scheduler import Scheduler
 from finback.engine.startup.rendezvous import join_ranks
 from finback.engine.startup.start import start_rank
-from finback.engine.step import Draw, Step, decode_step, encode_step
+from finback.engine.step import ForwardStep, SampleStep, decode_step, encode_step
 from finback.models.footprint import rank_costs
 
 IDLE_MILLISECONDS = 2  # between looks at compiling grammars, or at other attention groups
@@ -34,16 +34,16 @@ class Leader:
     def __init__(self, runner: Runner, followers: list[zmq.Socket]) -> None:
         self._runner, self._followers = runner, followers
 
-    def _tell(self, half: Step | Draw) -> None:
+    def _tell(self, half: ForwardStep | SampleStep) -> None:
         message = encode_step(half) if self._followers else b""
         for follower in self._followers:
             follower.send(message)
 
-    def forward(self, step: Step) -> None:
+    def forward(self, step: ForwardStep) -> None:
         self._tell(step)
         self._runner.forward(step)
 
-    def draw(self, draw: Draw) -> Pending:
+    def draw(self, draw: SampleStep) -> Pending:
         self._tell(draw)
         return self._runner.draw(draw)
 
@@ -61,7 +61,7 @@ def _scheduler(options: Options, runner: Runner) -> Scheduler:
     scheduler = partial(Scheduler, runner.limits, pages, options.schedule_conservativeness, reuse)
     if not runner.limits.drafts:
         return scheduler()
-    costs = rank_costs(options.shape(), options.split, torch.bfloat16)
+    costs = rank_costs(options.model_config(), options.parallel, torch.bfloat16)
     gpu = known_gpu(runner.device_name)
     # The sum and not the larger, as kernels overlap reading and arithmetic only in part.
     return scheduler(lambda tokens: np.add(*costs.times(gpu or GPUS["h100"], tokens)))
@@ -92,7 +92,7 @@ def _admit_compiled(scheduler: Scheduler, compiler: Compiler) -> dict[int, Finis
 
 
 def _serve(
-    pipeline: Pipeline, compiler: Compiler, inbox: zmq.Socket, frontend: zmq.Socket,
+    pipeline: OverlapLoop, compiler: Compiler, inbox: zmq.Socket, frontend: zmq.Socket,
     number: int, lockstep: bool,
 ) -> None:  # fmt: skip
     encode = msgspec.msgpack.Encoder().encode
@@ -120,9 +120,9 @@ def run_rank(place: Placement, process: int, frontend: zmq.Socket) -> None:
     runner = start_rank(options, process, partial(join_ranks, place, process))
     gc.enable()
     group = runner.model.groups.attention
-    addresses = group.gather_texts(address, runner.device)
+    addresses = group.all_gather_text(address, runner.device)
     while group.rank > 0:
-        if isinstance(half := decode_step(inbox.recv()), Step):
+        if isinstance(half := decode_step(inbox.recv()), ForwardStep):
             runner.forward(half)
         else:
             runner.draw(half)
@@ -134,5 +134,5 @@ def run_rank(place: Placement, process: int, frontend: zmq.Socket) -> None:
     number, pool = process // group.size, scheduler.pool.size * PAGE
     ready = Ready(pool, runner.limits.max_length, number, address, runner.device_name)
     frontend.send(msgspec.msgpack.encode(ready))
-    pipeline = Pipeline(scheduler, leader, leader.agree)
-    _serve(pipeline, compiler, inbox, frontend, number, lockstep=options.split.groups > 1)
+    pipeline = OverlapLoop(scheduler, leader, leader.agree)
+    _serve(pipeline, compiler, inbox, frontend, number, lockstep=options.parallel.groups > 1)

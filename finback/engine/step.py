@@ -1,7 +1,7 @@
 """A step, as plain data that tells a runner all it needs. Further ranks get it over ZMQ.
 
-It comes in two halves. A `Step` runs the network, and is planned before the previous step's
-results are known. Its `Draw` samples, and is written after they are.
+It comes in two halves. A `ForwardStep` runs the network, and is planned before the previous step's
+results are known. Its `SampleStep` samples, and is written after they are.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from msgspec import Struct
 from finback.arrays import Array
 
 
-class Edits(NamedTuple):
+class LogitEdits(NamedTuple):
     """Values to add to single logits."""
 
     samples: Array
@@ -51,27 +51,27 @@ class Penalties(NamedTuple):
     drafts: Array
 
 
-class Step(Struct, tag=True):
+class ForwardStep(Struct, tag=True):
     # For each sequence, short chunks first: tokens that have KV, and new ones.
     starts: Array
     counts: Array
     pages: Array
-    tokens: Array  # ids, or codes for those that only the device has yet: see `Carry`
+    tokens: Array  # ids, or codes for those that only the device has yet: see `FutureTokens`
     following: Array | None = None  # for a draft layer: each token's successor, where it is known
     padded_to: list[int] | None = None  # the largest `Batches.extent` among the attention groups
 
 
-class Drafting(NamedTuple):
+class VerifyInputs(NamedTuple):
     """For each sequence that is sampled."""
 
     samples: Array  # [sequences, drafts + 1]: its samples, the last repeated to fill the row
     wanted: Array  # beside each, the draft that it must equal for the next to count, or -1
     bases: Array  # where it begins in `Step.pages`
     lengths: Array  # its tokens before the first sample
-    further: list[Step]  # a draft layer's steps after the first
+    further: list[ForwardStep]  # a draft layer's steps after the first
 
 
-class Draw(Struct, tag=True):
+class SampleStep(Struct, tag=True):
     rows: Array  # of the sequences that are sampled
     at: Array  # for each sample, an index into `Step.tokens`
     settings: Array  # see `kernels.sampling`
@@ -84,9 +84,9 @@ class Draw(Struct, tag=True):
 
     histories: Histories | None = None
     penalties: Penalties | None = None
-    additions: Edits | None = None
+    additions: LogitEdits | None = None
     masks: Masks | None = None
-    drafting: Drafting | None = None
+    drafting: VerifyInputs | None = None
 
 
 class Logprobs(NamedTuple):
@@ -95,7 +95,7 @@ class Logprobs(NamedTuple):
     top_values: Array
 
 
-class Sampled(NamedTuple):
+class StepOutput(NamedTuple):
     tokens: Array  # -1 where the logits were not finite
     logprobs: Logprobs | None = None
     scores: Logprobs | None = None
@@ -113,4 +113,4 @@ def _unpack_array(_: type, packed: Any) -> Array:
 
 
 encode_step = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
-decode_step = msgspec.msgpack.Decoder(Step | Draw, dec_hook=_unpack_array).decode
+decode_step = msgspec.msgpack.Decoder(ForwardStep | SampleStep, dec_hook=_unpack_array).decode

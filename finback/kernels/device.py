@@ -22,7 +22,7 @@ os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     capability: int
     sms: int
     shared_bytes: int
@@ -37,17 +37,17 @@ class Card:
 
 
 # Without a GPU, kernels run only under Triton's interpreter, where few programs are quicker.
-INTERPRETER = Card(capability=0, sms=4, shared_bytes=101_376)
+INTERPRETER = GpuInfo(capability=0, sms=4, shared_bytes=101_376)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # it runs no assembly
 
 
 @cache
-def card() -> Card:
+def card() -> GpuInfo:
     if not torch.cuda.is_available():
         return INTERPRETER
     found: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
     capability = 10 * found.major + found.minor
-    return Card(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+    return GpuInfo(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -79,7 +79,7 @@ _compiled: list[Any] | None = None
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Launch a kernel, on Hopper while the one before it still runs (see `await_inputs`)."""
+    """Launch a kernel, on Hopper while the one before it still runs (see `pdl_launch_and_wait`)."""
     options |= dict.fromkeys(("HOPPER", "launch_pdl"), card().hopper)
     if _compiled is None:
         kernel[grid](*args, **options)
@@ -105,27 +105,27 @@ def compile_only() -> Iterator[list[Any]]:
 
 
 @triton.jit
-def let_next_start(HOPPER: tl.constexpr) -> None:
+def pdl_launch_dependents(HOPPER: tl.constexpr) -> None:
     if HOPPER:
         gdc_launch_dependents()
 
 
 @triton.jit
-def await_earlier(HOPPER: tl.constexpr) -> None:
+def pdl_wait(HOPPER: tl.constexpr) -> None:
     if HOPPER:
         gdc_wait()
 
 
 @triton.jit
-def await_inputs(HOPPER: tl.constexpr) -> None:
+def pdl_launch_and_wait(HOPPER: tl.constexpr) -> None:
     """Let the next kernel start, then wait until all earlier ones have finished.
 
     Before this a program may only read weights and the step's plan, or what the kernel before it
     waited for before it let this one start. At least one program of each launch must call it, as
     the next kernel waits only for this one.
     """
-    let_next_start(HOPPER)
-    await_earlier(HOPPER)
+    pdl_launch_dependents(HOPPER)
+    pdl_wait(HOPPER)
 
 
 @triton.jit

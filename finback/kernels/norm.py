@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.kernels import device
-from finback.kernels.device import await_inputs
-from finback.kernels.quant.fp8 import Activations, Rounded, store_rounded
+from finback.kernels.device import pdl_launch_and_wait
+from finback.kernels.quant.fp8 import Activations, QuantizedActivations, store_rounded
 
 
 def rms_norm_reference(
@@ -32,7 +32,7 @@ def _rms_norm(x: tl.tensor, weight: tl.tensor, residual: tl.tensor, out: tl.tens
               HOPPER: tl.constexpr) -> None:  # fmt: skip
     token, n = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     gain = tl.load(weight + n, n < N, 0.0)
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     total = tl.zeros((BLOCK,), tl.float32)
     for part in tl.static_range(PARTS):
         total += tl.load(x + token * X_ROW + part * N + n, n < N, 0.0).to(tl.float32)
@@ -53,7 +53,7 @@ def rms_norm_triton(
     out, block = x.new_empty(len(x), width), triton.next_power_of_2(width)
     # No two warps may share an element: one could read the residual after the other wrote it.
     warps = min(max(block // 256, 1), 8 if block <= 4096 else 16)
-    rounded = Rounded.room_for(out, group) if group else None
+    rounded = QuantizedActivations.room_for(out, group) if group else None
     tensors = (x, weight, residual, out, *(rounded.arguments() if rounded else (None, None)))
     sizes = (x.stride(0), parts, width, group, block)
     device.launch(_rms_norm, (len(x),), *tensors, eps, *sizes, num_warps=warps)

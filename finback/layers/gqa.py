@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from finback.config import ModelShape
+from finback.config import ModelConfig
 from finback.kernels.attention.batch import Batch
 from finback.kernels.attention.decode import decode_attention
 from finback.kernels.attention.prefill import prefill_attention
@@ -10,21 +10,21 @@ from finback.kernels.attention.rope_cache import rope_and_cache
 from finback.kernels.attention.tiling import Heads
 from finback.kernels.quant.fp8 import Activations
 from finback.layers.linear import Linear
-from finback.weights.shards import Part
-from finback.weights.store import Weights
+from finback.weights.shards import Shard
+from finback.weights.store import WeightStore
 
 
-class GroupedAttention:
-    def __init__(self, weights: Weights, name: str, shape: ModelShape) -> None:
+class GQA:
+    def __init__(self, weights: WeightStore, name: str, shape: ModelConfig) -> None:
         group, width = weights.group, shape.rotary
         kv_shards = min(shape.kv_heads, group.size)  # further ranks hold copies
         q = weights.rows(f"{name}.q_proj", shape.heads * width, shape.hidden)
         size, shard = (shape.kv_heads * width, shape.hidden), group.rank * kv_shards // group.size
-        k, v = (Part.whole(f"{name}.{x}_proj.weight", *size).split(kv_shards, shard) for x in "kv")
+        k, v = (Shard.whole(f"{name}.{x}_proj.weight", *size).split(kv_shards, shard) for x in "kv")
         self.qkv = Linear(weights, q, k, v, bias=shape.qkv_bias)
         self.o = Linear(weights, weights.columns(f"{name}.o_proj", shape.hidden, q.shape[0]))
         self.heads = Heads(q.length // width, k.length // width, width)
-        self.scale, self.rounding = width**-0.5, self.qkv.rounding
+        self.scale, self.act_quant_group = width**-0.5, self.qkv.act_quant_group
 
     def __call__(self, x: Activations, batch: Batch, angles: Tensor, cache: Tensor) -> Tensor:
         keys, values = cache

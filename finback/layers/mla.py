@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from finback.config import Latent, ModelShape
+from finback.config import Latent, ModelConfig
 from finback.kernels.attention.batch import Batch
 from finback.kernels.attention.mla_decode import latent_decode
 from finback.kernels.attention.mla_expand import expand
@@ -12,27 +12,29 @@ from finback.kernels.attention.tiling import Heads
 from finback.kernels.quant.fp8 import Activations
 from finback.layers.linear import Linear, Norm
 from finback.layers.rotary import yarn_gain
-from finback.weights.shards import Part
-from finback.weights.store import Weights
+from finback.weights.shards import Shard
+from finback.weights.store import WeightStore
 
 LATENT_EPS = 1e-6  # DeepSeek's own code does not pass rms_norm_eps to the two latent norms
 
 
-class LatentAttention:
+class MLA:
     """A token is cached as one row for all heads: its normed latent, then its rotary key."""
 
-    def __init__(self, weights: Weights, name: str, shape: ModelShape, latent: Latent) -> None:
+    def __init__(self, weights: WeightStore, name: str, shape: ModelConfig, latent: Latent) -> None:
         hidden, query, row = shape.hidden, latent.nope + shape.rotary, latent.kv_rank + shape.rotary
         self.latent = latent
         self.heads = Heads(shape.heads // weights.group.size, 1, row, latent.nope + latent.value)
         if latent.q_rank:
-            q = Part.whole(f"{name}.q_a_proj.weight", latent.q_rank, hidden)
+            q = Shard.whole(f"{name}.q_a_proj.weight", latent.q_rank, hidden)
             q_b = weights.rows(f"{name}.q_b_proj", shape.heads * query, latent.q_rank)
             self.q_norm = Norm(weights, f"{name}.q_a_layernorm", latent.q_rank, LATENT_EPS)
             self.q_b = Linear(weights, q_b)
         else:
             q = weights.rows(f"{name}.q_proj", shape.heads * query, hidden)
-        self.q_kv = Linear(weights, q, Part.whole(f"{name}.kv_a_proj_with_mqa.weight", row, hidden))
+        self.q_kv = Linear(
+            weights, q, Shard.whole(f"{name}.kv_a_proj_with_mqa.weight", row, hidden)
+        )
         self.kv_norm = Norm(weights, f"{name}.kv_a_layernorm", latent.kv_rank, LATENT_EPS)
         expanded = shape.heads * (latent.nope + latent.value)
         kv_b = weights.dequantised(weights.rows(f"{name}.kv_b_proj", expanded, latent.kv_rank))
@@ -40,14 +42,14 @@ class LatentAttention:
         o = weights.columns(f"{name}.o_proj", hidden, shape.heads * latent.value)
         self.o = Linear(weights, o)
         self.scale = query**-0.5 * yarn_gain(shape.rope, shape.rope.mscale_all_dim) ** 2
-        self.rounding = self.q_kv.rounding
+        self.act_quant_group = self.q_kv.act_quant_group
 
     def __call__(self, x: Activations, batch: Batch, angles: Tensor, cache: Tensor) -> Tensor:
         (cache,), row = cache, cache.shape[-1]
         q_kv = self.q_kv(x)
         q, kv = q_kv[:, :-row], q_kv[:, -row:]
         if self.latent.q_rank:
-            q = self.q_b(self.q_norm(q, None, self.q_b.rounding))
+            q = self.q_b(self.q_norm(q, None, self.q_b.act_quant_group))
         q = q.unflatten(1, (self.heads.query, -1))
         q_nope, q_rope = q[..., : self.latent.nope], q[..., self.latent.nope :]
         gain, eps = self.kv_norm.gain, self.kv_norm.eps

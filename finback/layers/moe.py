@@ -12,34 +12,36 @@ from finback.kernels.gemm.linear import linear
 from finback.kernels.moe.combine import combine
 from finback.kernels.moe.experts import experts, suits_token_experts, token_experts
 from finback.kernels.moe.routing import route
-from finback.kernels.quant.fp8 import Activations, plain, rounding
-from finback.kernels.quant.weight import Matrix
+from finback.kernels.quant.fp8 import Activations, act_quant_group, plain
+from finback.kernels.quant.weight import Weight
 from finback.kernels.streams import side_by_side
 from finback.layers.linear import MLP
-from finback.weights.shards import Part
-from finback.weights.store import Weights
+from finback.weights.shards import Shard
+from finback.weights.store import WeightStore
 
 
-def _can_fold(weights: Weights, name: str, inner: int) -> bool:
+def _can_fold(weights: WeightStore, name: str, inner: int) -> bool:
     """Whether the shared MLP can be cut into experts like the routed ones."""
 
     def formats(mlp: str) -> list[object]:
-        parts = (Part.whole(f"{name}.{mlp}.{each}_proj.weight", 1) for each in ("up", "down"))
+        parts = (Shard.whole(f"{name}.{mlp}.{each}_proj.weight", 1) for each in ("up", "down"))
         return list(map(weights.format, parts))
 
-    block = weights.quantisation.group if weights.quantisation else 1
+    block = weights.quantization.group if weights.quantization else 1
     return formats("experts.0") == formats("shared_experts") and inner % block == 0
 
 
 class Experts:
     """Where it can be, the shared MLP is cut into experts that every token uses."""
 
-    def __init__(self, weights: Weights, groups: Groups, name: str, hidden: int, moe: MoE) -> None:
+    def __init__(
+        self, weights: WeightStore, groups: Groups, name: str, hidden: int, moe: MoE
+    ) -> None:
         rule, self.spread = moe.routing, groups.all.size // groups.expert.size
-        self.router = Matrix.plain(
-            weights.stack(Part.whole(f"{name}.gate.weight", rule.experts, hidden))
+        self.router = Weight.plain(
+            weights.stack(Shard.whole(f"{name}.gate.weight", rule.experts, hidden))
         )
-        bias = Part.whole(f"{name}.gate.e_score_correction_bias", rule.experts)
+        bias = Shard.whole(f"{name}.gate.e_score_correction_bias", rule.experts)
         self.bias = weights.stack(bias, dtype=torch.float32) if rule.sigmoid else None
         count, number = rule.experts // self.spread, groups.all.rank // groups.expert.size
         self.held, self.shared = range(number * count, (number + 1) * count), None
@@ -49,7 +51,7 @@ class Experts:
         mlps = [(f"{name}.experts.{i}", 1, 0) for i in self.held]
         mlps += [(f"{name}.shared_experts", rule.shared, i) for i in range(rule.shared)]
         self.banks = _banks(weights.over(groups.expert), mlps, hidden, moe.inner)
-        self.rule, self.rounding = rule, rounding(self.banks[0])
+        self.rule, self.act_quant_group = rule, act_quant_group(self.banks[0])
         self._alone = groups.all.size == 1
 
     def __call__(self, x: Activations, slots: Tensor) -> Tensor:
@@ -72,8 +74,8 @@ class Experts:
 
 
 def _banks(
-    weights: Weights, mlps: list[tuple[str, int, int]], hidden: int, inner: int
-) -> tuple[Matrix, Matrix]:
+    weights: WeightStore, mlps: list[tuple[str, int, int]], hidden: int, inner: int
+) -> tuple[Weight, Weight]:
     """From each expert's name, the pieces that it is cut into, and which of those it is."""
     gate_up, down = [], []
     for mlp, pieces, i in mlps:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from finback.config import PAGE, ModelShape, Rope
+from finback.config import PAGE, ModelConfig, Rope
 
 
 def yarn_gain(rope: Rope, mscale: float) -> float:
@@ -34,7 +34,7 @@ def _stretched_share(rope: Rope, frequencies: Tensor) -> Tensor | float:
     return float(rope.rope_type == "linear")
 
 
-def rotary_angles(shape: ModelShape, device: torch.device) -> Tensor:
+def rotary_angles(shape: ModelConfig, device: torch.device) -> Tensor:
     """[positions, rotary width] in float32: cosines, then sines."""
     if device.type == "meta":  # arithmetic there would import torch's compiler, which takes seconds
         return torch.empty(shape.context + PAGE, shape.rotary, device=device)

@@ -1,18 +1,18 @@
 """Building a model's layers from its config."""
 
-from finback.config import ModelShape
+from finback.config import ModelConfig
 from finback.distributed.groups import Groups
-from finback.layers.gqa import GroupedAttention
+from finback.layers.gqa import GQA
 from finback.layers.linear import MLP, Linear, Norm
-from finback.layers.mla import LatentAttention
+from finback.layers.mla import MLA
 from finback.layers.moe import Experts
 from finback.models.decoder import Decoder, DraftLayer, FeedForward, Layer
-from finback.weights.store import Weights
+from finback.weights.store import WeightStore
 
 
-def build_llama(shape: ModelShape, weights: Weights, groups: Groups) -> Decoder:
+def build_llama(shape: ModelConfig, weights: WeightStore, groups: Groups) -> Decoder:
     def layer(name: str) -> Layer:
-        attention = GroupedAttention(weights.over(groups.attention), f"{name}.self_attn", shape)
+        attention = GQA(weights.over(groups.attention), f"{name}.self_attn", shape)
         mlp = MLP(weights.over(groups.all), f"{name}.mlp", shape.hidden, shape.inner)
         return Layer(weights, name, shape, attention, mlp)
 
@@ -21,7 +21,7 @@ def build_llama(shape: ModelShape, weights: Weights, groups: Groups) -> Decoder:
     )
 
 
-def build_layer(shape: ModelShape, weights: Weights, groups: Groups, index: int) -> Layer:
+def build_layer(shape: ModelConfig, weights: WeightStore, groups: Groups, index: int) -> Layer:
     assert shape.latent and shape.moe
     name, attending = f"model.layers.{index}", weights.over(groups.attention)
     mlp: FeedForward
@@ -29,11 +29,11 @@ def build_layer(shape: ModelShape, weights: Weights, groups: Groups, index: int)
         mlp = MLP(weights.over(groups.all), f"{name}.mlp", shape.hidden, shape.inner)
     else:
         mlp = Experts(weights, groups, f"{name}.mlp", shape.hidden, shape.moe)
-    attention = LatentAttention(attending, f"{name}.self_attn", shape, shape.latent)
+    attention = MLA(attending, f"{name}.self_attn", shape, shape.latent)
     return Layer(weights, name, shape, attention, mlp)
 
 
-def build_draft_layer(shape: ModelShape, weights: Weights, groups: Groups) -> DraftLayer:
+def build_draft_layer(shape: ModelConfig, weights: WeightStore, groups: Groups) -> DraftLayer:
     name, hidden = f"model.layers.{shape.layers}", shape.hidden
     token_norm, hidden_norm, norm = (
         Norm(weights, f"{name}.{each}", hidden, shape.eps)
@@ -46,7 +46,7 @@ def build_draft_layer(shape: ModelShape, weights: Weights, groups: Groups) -> Dr
     return DraftLayer(token_norm, hidden_norm, mix, layer, norm)
 
 
-def build_deepseek(shape: ModelShape, weights: Weights, groups: Groups) -> Decoder:
+def build_deepseek(shape: ModelConfig, weights: WeightStore, groups: Groups) -> Decoder:
     layers = [build_layer(shape, weights, groups, index) for index in range(shape.layers)]
     draft_layer = build_draft_layer(shape, weights, groups) if shape.mtp else None
     return Decoder(weights, shape, groups, layers, draft_layer)

@@ -5,26 +5,26 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from finback.config import ModelShape
+from finback.config import ModelConfig
 from finback.distributed.groups import Groups
 from finback.kernels.attention.batch import Batch
 from finback.kernels.attention.tiling import Heads
 from finback.kernels.quant.fp8 import Activations, plain
 from finback.layers.linear import Linear, Norm, Vocabulary
 from finback.layers.rotary import rotary_angles
-from finback.weights.store import Weights
+from finback.weights.store import WeightStore
 
 
 class Attention(Protocol):
     heads: Heads
     scale: float  # of the scores
-    rounding: int  # of its input: see `kernels.fp8`
+    act_quant_group: int  # of its input: see `kernels.fp8`
 
     def __call__(self, x: Activations, batch: Batch, angles: Tensor, cache: Tensor) -> Tensor: ...
 
 
 class FeedForward(Protocol):
-    rounding: int
+    act_quant_group: int
 
     def __call__(self, x: Activations, slots: Tensor) -> Tensor:
         """Tokens with a negative slot are padding."""
@@ -32,7 +32,12 @@ class FeedForward(Protocol):
 
 class Layer:
     def __init__(
-        self, weights: Weights, name: str, shape: ModelShape, attention: Attention, mlp: FeedForward
+        self,
+        weights: WeightStore,
+        name: str,
+        shape: ModelConfig,
+        attention: Attention,
+        mlp: FeedForward,
     ) -> None:
         self.attention, self.mlp, self.forms = attention, mlp, weights.take_forms()
         self.attention_norm = Norm(weights, f"{name}.input_layernorm", shape.hidden, shape.eps)
@@ -51,7 +56,7 @@ class DraftLayer(NamedTuple):
 
 class Decoder:
     def __init__(
-        self, weights: Weights, shape: ModelShape, groups: Groups, layers: list[Layer],
+        self, weights: WeightStore, shape: ModelConfig, groups: Groups, layers: list[Layer],
         draft_layer: DraftLayer | None = None,
     ) -> None:  # fmt: skip
         self.draft_layer = draft_layer
@@ -76,13 +81,13 @@ class Decoder:
         self, x: Tensor, layers: list[Layer], norm: Norm, batch: Batch, caches: Tensor
     ) -> Tensor:
         groups = self.groups
-        slots, residual = groups.peers.gather_rows(batch.slots), torch.zeros_like(x)
+        slots, residual = groups.peers.all_gather(batch.slots), torch.zeros_like(x)
         for layer, cache in zip(layers, caches, strict=False):
             # Each norm first adds the previous block's output to the residual, in place.
-            y = layer.attention_norm(x, residual, layer.attention.rounding)
+            y = layer.attention_norm(x, residual, layer.attention.act_quant_group)
             x = groups.attention.sum(layer.attention(y, batch, self.angles, cache))
-            y = layer.mlp_norm(x, residual, layer.mlp.rounding)
+            y = layer.mlp_norm(x, residual, layer.mlp.act_quant_group)
             if groups.peers.size > 1:  # every rank's MLP serves all attention groups
-                y = groups.peers.gather_rows(plain(y))
-            x = groups.attention.sum(groups.peers.sum_rows(layer.mlp(y, slots)))
+                y = groups.peers.all_gather(plain(y))
+            x = groups.attention.sum(groups.peers.reduce_scatter(layer.mlp(y, slots)))
         return plain(norm(x, residual))

@@ -4,22 +4,24 @@ from dataclasses import astuple, replace
 
 import torch
 
-from finback.config import ModelShape, Split
+from finback.config import ModelConfig, ParallelConfig
 from finback.config.roofline import Costs
 from finback.distributed.groups import Groups
-from finback.kernels.quant.weight import FP8, Matrix
+from finback.kernels.quant.weight import FP8, Weight
 from finback.models import build_model
-from finback.weights.store import Weights
+from finback.weights.store import WeightStore
 
 
-def _of_layers(shape: ModelShape, split: Split, dtype: torch.dtype, cache: torch.dtype) -> Costs:
-    weights = Weights(torch.device("meta"), dtype, shape.quantisation)
+def _of_layers(
+    shape: ModelConfig, split: ParallelConfig, dtype: torch.dtype, cache: torch.dtype
+) -> Costs:
+    weights = WeightStore(torch.device("meta"), dtype, shape.quantization)
     heads = build_model(shape, weights, Groups.apart(split)).heads
     share = shape.moe.routing.top_k / shape.moe.routing.experts if shape.moe else 0
     sizes, flops, head = [0.0, 0.0], [0.0, 0.0], 0.0
     for fill in weights.fills:
         name, target = fill.part.name, fill.target
-        tensors = target.tensors if isinstance(target, Matrix) else [target]
+        tensors = target.tensors if isinstance(target, Weight) else [target]
         routed, work = ".experts." in name, 2 * fill.part.size[0] * fill.part.size[-1]
         if name == ("model.embed_tokens.weight" if shape.tied else "lm_head.weight"):
             head = work
@@ -40,7 +42,7 @@ def _of_layers(shape: ModelShape, split: Split, dtype: torch.dtype, cache: torch
 
 
 def rank_costs(
-    shape: ModelShape, split: Split, dtype: torch.dtype, cache: torch.dtype | None = None
+    shape: ModelConfig, split: ParallelConfig, dtype: torch.dtype, cache: torch.dtype | None = None
 ) -> Costs:
     """All layers after the dense ones are taken to be like the second of them."""
     few = (shape.moe.first_layer if shape.moe else 0) + 1

@@ -82,7 +82,7 @@ class Engine:
         if options.node_rank:
             raise ValueError("an Engine is node 0: start the other nodes with `finback serve`")
         with _plain_errors():
-            shape, self._ranks = options.shape(), Ranks(options)
+            shape, self._ranks = options.model_config(), Ranks(options)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()

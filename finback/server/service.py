@@ -3,7 +3,7 @@
 import logging
 from typing import NamedTuple
 
-from finback.config import ModelShape, Options, read_json
+from finback.config import ModelConfig, Options, read_json
 from finback.engine.client import EngineClient
 from finback.engine.messages import Grammar
 from finback.server.admission import check_queue
@@ -24,7 +24,7 @@ class _Owner(NamedTuple):
 
 
 class Service:
-    def __init__(self, options: Options, shape: ModelShape, engine: EngineClient) -> None:
+    def __init__(self, options: Options, shape: ModelConfig, engine: EngineClient) -> None:
         self.options = options
         self.engine = engine
         self.name = options.served_model_name or options.model_path

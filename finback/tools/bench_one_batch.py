@@ -22,7 +22,7 @@ SHOWN_STEPS, MOST_CHUNK = 5, 16384
 
 class Bench:
     def __init__(self, options: Options, ranks: Ranks) -> None:
-        self.options, self.shape, self.engine = options, options.shape(), EngineClient(ranks)
+        self.options, self.shape, self.engine = options, options.model_config(), EngineClient(ranks)
         self._ids, self._wake = itertools.count(), asyncio.Event()
         self._outputs: list[Output] = []
         self._times: list[float] = []  # at which every sequence had one more token
@@ -153,13 +153,13 @@ def main(arguments: list[str] | None) -> None:
     add("--result-filename", type=Path, default=Path("result.jsonl"), help="(result.jsonl)")
     add("--profile", action="store_true", default=False, help="write a trace, and list the kernels")
     options, args = parse_options(arguments, parser), parser.parse_args(arguments)
-    chunk = min(max(args.batch_size) * max(args.input_len), MOST_CHUNK) * options.split.groups
-    running = max(args.batch_size) * options.split.groups
+    chunk = min(max(args.batch_size) * max(args.input_len), MOST_CHUNK) * options.parallel.groups
+    running = max(args.batch_size) * options.parallel.groups
     options = replace(options, disable_radix_cache=True, max_running_requests=running)
     options = replace(options, chunked_prefill_size=options.chunked_prefill_size or chunk)
     if options.node_rank:
         raise SystemExit(run_member(options))
-    options.shape()
+    options.model_config()
     ranks = Ranks(options)
 
     async def start() -> None:

@@ -2,7 +2,7 @@
 
 import sys
 
-from finback.config import ModelShape, Options
+from finback.config import ModelConfig, Options
 from finback.config.roofline import GIB, GPUS, Costs, Gpu
 from finback.server.flags import parse_options, server_parser
 
@@ -17,7 +17,7 @@ def _floors(costs: Costs, gpu: Gpu, pool_tokens: int) -> None:
             print(f"{name:36}{1000 * seconds:.2f} ms a step, {batch / seconds:,.0f} tokens/s")
 
 
-def _report(options: Options, shape: ModelShape, name: str) -> bool:
+def _report(options: Options, shape: ModelConfig, name: str) -> bool:
     from finback.engine.startup.defaults import choose_dtype, dtype_warning
     from finback.engine.startup.estimate import estimate_fit, layouts_that_fit
 
@@ -25,11 +25,11 @@ def _report(options: Options, shape: ModelShape, name: str) -> bool:
         print(warning, file=sys.stderr)
     gpu = GPUS[name]
     dtype = str(choose_dtype(options, shape, on_gpu=True)).removeprefix("torch.")
-    stored = shape.quantisation.format if shape.quantisation else dtype
+    stored = shape.quantization.format if shape.quantization else dtype
     costs, reserve, pool = estimate_fit(options, shape, gpu.memory)
     pools = f" in each of {options.dp_size} pools" if options.dp_size > 1 else ""
     lines = {
-        "Model": f"{shape.model_type} in {stored}, {options.split.flags()}, on {name.upper()}",
+        "Model": f"{shape.model_type} in {stored}, {options.parallel.flags()}, on {name.upper()}",
         "Weights on each GPU": f"{costs.weight_bytes / GIB:.1f} of {gpu.memory / GIB:.1f} GiB",
         "Reserve (an estimate)": f"{reserve / GIB:.1f} GiB",
         "KV for a token": f"{costs.kv_bytes / 1024:.1f} KiB on each GPU",
@@ -49,5 +49,5 @@ def main(arguments: list[str] | None) -> None:
     parser.description = "Weights, KV capacity and decode floors for the server's flags."
     parser.add_argument("--gpu", type=str.lower, choices=GPUS, default="h100", help="(h100)")
     options = parse_options(arguments, parser)
-    if not _report(options, options.shape(), parser.parse_args(arguments).gpu):
+    if not _report(options, options.model_config(), parser.parse_args(arguments).gpu):
         sys.exit(1)

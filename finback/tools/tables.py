@@ -22,7 +22,7 @@ class Columns(NamedTuple):
     synonyms: Mapping[str, str] = {}  # from other names that a header may give
 
 
-class Layout(NamedTuple):
+class BatchShape(NamedTuple):
     """How one file is written."""
 
     separator: str
@@ -54,17 +54,17 @@ def _filled(row: list[str]) -> int:
     return sum(1 for cell in row if cell.strip())
 
 
-def _layout(path: Path, text: str, separator: str, columns: Columns) -> Layout | None:
+def _layout(path: Path, text: str, separator: str, columns: Columns) -> BatchShape | None:
     """The first header or row of data decides."""
     start = None  # of the first row that is more than a title
     for line, row in _rows(path, text, separator):
         names = _column_names(row, columns)
         if set(columns.names) <= set(names):
-            return Layout(separator, names, line + 1)
+            return BatchShape(separator, names, line + 1)
         if start is None and _filled(row) > TITLE_CELLS:
             start = line
         if columns.is_data and columns.is_data(row):
-            return Layout(separator, list(columns.names), start or line)
+            return BatchShape(separator, list(columns.names), start or line)
     return None
 
 
@@ -72,7 +72,7 @@ def _fits(row: list[str], names: list[str]) -> bool:
     return len(row) >= _filled(names) and not _filled(row[len(names) :])
 
 
-def _find_layout(path: Path, text: str, columns: Columns) -> Layout:
+def _find_layout(path: Path, text: str, columns: Columns) -> BatchShape:
     """A question may hold any separator, so the one that fits most rows is taken."""
     fitting: Counter[str] = Counter()
     layouts = []

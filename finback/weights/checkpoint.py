@@ -12,11 +12,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from finback.config import ModelShape, StartupError, read_json
-from finback.kernels.quant.weight import Matrix
+from finback.config import ModelConfig, StartupError, read_json
+from finback.kernels.quant.weight import Weight
 from finback.weights.formats import Format
 from finback.weights.shards import Stored
-from finback.weights.store import Fill, Weights
+from finback.weights.store import LoadTask, WeightStore
 
 READERS = 8
 PIECE_BYTES = 16 * 2**20  # bounds the pinned memory that a reader holds
@@ -53,7 +53,7 @@ def open_checkpoint(folder: Path, files: ExitStack) -> dict[str, Any]:
     return tensors
 
 
-def _is_unused(name: str, shape: ModelShape, spread: bool) -> bool:
+def _is_unused(name: str, shape: ModelConfig, spread: bool) -> bool:
     """Other ranks' experts, a draft layer and a tied head may be there too."""
     layer = re.match(r"model\.layers\.(\d+)\.", name)
     past_the_end = layer is not None and int(layer[1]) >= shape.layers
@@ -63,7 +63,7 @@ def _is_unused(name: str, shape: ModelShape, spread: bool) -> bool:
     return past_the_end or tied or bool(elsewhere) or name.endswith(UNUSED_ENDINGS)
 
 
-def _check(shards: dict[str, Any], weights: Weights, shape: ModelShape, spread: bool) -> None:
+def _check(shards: dict[str, Any], weights: WeightStore, shape: ModelConfig, spread: bool) -> None:
     wanted = {each.name: each for fill in weights.fills for each in fill.format.stored(fill.part)}
     for name, stored in wanted.items():
         if name not in shards:
@@ -95,21 +95,21 @@ def _copy(source: Tensor, target: Tensor) -> Tensor:
     return target
 
 
-def _fill(shards: dict[str, Any], fill: Fill, device: torch.device) -> None:
+def _fill(shards: dict[str, Any], fill: LoadTask, device: torch.device) -> None:
     sources, target = [_read(shards, each) for each in fill.format.stored(fill.part)], fill.target
     if isinstance(target, Tensor) and fill.format == Format():
         _copy(sources[0], target)
         return
     moved = (_copy(each, each.new_empty(each.shape, device=device)) for each in sources)
     matrix = fill.format.convert(fill.part, *moved)
-    if isinstance(target, Matrix):
+    if isinstance(target, Weight):
         target.copy_from(matrix)
     else:
         target.copy_(matrix.value(target.dtype))
 
 
 def load_checkpoint(
-    shards: dict[str, Any], weights: Weights, shape: ModelShape, spread: bool
+    shards: dict[str, Any], weights: WeightStore, shape: ModelConfig, spread: bool
 ) -> Iterator[None]:
     """Check the files against the model, then fill it. Yields once for each part.
 

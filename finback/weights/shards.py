@@ -16,7 +16,7 @@ class Stored(NamedTuple):
     where: tuple[slice, ...] = ()
 
 
-class Part(NamedTuple):
+class Shard(NamedTuple):
     """`length` rows or columns, from `start`, of the weight with this name and shape."""
 
     name: str
@@ -26,8 +26,8 @@ class Part(NamedTuple):
     length: int
 
     @staticmethod
-    def whole(name: str, *shape: int) -> "Part":
-        return Part(name, shape, 0, 0, shape[0])
+    def whole(name: str, *shape: int) -> "Shard":
+        return Shard(name, shape, 0, 0, shape[0])
 
     @property
     def module(self) -> str:
@@ -37,11 +37,11 @@ class Part(NamedTuple):
     def size(self) -> tuple[int, ...]:
         return (*self.shape[: self.axis], self.length, *self.shape[self.axis + 1 :])
 
-    def split(self, pieces: int, index: int) -> "Part":
+    def split(self, pieces: int, index: int) -> "Shard":
         length = self.length // pieces
         return self._replace(start=self.start + index * length, length=length)
 
-    def bias(self) -> "Part":
+    def bias(self) -> "Shard":
         return self._replace(name=f"{self.module}.bias", shape=self.shape[:1])
 
     def stored(

@@ -9,36 +9,36 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finback.config import Quantisation, StartupError
+from finback.config import Quantization, StartupError
 from finback.distributed.groups import Group
-from finback.kernels.quant.weight import Matrix
+from finback.kernels.quant.weight import Weight
 from finback.weights.formats import Format, Fp8OnLoad, format_of
-from finback.weights.shards import Part
+from finback.weights.shards import Shard
 
 
-class Fill(NamedTuple):
+class LoadTask(NamedTuple):
     """A part goes to the rows of `whole` from `first` on. A tensor gets its plain value."""
 
-    part: Part
+    part: Shard
     format: Format
-    whole: Tensor | Matrix
+    whole: Tensor | Weight
     first: int
 
     @property
-    def target(self) -> Tensor | Matrix:
-        if isinstance(self.whole, Matrix):
+    def target(self) -> Tensor | Weight:
+        if isinstance(self.whole, Weight):
             return self.whole.slice(self.first, self.part.size[0])
         return self.whole[self.first :][: self.part.size[0]]
 
 
 @dataclass
-class Weights:
+class WeightStore:
     device: torch.device
     dtype: torch.dtype
-    quantisation: Quantisation | None = None
+    quantization: Quantization | None = None
     names: Mapping[str, Any] | None = None  # of the checkpoint's tensors, each with its shard
     group: Group = field(default_factory=Group)
-    fills: list[Fill] = field(default_factory=list)
+    fills: list[LoadTask] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
     forms: list[object] = field(default_factory=list)
 
@@ -47,35 +47,35 @@ class Weights:
         forms, self.forms[:] = tuple(self.forms), []
         return forms
 
-    def over(self, group: Group) -> "Weights":
+    def over(self, group: Group) -> "WeightStore":
         """The same store, for a layer that this group splits."""
         return replace(self, group=group)
 
-    def rows(self, name: str, rows: int, columns: int) -> Part:
+    def rows(self, name: str, rows: int, columns: int) -> Shard:
         """This rank's share of a projection's outputs."""
-        return Part.whole(f"{name}.weight", rows, columns).split(self.group.size, self.group.rank)
+        return Shard.whole(f"{name}.weight", rows, columns).split(self.group.size, self.group.rank)
 
-    def columns(self, name: str, rows: int, columns: int) -> Part:
+    def columns(self, name: str, rows: int, columns: int) -> Shard:
         """This rank's share of a projection's inputs."""
-        part = Part(f"{name}.weight", (rows, columns), 1, 0, columns)
+        part = Shard(f"{name}.weight", (rows, columns), 1, 0, columns)
         return part.split(self.group.size, self.group.rank)
 
-    def format(self, part: Part) -> Format:
-        return format_of(part.module, self.quantisation, self.names)
+    def format(self, part: Shard) -> Format:
+        return format_of(part.module, self.quantization, self.names)
 
-    def stack(self, *parts: Part, dtype: torch.dtype | None = None) -> Tensor:
+    def stack(self, *parts: Shard, dtype: torch.dtype | None = None) -> Tensor:
         """One tensor that holds the rows of each part in turn. No format quantises them."""
         size = (sum(part.size[0] for part in parts), *parts[0].size[1:])
         tensor = self._empty(*size, dtype=dtype or self.dtype)
         self._note(parts, Format(), tensor)
         return tensor
 
-    def dequantised(self, part: Part) -> Tensor:
+    def dequantised(self, part: Shard) -> Tensor:
         tensor, stored = self._empty(*part.size, dtype=self.dtype), self.format(part)
         self._note((part,), Format() if isinstance(stored, Fp8OnLoad) else stored, tensor)
         return tensor
 
-    def matrix(self, *parts: Part) -> Matrix:
+    def matrix(self, *parts: Shard) -> Weight:
         """The rows of each part in turn, in the checkpoint's format."""
         stored = self.format(parts[0])
         if other := next((part for part in parts if self.format(part) != stored), None):
@@ -90,10 +90,10 @@ class Weights:
         self.tensors.append(torch.empty(size, dtype=dtype, device=self.device))
         return self.tensors[-1]
 
-    def _note(self, parts: tuple[Part, ...], stored: Format, whole: Tensor | Matrix) -> None:
+    def _note(self, parts: tuple[Shard, ...], stored: Format, whole: Tensor | Weight) -> None:
         firsts = accumulate((part.size[0] for part in parts), initial=0)
         self.fills += (
-            Fill(p, stored, whole, first) for p, first in zip(parts, firsts, strict=False)
+            LoadTask(p, stored, whole, first) for p, first in zip(parts, firsts, strict=False)
         )
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from finback.config import ModelShape
+from finback.config import ModelConfig
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def _stored_alike(shards: Mapping[str, Any]) -> bool:
     return all(torch.equal(embedding[rows], head[rows]) for rows in pieces)
 
 
-def table_names(shape: ModelShape, shards: Mapping[str, Any] | None) -> tuple[str, str]:
+def table_names(shape: ModelConfig, shards: Mapping[str, Any] | None) -> tuple[str, str]:
     """The embedding's tensor and the head's. As in transformers, tensors outrank the config."""
     if not shape.tied:
         return EMBEDDING, HEAD

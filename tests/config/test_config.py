@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from finback.config import StartupError, read_shape
+from finback.config import StartupError, read_config
 from finback.layers.rotary import rotary_angles
 from tests.checkpoints import CONFIGS
 
@@ -47,7 +47,7 @@ def write_end_tokens(folder, file, given):
 )
 def test_end_tokens_are_read_however_they_are_spelt(tmp_path, file, given, tokens):
     write_end_tokens(tmp_path, file, given)
-    assert read_shape(tmp_path).end_tokens == tokens
+    assert read_config(tmp_path).end_tokens == tokens
 
 
 @pytest.mark.parametrize("file", FILES)
@@ -55,12 +55,12 @@ def test_end_tokens_are_read_however_they_are_spelt(tmp_path, file, given, token
 def test_an_unreadable_end_token_is_refused_by_name(tmp_path, file, given):
     write_end_tokens(tmp_path, file, given)
     with pytest.raises(StartupError, match=f"^{file} has a bad eos_token_id"):
-        read_shape(tmp_path)
+        read_config(tmp_path)
 
 
 def test_end_tokens_come_from_both_files_with_overrides_applied(tmp_path):
     write_end_tokens(tmp_path, "generation_config.json", [7, 8])
-    assert read_shape(tmp_path, {"eos_token_id": "3"}).end_tokens == (3, 7, 8)
+    assert read_config(tmp_path, {"eos_token_id": "3"}).end_tokens == (3, 7, 8)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_end_tokens_come_from_both_files_with_overrides_applied(tmp_path):
     ],
 )
 def test_rope_settings_that_are_taken_give_transformers_angles(tmp_path, changes):
-    shape = read_shape(write_config(tmp_path, changes))
+    shape = read_config(write_config(tmp_path, changes))
     theirs = LlamaRotaryEmbedding(AutoConfig.from_pretrained(tmp_path))
     cos, sin = theirs(torch.zeros(1), torch.arange(32)[None])
     half = shape.rotary // 2
@@ -115,20 +115,20 @@ def test_rope_settings_that_are_taken_give_transformers_angles(tmp_path, changes
 )
 def test_a_rope_setting_is_never_ignored_or_guessed(tmp_path, section, scaling, cause):
     with pytest.raises(StartupError, match=cause):
-        read_shape(write_config(tmp_path, {section: scaling}))
+        read_config(write_config(tmp_path, {section: scaling}))
 
 
 @pytest.mark.parametrize("stored", ["rope_scaling", "rope_parameters"])
 @pytest.mark.parametrize("overriding", ["rope_scaling", "rope_parameters"])
 def test_an_override_changes_rope_under_either_name(tmp_path, stored, overriding):
     write_config(tmp_path, {stored: LLAMA3 | {"rope_theta": 9000.0}, "rope_theta": None})
-    rope = read_shape(tmp_path, {overriding: LINEAR}).rope
+    rope = read_config(tmp_path, {overriding: LINEAR}).rope
     assert (rope.rope_type, rope.factor, rope.rope_theta) == ("linear", 2, 9000)
-    assert read_shape(tmp_path, {overriding: None}).rope.rope_type == "default"
-    rope = read_shape(tmp_path, {"rope_theta": 7000}).rope
+    assert read_config(tmp_path, {overriding: None}).rope.rope_type == "default"
+    rope = read_config(tmp_path, {"rope_theta": 7000}).rope
     assert (rope.rope_type, rope.rope_theta) == ("llama3", 7000)
     with pytest.raises(StartupError, match="inside rope_scaling"):
-        read_shape(tmp_path, YARN)
+        read_config(tmp_path, YARN)
 
 
 @pytest.mark.parametrize("spell", [str, float])
@@ -137,6 +137,6 @@ def test_a_number_may_be_written_as_text_or_with_a_point(spell):
     scaling = LLAMA3 | {"factor": spell(32), TRAINED: spell(8192)}
     changes = {"hidden_size": spell(2048), "rope_theta": spell(500000), "rope_scaling": scaling}
     changes["partial_rotary_factor"] = spell(1)
-    assert read_shape(folder, changes) == read_shape(folder)
+    assert read_config(folder, changes) == read_config(folder)
     with pytest.raises(StartupError, match="bad hidden_size"):
-        read_shape(folder, {"hidden_size": spell(2048.5)})
+        read_config(folder, {"hidden_size": spell(2048.5)})

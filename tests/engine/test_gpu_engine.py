@@ -127,18 +127,18 @@ def test_a_quantised_checkpoint(checkpoint, tmp_path, model, name, dtype):
     def rounding_input(x, weight):
         return (
             value_of(fp8.round_reference(x, group)).to(x.dtype)
-            if (group := fp8.rounding(weight))
+            if (group := fp8.act_quant_group(weight))
             else x
         )
 
-    def rounding(x, weight, *rest):
+    def act_quant_group(x, weight, *rest):
         return value(rounding_input(x, weight), weight, *rest)
 
     on_gpu = error()
     with (
-        mock.patch.object(linear, "linear_reference", rounding),
-        mock.patch.object(experts, "linear_reference", rounding),
-        mock.patch.object(layers, "linear", rounding),
+        mock.patch.object(linear, "linear_reference", act_quant_group),
+        mock.patch.object(experts, "linear_reference", act_quant_group),
+        mock.patch.object(layers, "linear", act_quant_group),
     ):
         on_cpu = error(device="cpu")
     print(f"\n{name}: median error {on_gpu:.4f}, and {on_cpu:.4f} on the CPU")

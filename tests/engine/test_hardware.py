@@ -122,7 +122,7 @@ def test_a_cpus_pool_stays_within_the_cgroup(cgroups, checkpoint, limit, fractio
 )
 def test_block_fp8_goes_to_cublas_only_from_cuda_12_9(monkeypatch, cuda, takes_blocks):
     monkeypatch.setattr(torch.version, "cuda", cuda)
-    monkeypatch.setattr(device, "card", lambda: device.Card(90, 132, 232_448))
+    monkeypatch.setattr(device, "card", lambda: device.GpuInfo(90, 132, 232_448))
     fresh = importlib.util.module_from_spec(linear.__spec__)
     linear.__spec__.loader.exec_module(fresh)
 
@@ -172,7 +172,7 @@ def test_an_unwritable_kernel_cache_is_one_line(caplog):
 )
 def test_deepseek_never_gets_float16(model, config, asked, chosen):
     options = Options(str(CONFIGS / model), json_model_override_args=config, dtype=asked)
-    assert choose_dtype(options, options.shape(), on_gpu=True) == chosen
+    assert choose_dtype(options, options.model_config(), on_gpu=True) == chosen
 
 
 def test_only_the_first_rank_says_that_float16_was_not_used(checkpoint, caplog):

@@ -165,4 +165,4 @@ def test_a_node_whose_first_never_answers_ends(node):
 def test_a_layout_that_cannot_work_is_refused_from_the_config_alone(model, options, cause):
     options = Options(str(CONFIGS / model), **options)
     with pytest.raises(StartupError, match=cause):
-        check_fit(options, options.shape(), 79.2 * GIB)
+        check_fit(options, options.model_config(), 79.2 * GIB)

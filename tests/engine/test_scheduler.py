@@ -22,10 +22,10 @@ from finback.engine.messages import (
     decode_batch,
     encode_batch,
 )
-from finback.engine.scheduler.overlap import Pipeline
+from finback.engine.scheduler.overlap import OverlapLoop
 from finback.engine.scheduler.page_pool import PagePool
 from finback.engine.scheduler.scheduler import CAUTION_STEPS, Scheduler
-from finback.engine.step import Logprobs, Penalties, Sampled, decode_step, encode_step
+from finback.engine.step import Logprobs, Penalties, StepOutput, decode_step, encode_step
 from tests.offline import run
 
 VOCAB, STOP = 50, 7
@@ -90,7 +90,7 @@ class Device:
         if draw.penalties:
             self.check_penalties(draw)
         sampled, scores = digests(draw.at), logprobs(digests(draw.score_at) + draw.score_tokens)
-        result = Sampled(sampled % VOCAB, logprobs(sampled[draw.logprob_samples]), scores)
+        result = StepOutput(sampled % VOCAB, logprobs(sampled[draw.logprob_samples]), scores)
         if draw.drafting:
             result = self.draft(draw, result)
         else:
@@ -145,7 +145,7 @@ def engine(
 ):  # fmt: skip
     limits = Limits(VOCAB, pages * PAGE - 2 * drafts[0], running, chunk, *drafts)
     device = Device(pages, limits, wrong_every)
-    return Pipeline(Scheduler(limits, pages, conservativeness, reuse, **more), device), device
+    return OverlapLoop(Scheduler(limits, pages, conservativeness, reuse, **more), device), device
 
 
 def alone(submit):

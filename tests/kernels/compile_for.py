@@ -16,25 +16,25 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from finback.config import Quantisation, Split, read_shape
+from finback.config import ParallelConfig, Quantization, read_config
 from finback.distributed.groups import Groups
 from finback.engine.limits import Limits
 from finback.engine.runner import runner, transfer
 from finback.engine.runner.sizes import padded
 from finback.engine.startup import warmup
 from finback.kernels import device
-from finback.kernels.attention.batch import Layout
+from finback.kernels.attention.batch import BatchShape
 from finback.kernels.quant.weight import FP8
 from finback.models import build_model
-from finback.weights.store import Weights
+from finback.weights.store import WeightStore
 
 CONFIGS = Path(__file__).parents[2] / "benchmarks" / "configs"
 GROUPS = {"fp8": 1, "fp8_blocks": 128, "awq": 128, "nvfp4": 16}
-SPLITS = {"tp8": Split(8), "ep8": Split(8, 8)}
+SPLITS = {"tp8": ParallelConfig(8), "ep8": ParallelConfig(8, 8)}
 CARDS = {
-    "A100": device.Card(80, 108, 166_912),
-    "A40": device.Card(86, 84, 101_376),
-    "H100": device.Card(90, 132, 232_448),
+    "A100": device.GpuInfo(80, 108, 166_912),
+    "A40": device.GpuInfo(86, 84, 101_376),
+    "H100": device.GpuInfo(90, 132, 232_448),
 }
 
 
@@ -57,18 +57,20 @@ def pretend(card):
 def kernels_of(model):
     """A config's name, then any of a format, "cache", "ngram" and a split, joined by colons."""
     name, *extras = model.split(":")
-    shape = read_shape(CONFIGS / name, {"num_hidden_layers": 2, "first_k_dense_replace": 1})
-    form = next((Quantisation(each, GROUPS[each]) for each in extras if each in GROUPS), None)
-    groups = Groups.apart(next((SPLITS[each] for each in extras if each in SPLITS), Split()))
+    shape = read_config(CONFIGS / name, {"num_hidden_layers": 2, "first_k_dense_replace": 1})
+    form = next((Quantization(each, GROUPS[each]) for each in extras if each in GROUPS), None)
+    groups = Groups.apart(
+        next((SPLITS[each] for each in extras if each in SPLITS), ParallelConfig())
+    )
     decoder = build_model(
-        replace(shape, mtp=False), Weights(torch.device("meta"), torch.bfloat16, form), groups
+        replace(shape, mtp=False), WeightStore(torch.device("meta"), torch.bfloat16, form), groups
     )
     limits = Limits(shape.vocab, shape.context, 2048, 8192, drafts=3 * ("ngram" in extras))
     started = runner.Runner(decoder, limits, FP8 if "cache" in extras else None)
     kernels = warmup.compile_kernels(started)
     with device.compile_only() as later:
         for tokens in (1, 3, 17, 33, 67, 255, 530, 2049, 5001):
-            layout = Layout(padded(tokens), tokens // 40, started.batches.tiling)
+            layout = BatchShape(padded(tokens), tokens // 40, started.batches.tiling)
             warmup.run_demanding_step(started, layout)
         warmup.run_demanding_step(started, warmup.largest_layout(started))
     assert set(later) <= set(kernels), "a step would compile after start-up"
@@ -76,7 +78,7 @@ def kernels_of(model):
 
 
 def overlaps_registers(ptx):
-    """Whether products that read registers are left running in turn: see `tiles.settled`."""
+    """Whether products that read registers are left running in turn: see `tiles.wait_wgmma`."""
     from_registers = re.search(r"wgmma.mma_async\S+ {[^}]+}, {", ptx)
     return bool(from_registers and re.search(r"wgmma.wait_group.sync.aligned [1-9]", ptx))
 

@@ -20,7 +20,7 @@ def form(request, monkeypatch):
     if request.param == "widened" and GPU:
         monkeypatch.setattr(device, "card", partial(replace, device.card(), capability=80))
     elif request.param == "fp8 cores" and not GPU:
-        monkeypatch.setattr(device.Card, "multiplies_fp8", True)
+        monkeypatch.setattr(device.GpuInfo, "multiplies_fp8", True)
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from finback.config import PAGE
-from finback.kernels.attention.batch import Layout, Sequences
-from finback.kernels.quant.weight import Matrix
+from finback.kernels.attention.batch import BatchShape, Sequences
+from finback.kernels.quant.weight import Weight
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -27,8 +27,8 @@ def ints(values):
 def exact(*values):
     """Float32 copies for a reference, so that only the kernel's rounding is measured."""
     return [
-        Matrix.plain(v.value(torch.float32))
-        if isinstance(v, Matrix)
+        Weight.plain(v.value(torch.float32))
+        if isinstance(v, Weight)
         else v.float().clone()
         if torch.is_tensor(v) and v.is_floating_point()
         else v
@@ -68,7 +68,7 @@ def filled_cache(sequences, heads, width, dtype=DTYPE):
 
 def batch_of(sequences, tiling, padding=3):
     tokens = int(sequences.counts.sum())
-    layout = Layout(tokens + padding, sequences.prefill_pages(tiling) + padding, tiling)
+    layout = BatchShape(tokens + padding, sequences.prefill_pages(tiling) + padding, tiling)
     buffer = np.full(layout.size(len(sequences.pages)), 2**30, np.int32)
     layout.write(buffer, np.zeros(tokens, int), sequences)
     return layout.view(torch.from_numpy(buffer).to(DEVICE))

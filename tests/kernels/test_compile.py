@@ -23,7 +23,8 @@ MODELS = {
 KERNELS = {
     "_decode", "_merge", "_prefill", "_expand", "_route", "_sort", "_grouped", "_linear",
     "_head_linear", "_rms_norm", "_rope_and_cache", "_rope_and_cache_latent",
-    "_scan", "_pick", "_forbid", "_ngram", "_combine", "_vector", "_pairs", "_merge_up",
+    "_scan", "_pick", "_apply_token_bitmask", "_ngram", "_combine", "_vector", "_pairs",
+    "_merge_up",
     "_penalise",
 }  # fmt: skip
 HOPPERS = {"wide_decode", "_busy", "_round"}

@@ -7,7 +7,7 @@ from finback.kernels.attention import rope_cache as rope
 from finback.kernels.gemm import linear
 from finback.kernels.gemm import per_head as head_linear
 from finback.kernels.moe import combine
-from finback.kernels.quant.weight import FP8, Matrix
+from finback.kernels.quant.weight import FP8, Weight
 from tests.kernels.inputs import assert_close, exact, ints, poison, randn
 
 POSITIONS, SLOTS = [0, 99, 7, 0, 63], [130, 5, 64, -1, 191]
@@ -84,7 +84,7 @@ def test_combine_skips_the_pairs_of_other_ranks(shared):
 @pytest.mark.parametrize(("rows", "depth"), [(200, 576), (1056, 512), (40, 2048)])
 def test_linear(tokens, rows, depth):
     x, weight = randn(tokens, depth + 64)[:, :depth], randn(rows, depth, scale=depth**-0.5)
-    bias, weight = randn(rows), Matrix.plain(weight)
+    bias, weight = randn(rows), Weight.plain(weight)
     wanted = linear.linear_reference(*exact(x, weight, bias))
     assert_close(linear.linear_triton(x, weight, bias), wanted)
     wanted = linear.gated_linear_reference(*exact(x, weight))
@@ -93,7 +93,7 @@ def test_linear(tokens, rows, depth):
 
 def test_linear_into_float32_is_not_rounded():
     x, weight = randn(3, 512), randn(64, 512)
-    found = linear.linear_triton(x, Matrix.plain(weight), dtype=torch.float32)
+    found = linear.linear_triton(x, Weight.plain(weight), dtype=torch.float32)
     torch.testing.assert_close(found, x.float() @ weight.float().T, atol=1e-3, rtol=0)
 
 

@@ -7,7 +7,7 @@ from finback.config import Routing
 from finback.kernels.gemm import tiling as product_tiling
 from finback.kernels.moe import experts, routing
 from finback.kernels.moe import grouped_gemm as grouped
-from finback.kernels.quant.weight import Matrix
+from finback.kernels.quant.weight import Weight
 from tests.kernels.inputs import DEVICE, GPU, assert_close, exact, ints, randn
 
 ROUTERS = {
@@ -56,7 +56,7 @@ def test_experts(tokens, spread):
     weights, ids = (torch.rand(tokens, count, device=DEVICE) + favour).topk(8 if GPU else 3)
     real = max(tokens - 1, 1)
     ids[real:] = -1
-    banks = (Matrix.plain(bank.flatten(0, 1)) for bank in (gate_up, down))
+    banks = (Weight.plain(bank.flatten(0, 1)) for bank in (gate_up, down))
     arguments = (x, *banks, ids.int(), weights, spread)
     with mock.patch.object(experts, "grouped_product", wraps=grouped.grouped_product) as tiled:
         found = experts.experts_triton(*arguments)
@@ -72,7 +72,7 @@ def test_the_second_product_reads_no_row_before_it_is_written(tokens, count):
     """The first is deep and slow. Inputs alternate, so that a stale row is a wrong one."""
     banks = randn(count * 512, 16384, scale=0.01), randn(count * 16384, 256)
     weights, ids = torch.rand(tokens, count, device=DEVICE).topk(2)
-    rest = (*map(Matrix.plain, banks), ids.int(), weights)
+    rest = (*map(Weight.plain, banks), ids.int(), weights)
     inputs = randn(2, tokens, 16384)
     with mock.patch.object(experts, "_may_overlap", return_value=False):
         wanted = [experts.experts_triton(x, *rest) for x in inputs]
@@ -85,7 +85,7 @@ def test_the_second_product_reads_no_row_before_it_is_written(tokens, count):
 def test_a_token_whose_experts_are_mostly_elsewhere(held):
     ids = torch.full((1, 8), -1, dtype=torch.int32, device=DEVICE)
     ids[0, held] = ints([3, 0, 2, 1][: len(held)])
-    banks = Matrix.plain(randn(256, 48, scale=0.1)), Matrix.plain(randn(192, 32, scale=0.1))
+    banks = Weight.plain(randn(256, 48, scale=0.1)), Weight.plain(randn(192, 32, scale=0.1))
     assert experts._too_few_tiles(1, *banks)
     arguments = (randn(1, 48), *banks, ids, torch.rand(1, 8, device=DEVICE), 8)
     found = experts.experts_triton(*arguments)
@@ -99,7 +99,7 @@ def test_experts_with_the_tiles_of_larger_models(changes, monkeypatch):
 
     monkeypatch.setattr(grouped, "expert_tile", tile)
     x, (weights, ids) = randn(100, 192), torch.rand(100, 3, device=DEVICE).topk(2)
-    banks = Matrix.plain(randn(576, 192, scale=0.1)), Matrix.plain(randn(576, 96, scale=0.1))
+    banks = Weight.plain(randn(576, 192, scale=0.1)), Weight.plain(randn(576, 96, scale=0.1))
     arguments = (x, *banks, ids.int(), weights)
     assert_close(experts.experts_triton(*arguments), experts.experts_reference(*exact(*arguments)))
 
@@ -112,8 +112,8 @@ def test_busy_experts_of_uneven_sizes(width, inner, dtype):
     x, favour = randn(2001, width, dtype=dtype), torch.tensor([0, -9, 0, -0.8, 0, 0], device=DEVICE)
     weights, ids = (torch.rand(2001, 6, device=DEVICE) + favour).topk(3)
     ids = ids.where(ids < 5, -1).int()
-    gate_up = Matrix.plain(randn(10 * inner, width, scale=width**-0.5, dtype=dtype))
-    down = Matrix.plain(randn(5 * width, inner, scale=inner**-0.5, dtype=dtype))
+    gate_up = Weight.plain(randn(10 * inner, width, scale=width**-0.5, dtype=dtype))
+    down = Weight.plain(randn(5 * width, inner, scale=inner**-0.5, dtype=dtype))
     arguments = (x, gate_up, down, ids, weights, 2)
     assert experts.are_busy(ids.numel() // 2, 5, gate_up, down)
     found = experts.experts_triton(*arguments)

@@ -13,9 +13,9 @@ from finback.kernels.gemm import tiling as product_tiling
 from finback.kernels.moe import experts
 from finback.kernels.moe import grouped_gemm as grouped
 from finback.kernels.quant import fp8
-from finback.kernels.quant.weight import FP8, RUN, Kind, Matrix
+from finback.kernels.quant.weight import FP8, RUN, Kind, Weight
 from finback.weights import formats
-from finback.weights.shards import Part
+from finback.weights.shards import Shard
 from tests import packers
 from tests.kernels.inputs import DEVICE, DTYPE, GPU, assert_close, ints, randn, value_of
 
@@ -33,7 +33,7 @@ def matrix_of(name, heights, depth):
     stored, packer = FORMATS[name]
     matrix, first = stored.allocate(heights, depth, partial(torch.empty, device=DEVICE)), 0
     for height in heights:
-        part = Part.whole("w.weight", height, depth)
+        part = Shard.whole("w.weight", height, depth)
         tensors, value = packer(torch.randn(height, depth) * depth**-0.5)
         read = (tensors[each.name[2:]].to(DEVICE) for each in stored.stored(part))
         matrix.slice(first, height).copy_from(stored.convert(part, *read))
@@ -49,7 +49,11 @@ def test_a_4_bit_weight_with_an_odd_height_is_refused():
 
 def as_multiplied(x, weight):
     """In float32. The rounding kernel has its own test."""
-    return value_of(fp8.round_triton(x, group)) if (group := fp8.rounding(weight)) else x.float()
+    return (
+        value_of(fp8.round_triton(x, group))
+        if (group := fp8.act_quant_group(weight))
+        else x.float()
+    )
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -123,7 +127,7 @@ def test_one_token_with_its_shared_expert(form, name, held, spread):
     def projections(count, inner):
         sizes = ([inner] * 2 * count, width), ([width] * count, inner)
         if name == "plain":
-            return [Matrix.plain(randn(sum(rows), k, scale=k**-0.5)) for rows, k in sizes]
+            return [Weight.plain(randn(sum(rows), k, scale=k**-0.5)) for rows, k in sizes]
         return [matrix_of(name, *size) for size in sizes]
 
     width, inner, shared_inner = (3584, 1152, 256) if GPU else (128, 128, 64)

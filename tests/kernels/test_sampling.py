@@ -102,8 +102,8 @@ def test_logits_that_are_not_finite_give_no_token(value):
 def test_forbid():
     logits, rows = randn(4, 5001, dtype=torch.float32), ints([3, 1])
     allowed, wanted = torch.randint(-(2**31), 2**31, (2, 157), device=DEVICE).int(), logits.clone()
-    forbid.forbid_reference(wanted, rows, allowed)
-    forbid.forbid_triton(logits, rows, allowed)
+    forbid.apply_token_bitmask_reference(wanted, rows, allowed)
+    forbid.apply_token_bitmask_triton(logits, rows, allowed)
     assert torch.equal(logits, wanted) and 4500 < logits.isinf().sum() < 5500
 
 

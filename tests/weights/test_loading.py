@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from finback.config import StartupError, read_shape
+from finback.config import StartupError, read_config
 from finback.models import build_model
-from finback.weights.store import Weights
+from finback.weights.store import WeightStore
 from finback.weights.tying import EMBEDDING, HEAD
 from tests.checkpoints import CONFIGS, read_tensors, write_copy
 from tests.offline import answer, start_runner
@@ -36,8 +36,8 @@ def change_tensors(folder, changes):
     ("name", "parameters"), [("DeepSeek-V2-Lite", 15_706_484_224), ("DeepSeek-V2", 235_741_434_880)]
 )
 def test_real_configs_build_the_published_parameter_counts(name, parameters):
-    weights = Weights(torch.device("meta"), torch.bfloat16)
-    build_model(read_shape(CONFIGS / name), weights)
+    weights = WeightStore(torch.device("meta"), torch.bfloat16)
+    build_model(read_config(CONFIGS / name), weights)
     assert weights.nbytes == 2 * parameters
 
 
@@ -45,7 +45,7 @@ def test_the_config_spelling_of_transformers_5_gives_the_same_shape(checkpoint, 
     for name in ("v3", "llama-3.2", "qwen2"):
         AutoConfig.from_pretrained(checkpoint(name)).save_pretrained(tmp_path)
         assert "rope_parameters" in json.loads((tmp_path / "config.json").read_text())
-        assert read_shape(tmp_path) == read_shape(checkpoint(name))
+        assert read_config(tmp_path) == read_config(checkpoint(name))
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_the_config_spelling_of_transformers_5_gives_the_same_shape(checkpoint, 
 )
 def test_settings_that_would_give_wrong_answers_are_refused(changes, cause):
     with pytest.raises(StartupError, match=cause):
-        read_shape(CONFIGS / "DeepSeek-V2-Lite", changes)
+        read_config(CONFIGS / "DeepSeek-V2-Lite", changes)
 
 
 @pytest.mark.parametrize(

@@ -101,4 +101,4 @@ def test_dummy_weights_in_each_format(checkpoint, tmp_path, name):
 def test_refusals_name_the_cause_and_what_would_work(model, settings, options, cause):
     overrides = {"quantization_config": settings}
     with pytest.raises(StartupError, match=cause):
-        Options(str(CONFIGS / model), json_model_override_args=overrides, **options).shape()
+        Options(str(CONFIGS / model), json_model_override_args=overrides, **options).model_config()

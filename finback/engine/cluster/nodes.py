@@ -61,7 +61,9 @@ def _settings(options: Options) -> dict[str, str]:
     flags |= {
         f"--{k.replace('_', '-')}": v for k, v in asdict(options).items() if k not in OWN_FLAGS
     }
-    flags |= {f"the model's {name}": value for name, value in asdict(options.shape()).items()}
+    flags |= {
+        f"the model's {name}": value for name, value in asdict(options.model_config()).items()
+    }
     return {name: str(value)[:1000] for name, value in flags.items()}
 
 

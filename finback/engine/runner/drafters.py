@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from finback.config import PAGE
-from finback.engine.runner.future_tokens import Carry
+from finback.engine.runner.future_tokens import FutureTokens
 from finback.engine.runner.graphs import Graphs, Work
-from finback.engine.runner.inputs import Batches, Loaded
+from finback.engine.runner.inputs import InputBuffer, StagedBatch
 from finback.engine.runner.sampler import Sampler
 from finback.engine.runner.transfer import upload
-from finback.engine.step import Draw, Step
+from finback.engine.step import ForwardStep, SampleStep
 from finback.kernels.attention.batch import Batch
 from finback.kernels.sampling.ngram import ngram_drafts
 from finback.models.decoder import Decoder
@@ -23,7 +23,8 @@ Jobs = Iterator[tuple[Hashable, Work]]
 
 class Drafter(ABC):
     def __init__(
-        self, model: Decoder, hidden: Tensor, batches: Batches, carry: Carry, sampler: Sampler,
+        self, model: Decoder, hidden: Tensor, batches: InputBuffer, carry: FutureTokens,
+        sampler: Sampler,
         graphs: Graphs,
     ) -> None:  # fmt: skip
         self._model, self._hidden, self._batches = model, hidden, batches
@@ -36,14 +37,14 @@ class Drafter(ABC):
     def observe(self, tokens: Tensor, batch: Batch) -> None:  # noqa: B027 (it is optional)
         """See a step's tokens, before the model runs them."""
 
-    def layout_jobs(self, loaded: Loaded) -> Jobs:
+    def layout_jobs(self, loaded: StagedBatch) -> Jobs:
         """The graphs that it needs for each layout of a step, beside those for each draw's size."""
         return iter(())
 
     def size_jobs(self, size: int) -> Jobs:
         yield ("guess", size), partial(self._guess, size)
 
-    def propose(self, step: Step, loaded: Loaded, draw: Draw) -> Tensor:
+    def propose(self, step: ForwardStep, loaded: StagedBatch, draw: SampleStep) -> Tensor:
         """Leave drafts for the draw's rows in the carry, and return them."""
         self._draft(step, loaded, draw)
         rows = self._sampler.inputs(self._batches.pad(len(draw.rows))).rows
@@ -56,7 +57,7 @@ class Drafter(ABC):
             self._graphs.run(("guess", size), partial(self._guess, size))
 
     @abstractmethod
-    def _draft(self, step: Step, loaded: Loaded, draw: Draw) -> None: ...
+    def _draft(self, step: ForwardStep, loaded: StagedBatch, draw: SampleStep) -> None: ...
 
     @abstractmethod
     def _guess(self, size: int) -> None: ...
@@ -71,7 +72,7 @@ class NgramDrafter(Drafter):
     def observe(self, tokens: Tensor, batch: Batch) -> None:
         self._history[batch.slots] = tokens  # padding's -1 is the spare slot at the end
 
-    def _draft(self, step: Step, loaded: Loaded, draw: Draw) -> None:
+    def _draft(self, step: ForwardStep, loaded: StagedBatch, draw: SampleStep) -> None:
         self._run_guess(loaded.layout.offsets["pages"], len(draw.at))
 
     def _guess(self, size: int) -> None:
@@ -88,10 +89,10 @@ class LayerDrafter(Drafter):
     def use_cache(self, cache: Tensor) -> None:
         self._cache = cache[-1:]
 
-    def layout_jobs(self, loaded: Loaded) -> Jobs:
+    def layout_jobs(self, loaded: StagedBatch) -> Jobs:
         yield ("draft", loaded.layout), partial(self._forward, loaded)
 
-    def _draft(self, step: Step, loaded: Loaded, draw: Draw) -> None:
+    def _draft(self, step: ForwardStep, loaded: StagedBatch, draw: SampleStep) -> None:
         assert step.following is not None and draw.drafting
         tokens, sampler = loaded.batch().tokens, self._sampler
         following, at = upload(tokens.device, step.following, draw.at)
@@ -103,7 +104,7 @@ class LayerDrafter(Drafter):
             self._graphs.run(("draft", loaded.layout), partial(self._forward, loaded))
             self._run_guess(place, len(draw.rows))
 
-    def _forward(self, loaded: Loaded) -> None:
+    def _forward(self, loaded: StagedBatch) -> None:
         batch = loaded.batch()
         tokens, hidden = self._carry.resolve(batch), self._hidden[: loaded.layout.tokens]
         hidden.copy_(self._model.draft(tokens, hidden, batch, self._cache))

@@ -12,7 +12,7 @@ from finback.engine.limits import Limits
 from finback.kernels.attention.batch import Batch
 
 
-class Carry:
+class FutureTokens:
     def __init__(self, limits: Limits, device: torch.device) -> None:
         self.spare_row, width = limits.running, limits.drafts + 1  # padding writes to that row
         size = limits.vocab + (limits.running + 1) * width

@@ -10,18 +10,18 @@ from finback.arrays import NOTHING
 from finback.engine.limits import Limits
 from finback.engine.runner.sizes import DECODE_SIZES, MIXED_SIZES, covering
 from finback.engine.runner.transfer import staging
-from finback.engine.step import Step
-from finback.kernels.attention.batch import Batch, DecodeKernel, Layout, Sequences
+from finback.engine.step import ForwardStep
+from finback.kernels.attention.batch import Batch, BatchShape, DecodeKernel, Sequences
 from finback.kernels.attention.tiling import Tiling
 
 GRAPH_PREFILL_PAGES = 512  # a step whose chunks attend to more runs without a graph
-NO_STEP = Step(NOTHING, NOTHING, NOTHING, NOTHING)
+NO_STEP = ForwardStep(NOTHING, NOTHING, NOTHING, NOTHING)
 
 
-class Loaded(NamedTuple):
+class StagedBatch(NamedTuple):
     """The step that the buffer holds."""
 
-    layout: Layout
+    layout: BatchShape
     buffer: Tensor
     other_decode: DecodeKernel | None
 
@@ -29,35 +29,35 @@ class Loaded(NamedTuple):
         return self.layout.view(self.buffer, self.other_decode)
 
 
-def _sequences(step: Step) -> Sequences:
+def _sequences(step: ForwardStep) -> Sequences:
     return Sequences(step.starts, step.counts, step.pages)
 
 
-class Batches:
+class InputBuffer:
     def __init__(
         self, limits: Limits, tiling: Tiling, pad: Callable[[int], int], device: torch.device
     ) -> None:
         self.tiling, self.pad, self.most_tokens = tiling, pad, pad(limits.step_tokens)
-        largest = Layout(max(self.most_tokens, MIXED_SIZES[-1]), 0, tiling)
+        largest = BatchShape(max(self.most_tokens, MIXED_SIZES[-1]), 0, tiling)
         size = largest.size(limits.running * limits.sequence_pages)
         self.buffer = torch.zeros(size, dtype=torch.int32, device=device)
-        self.preferred: list[Layout] = []  # those that have graphs
+        self.preferred: list[BatchShape] = []  # those that have graphs
         self.other_decode: Callable[[int, Sequences], DecodeKernel] | None = None
 
-    def graph_layouts(self) -> list[Layout]:
+    def graph_layouts(self) -> list[BatchShape]:
         """In the order in which a step tries them."""
         sizes = [(size, 0) for size in covering(DECODE_SIZES, self.most_tokens)]
         sizes += [(size, GRAPH_PREFILL_PAGES) for size in covering(MIXED_SIZES, self.most_tokens)]
-        return [Layout(*size, self.tiling) for size in sorted(sizes)]
+        return [BatchShape(*size, self.tiling) for size in sorted(sizes)]
 
-    def extent(self, step: Step) -> list[int]:
+    def extent(self, step: ForwardStep) -> list[int]:
         """What decides a step's layout: its tokens, and the pages that its long chunks read."""
         return [len(step.tokens), _sequences(step).prefill_pages(self.tiling)]
 
-    def load(self, step: Step, layout: Layout | None = None) -> Loaded:
+    def load(self, step: ForwardStep, layout: BatchShape | None = None) -> StagedBatch:
         if layout is None:
             tokens, pages = step.padded_to or self.extent(step)
-            needed = Layout(self.pad(tokens), pages, self.tiling)
+            needed = BatchShape(self.pad(tokens), pages, self.tiling)
             layout = next((each for each in self.preferred if each.holds(needed)), needed)
         sequences = _sequences(step)
         staged = staging(self.buffer.device, layout.size(len(step.pages)))
@@ -65,4 +65,4 @@ class Batches:
         self.buffer[: len(staged)].copy_(staged, non_blocking=True)
         # Steps beyond the graphs are nearly all prompt, and keep our kernel for their few decodes.
         plan = self.other_decode if layout.tokens <= MIXED_SIZES[-1] else None
-        return Loaded(layout, self.buffer, plan(layout.tokens, sequences) if plan else None)
+        return StagedBatch(layout, self.buffer, plan(layout.tokens, sequences) if plan else None)

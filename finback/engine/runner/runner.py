@@ -9,15 +9,15 @@ from torch import Tensor
 from finback.config import PAGE
 from finback.engine.limits import Limits
 from finback.engine.runner.drafters import Drafter, LayerDrafter, NgramDrafter
-from finback.engine.runner.future_tokens import Carry
+from finback.engine.runner.future_tokens import FutureTokens
 from finback.engine.runner.graphs import Graphs, Work
-from finback.engine.runner.inputs import NO_STEP, Batches, Loaded
+from finback.engine.runner.inputs import NO_STEP, InputBuffer, StagedBatch
 from finback.engine.runner.penalties import Penaliser
 from finback.engine.runner.sampler import Sampler
 from finback.engine.runner.sizes import DECODE_SIZES, MIXED_SIZES, covering, padded
 from finback.engine.runner.transfer import Pending
-from finback.engine.step import Draw, Step
-from finback.kernels.attention.batch import Layout
+from finback.engine.step import ForwardStep, SampleStep
+from finback.kernels.attention.batch import BatchShape
 from finback.kernels.attention.tiling import attention_tiling
 from finback.kernels.device import runs_triton
 from finback.models.decoder import Decoder
@@ -36,8 +36,8 @@ class Runner:
         tiling = attention_tiling(
             model.heads, limits.drafts + 1, min(self._cache_dtype.itemsize, 2)
         )
-        self.batches = Batches(limits, tiling, pad, self.device)
-        self.carry = Carry(limits, self.device)
+        self.batches = InputBuffer(limits, tiling, pad, self.device)
+        self.carry = FutureTokens(limits, self.device)
         rows = max(self.batches.most_tokens, MIXED_SIZES[-1])
         self.hidden = embedding.new_zeros(rows, embedding.shape[1])
         penaliser = Penaliser(limits, pad(limits.samples), self.device)
@@ -81,12 +81,12 @@ class Runner:
             yield from self.drafter.size_jobs(size) if self.drafter else ()
 
     @torch.inference_mode()
-    def forward(self, step: Step, layout: Layout | None = None) -> None:
+    def forward(self, step: ForwardStep, layout: BatchShape | None = None) -> None:
         """Launch the first half of a step, padded to `layout` if one is given."""
         self._step, self._loaded = step, self.batches.load(step, layout)
         self.graphs.run(("forward", self._loaded.layout), partial(self._forward, self._loaded))
 
-    def _forward(self, loaded: Loaded) -> None:
+    def _forward(self, loaded: StagedBatch) -> None:
         batch = loaded.batch()
         tokens = self.carry.resolve(batch)
         if self.drafter:
@@ -94,7 +94,7 @@ class Runner:
         self.hidden[: len(tokens)] = self.model(tokens, batch, self.cache)
 
     @torch.inference_mode()
-    def draw(self, draw: Draw) -> Pending:
+    def draw(self, draw: SampleStep) -> Pending:
         """Launch the second half."""
         scores, logprobs = self.sampler.score(draw), self.sampler(draw) if len(draw.at) else []
         drafting: list[Tensor] = []

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from finback.arrays import Array
-from finback.engine.runner.future_tokens import Carry
+from finback.engine.runner.future_tokens import FutureTokens
 from finback.engine.runner.graphs import Graphs, Work
 from finback.engine.runner.penalties import Penaliser
 from finback.engine.runner.transfer import stage, upload, views_like
-from finback.engine.step import Draw
-from finback.kernels.sampling.bitmask import forbid
+from finback.engine.step import SampleStep
+from finback.kernels.sampling.bitmask import apply_token_bitmask
 from finback.kernels.sampling.sample import sample
 from finback.layers.linear import Vocabulary
 
@@ -26,7 +26,7 @@ SCORED_TOGETHER = 256  # prompt positions whose logits exist at one time
 
 
 class Inputs(NamedTuple):
-    """A draw's arrays on the device, all padded to one size. `Draw` and `Drafting` explain them."""
+    """A `SampleStep`'s arrays on the device, all padded to one size."""
 
     rows: Tensor  # first, so that it is in the same place for every size
     at: Tensor
@@ -43,17 +43,17 @@ def _logprobs(log_softmax: Tensor, tokens: Tensor, top: int) -> list[Tensor]:
     return [log_softmax.gather(1, tokens[:, None].long().clamp(min=0))[:, 0], ids, values]
 
 
-def _edit(logits: Tensor, draw: Draw) -> None:
+def _edit(logits: Tensor, draw: SampleStep) -> None:
     if draw.additions:
         samples, tokens, values = upload(logits.device, *draw.additions)
         logits.view(-1).index_add_(0, samples.long() * logits.shape[1] + tokens, values)
     if draw.masks:
-        forbid(logits, *upload(logits.device, *draw.masks))
+        apply_token_bitmask(logits, *upload(logits.device, *draw.masks))
 
 
 class Sampler:
     def __init__(
-        self, vocabulary: Vocabulary, hidden: Tensor, carry: Carry, penaliser: Penaliser,
+        self, vocabulary: Vocabulary, hidden: Tensor, carry: FutureTokens, penaliser: Penaliser,
         graphs: Graphs, pad: Callable[[int], int], most: int,
     ) -> None:  # fmt: skip
         self._penaliser = penaliser
@@ -80,7 +80,7 @@ class Sampler:
         staged = stage(self._hidden.device, *arrays)
         self._buffer[: len(staged)].copy_(staged, non_blocking=True)
 
-    def __call__(self, draw: Draw) -> list[Tensor]:
+    def __call__(self, draw: SampleStep) -> list[Tensor]:
         """Returns the logprobs. A draw with none, and no edits but penalties, may be a graph."""
         size, drafting = self._pad(len(draw.at)), draw.drafting[:4] if draw.drafting else ()
         self._load(size, draw.rows, draw.at, draw.settings, draw.keys, *drafting)
@@ -122,7 +122,7 @@ class Sampler:
 
     def _pick(self, logits: Tensor, inputs: Inputs) -> None:
         tokens = self.tokens[: len(logits)].copy_(sample(logits, inputs.settings, inputs.keys))
-        self._vocabulary.group.copy_from_first(tokens)
+        self._vocabulary.group.broadcast(tokens)
         last = self._accept(tokens, inputs) if self._width > 1 else tokens
         self._carry.tokens[inputs.rows, 0] = last.clamp(0, logits.shape[1] - 1)
 
@@ -136,7 +136,7 @@ class Sampler:
         self._carry.moves[inputs.rows] = (drafted.sum(1, keepdim=True) - accepted).int()
         return tokens[last]
 
-    def score(self, draw: Draw) -> list[Tensor]:
+    def score(self, draw: SampleStep) -> list[Tensor]:
         pieces = []
         for first in range(0, len(draw.score_at), SCORED_TOGETHER):
             some = slice(first, first + SCORED_TOGETHER)

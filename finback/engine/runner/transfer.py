@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from finback.arrays import Array
-from finback.engine.step import Logprobs, Sampled
+from finback.engine.step import Logprobs, StepOutput
 
 
 def _words(array: Array) -> int:
@@ -56,9 +56,9 @@ class Pending(NamedTuple):
         copied = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
         return Pending(groups, copied)
 
-    def result(self) -> Sampled:
+    def result(self) -> StepOutput:
         if self.copied:
             self.copied.synchronize()
         (tokens,), *found, drafting = ([tensor.numpy() for tensor in g] for g in self.groups)
         logprobs, scores = (Logprobs(*group) if group else None for group in found)
-        return Sampled(tokens, logprobs, scores, *drafting)
+        return StepOutput(tokens, logprobs, scores, *drafting)

@@ -3,11 +3,13 @@
 import numpy as np
 
 from finback.arrays import NOTHING, Array
-from finback.engine.scheduler.table import Rows
+from finback.engine.scheduler.table import RequestTable
 from finback.engine.step import Masks
 
 
-def restrict(table: Rows, sample_rows: Array, grammars: Masks | None) -> tuple[Masks | None, Array]:
+def restrict(
+    table: RequestTable, sample_rows: Array, grammars: Masks | None
+) -> tuple[Masks | None, Array]:
     """The grammars' masks and the allowed tokens together, and the samples whose mask is empty."""
     (samples,) = table.has_allowed[sample_rows].nonzero()
     if not len(samples):

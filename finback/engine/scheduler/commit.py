@@ -5,9 +5,9 @@ import numpy as np
 from finback.arrays import Array, ragged_range, starts_of
 from finback.engine.messages import Finish, Logprob, Update
 from finback.engine.scheduler import draft_length as depth
-from finback.engine.scheduler.sample_step import Drawn
-from finback.engine.scheduler.table import Request, Rows
-from finback.engine.step import Logprobs, Sampled
+from finback.engine.scheduler.sample_step import SamplePlan
+from finback.engine.scheduler.table import Request, RequestTable
+from finback.engine.step import Logprobs, StepOutput
 
 # In place of a token. The device gives the first also where every token was masked out.
 NOT_FINITE = -1
@@ -35,7 +35,7 @@ def _ending(request: Request, known: int, tokens: list[int]) -> tuple[int, Finis
     return len(tokens), "length" if known + len(tokens) == request.limit else None
 
 
-def _take_drafts(table: Rows, drawn: Drawn, sampled: Sampled, kept: Array) -> Array:
+def _take_drafts(table: RequestTable, drawn: SamplePlan, sampled: StepOutput, kept: Array) -> Array:
     """Correct the rows for the drafts that were rejected. Returns those that were accepted."""
     if sampled.accepted is None or sampled.drafts is None:
         return np.zeros(len(kept), int)
@@ -48,7 +48,7 @@ def _take_drafts(table: Rows, drawn: Drawn, sampled: Sampled, kept: Array) -> Ar
 
 
 def commit_tokens(
-    table: Rows, drawn: Drawn, sampled: Sampled, stops: Array, update: Update
+    table: RequestTable, drawn: SamplePlan, sampled: StepOutput, stops: Array, update: Update
 ) -> None:
     """`stops` marks every token that ends some request, so that few rows need a closer look."""
     if len(drawn.dead_ends):
@@ -77,7 +77,9 @@ def commit_tokens(
         )
 
 
-def commit_scores(table: Rows, drawn: Drawn, sampled: Sampled, update: Update) -> None:
+def commit_scores(
+    table: RequestTable, drawn: SamplePlan, sampled: StepOutput, update: Update
+) -> None:
     first, current = 0, drawn.plan.current(table)
     for row, count in drawn.scored:
         if current[row]:

@@ -5,14 +5,14 @@ from collections.abc import Callable
 import numpy as np
 
 from finback.arrays import Array
-from finback.engine.scheduler.table import Rows
+from finback.engine.scheduler.table import RequestTable
 
 StepSeconds = Callable[[Array], Array]  # by a step's tokens; only its proportions matter
 MEMORY = 0.9  # of a sequence's record, from one step to the next
 LEAST_CHANCE = 0.15  # below this, a draft does not pay for work that the costs leave out
 
 
-def choose_depths(table: Rows, rows: Array, most: int, seconds: StepSeconds) -> Array:
+def choose_depths(table: RequestTable, rows: Array, most: int, seconds: StepSeconds) -> Array:
     """The likeliest drafts, up to `most` in all, that give the most tokens a second."""
     rates = table.hits[rows] / table.tries[rows]
     chances = rates[:, None] ** np.arange(1, table.drafts.shape[1] + 1)
@@ -24,7 +24,9 @@ def choose_depths(table: Rows, rows: Array, most: int, seconds: StepSeconds) -> 
     return np.bincount(best // chances.shape[1], minlength=len(rows))
 
 
-def record(table: Rows, rows: Array, depths: Array, accepted: Array, first_tokens: Array) -> None:
+def record(
+    table: RequestTable, rows: Array, depths: Array, accepted: Array, first_tokens: Array
+) -> None:
     """A draft that was not verified is judged all the same, so depth can rise again for free."""
     hits = np.where(depths > 0, accepted, table.drafts[rows, 0] == first_tokens)
     tries = np.where(depths > 0, np.minimum(accepted + 1, depths), 1)

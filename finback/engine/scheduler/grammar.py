@@ -15,7 +15,7 @@ from llguidance.numpy import fill_next_token_bitmask_par
 from finback.arrays import Array, ragged_range, starts_of
 from finback.config.tokenizer import tokenizer_json
 from finback.engine.messages import Grammar, Submit
-from finback.engine.scheduler.table import Rows
+from finback.engine.scheduler.table import RequestTable
 from finback.engine.step import Masks
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def _executor() -> LLExecutor:
     return LLExecutor(min(MASK_THREADS, os.cpu_count() or 1))
 
 
-def write_masks(table: Rows, rows: Array, samples: Array, vocab: int) -> Masks | None:
+def write_masks(table: RequestTable, rows: Array, samples: Array, vocab: int) -> Masks | None:
     """Each row has `samples`: after its known tokens, then after each of its drafts."""
     (constrained,) = np.nonzero(table.has_grammar[rows])
     if not len(constrained):

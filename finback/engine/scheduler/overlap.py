@@ -6,24 +6,24 @@ from typing import Protocol
 from finback.engine.messages import Update
 from finback.engine.scheduler.forward_step import Plan
 from finback.engine.scheduler.scheduler import Scheduler
-from finback.engine.step import Draw, Sampled, Step
+from finback.engine.step import ForwardStep, SampleStep, StepOutput
 
 
 class Results(Protocol):
-    def result(self) -> Sampled: ...
+    def result(self) -> StepOutput: ...
 
 
 class Device(Protocol):
-    def forward(self, step: Step) -> None: ...
+    def forward(self, step: ForwardStep) -> None: ...
 
-    def draw(self, draw: Draw) -> Results: ...
+    def draw(self, draw: SampleStep) -> Results: ...
 
 
 def _has_tokens(plan: Plan) -> bool:
     return len(plan.step.tokens) > 0
 
 
-class Pipeline:
+class OverlapLoop:
     """Launches step N + 1's network before it waits for step N's draw.
 
     While that network runs, the host commits step N and writes the next draw from what it learnt.

@@ -7,11 +7,11 @@ a row's tokens earlier draws have sent, and is 0 after an admission.
 import numpy as np
 
 from finback.arrays import Array, ragged_range, starts_of
-from finback.engine.scheduler.table import Rows
+from finback.engine.scheduler.table import RequestTable
 from finback.engine.step import Histories, Penalties
 
 
-def write_histories(table: Rows, rows: Array) -> Histories | None:
+def write_histories(table: RequestTable, rows: Array) -> Histories | None:
     rows = rows[table.has_penalty[rows] & (table.entered[rows] == 0)]
     if not len(rows):
         return None
@@ -31,7 +31,7 @@ def write_histories(table: Rows, rows: Array) -> Histories | None:
     )
 
 
-def write_penalties(table: Rows, rows: Array, samples: Array) -> Penalties | None:
+def write_penalties(table: RequestTable, rows: Array, samples: Array) -> Penalties | None:
     """Each row has `samples`: after its known tokens, then after each of its drafts."""
     (penalised,) = table.has_penalty[rows].nonzero()
     if not len(penalised):

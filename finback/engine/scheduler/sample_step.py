@@ -1,4 +1,4 @@
-"""Writing out a step's `Draw`. Every earlier step has been committed, so the rows are exact."""
+"""Writing out a `SampleStep`. Every earlier step has been committed, so the rows are exact."""
 
 from typing import NamedTuple
 
@@ -11,15 +11,15 @@ from finback.engine.scheduler.allowed import restrict
 from finback.engine.scheduler.forward_step import Plan
 from finback.engine.scheduler.grammar import write_masks
 from finback.engine.scheduler.penalties import write_histories, write_penalties
-from finback.engine.scheduler.table import Rows
-from finback.engine.step import Drafting, Draw, Edits, Step
+from finback.engine.scheduler.table import RequestTable
+from finback.engine.step import ForwardStep, LogitEdits, SampleStep, VerifyInputs
 
 
-class Drawn(NamedTuple):
+class SamplePlan(NamedTuple):
     """A draw, and what the scheduler needs to hand out its results."""
 
     plan: Plan
-    draw: Draw
+    draw: SampleStep
     samples: Array  # for each of the draw's rows
     scored: list[tuple[int, int]]  # rows, with their counts of prompt logprobs
     dead_ends: Array  # samples for which no token is allowed
@@ -33,16 +33,16 @@ def _noise_keys(seeds: Array, positions: Array) -> Array:
     return (z ^ (z >> 31)).view(np.int32).reshape(-1, 2)
 
 
-def _join(edits: list[tuple[int, Array, Array | float]]) -> Edits | None:
+def _join(edits: list[tuple[int, Array, Array | float]]) -> LogitEdits | None:
     if not (edits := [edit for edit in edits if len(edit[1])]):
         return None
     samples, tokens, values = zip(*edits, strict=True)
     sizes = [len(each) for each in tokens]
     spread = [np.full(size, value, np.float32) for size, value in zip(sizes, values, strict=True)]
-    return Edits(np.repeat(samples, sizes), np.concatenate(tokens), np.concatenate(spread))
+    return LogitEdits(np.repeat(samples, sizes), np.concatenate(tokens), np.concatenate(spread))
 
 
-def _additions(table: Rows, sample_rows: Array, positions: Array) -> Edits | None:
+def _additions(table: RequestTable, sample_rows: Array, positions: Array) -> LogitEdits | None:
     """Each sample's logit bias, and the ban on its stop tokens until it has `min_tokens`."""
     additions: list[tuple[int, Array, Array | float]] = []
     for sample in np.flatnonzero(table.has_bias[sample_rows]).tolist():
@@ -53,7 +53,9 @@ def _additions(table: Rows, sample_rows: Array, positions: Array) -> Edits | Non
     return _join(additions)
 
 
-def _add_scores(draw: Draw, table: Rows, plan: Plan, live: Array) -> list[tuple[int, int]]:
+def _add_scores(
+    draw: SampleStep, table: RequestTable, plan: Plan, live: Array
+) -> list[tuple[int, int]]:
     step, scored, at, tokens = plan.step, [], [NOTHING], [NOTHING]
     offsets = starts_of(step.counts)
     for index in np.flatnonzero(table.wants_logprobs[plan.rows] & live).tolist():
@@ -70,7 +72,7 @@ def _add_scores(draw: Draw, table: Rows, plan: Plan, live: Array) -> list[tuple[
     return scored
 
 
-def _drafting(table: Rows, limits: Limits, plan: Plan, chosen: Array) -> Drafting:
+def _drafting(table: RequestTable, limits: Limits, plan: Plan, chosen: Array) -> VerifyInputs:
     rows, depths, place = plan.rows[chosen], plan.samples[chosen] - 1, np.arange(limits.drafts + 1)
     samples = starts_of(depths + 1)[:, None] + np.minimum(place, depths[:, None])
     wanted = np.where(place < depths[:, None], np.pad(table.drafts[rows], ((0, 0), (0, 1))), -1)
@@ -80,11 +82,13 @@ def _drafting(table: Rows, limits: Limits, plan: Plan, chosen: Array) -> Draftin
         # Placed as if all of this step's drafts were accepted. The device moves it back.
         ends = table.known[rows] + depths + draft
         pages, codes = table.pages_through(rows, ends), limits.code(rows, draft)
-        further.append(Step(ends - 1, np.ones_like(rows), pages, codes, None, [plan.sequences, 0]))
-    return Drafting(samples, wanted, bases, table.known[rows], further)
+        further.append(
+            ForwardStep(ends - 1, np.ones_like(rows), pages, codes, None, [plan.sequences, 0])
+        )
+    return VerifyInputs(samples, wanted, bases, table.known[rows], further)
 
 
-def write_draw(table: Rows, limits: Limits, plan: Plan) -> Drawn:
+def write_draw(table: RequestTable, limits: Limits, plan: Plan) -> SamplePlan:
     live = plan.current(table)[plan.rows]
     chosen = np.flatnonzero(live & (plan.samples > 0))
     rows, samples = plan.rows[chosen], plan.samples[chosen]
@@ -93,7 +97,7 @@ def write_draw(table: Rows, limits: Limits, plan: Plan) -> Drawn:
     grammar_masks = write_masks(table, rows, samples, limits.vocab)
     masks, masked_out = restrict(table, sample_rows, grammar_masks)
     dead_ends = np.concatenate([masked_out, np.flatnonzero(table.has_no_token[sample_rows])])
-    draw = Draw(
+    draw = SampleStep(
         rows=rows,
         at=ragged_range(plan.step.counts.cumsum()[chosen] - samples, samples),
         settings=table.settings[sample_rows],
@@ -108,4 +112,4 @@ def write_draw(table: Rows, limits: Limits, plan: Plan) -> Drawn:
     )
     if limits.drafts:
         draw.drafting = _drafting(table, limits, plan, chosen)
-    return Drawn(plan, draw, samples, _add_scores(draw, table, plan, live), dead_ends)
+    return SamplePlan(plan, draw, samples, _add_scores(draw, table, plan, live), dead_ends)

@@ -18,10 +18,10 @@ from finback.engine.scheduler.commit import commit_scores, commit_tokens
 from finback.engine.scheduler.draft_length import StepSeconds, choose_depths
 from finback.engine.scheduler.forward_step import Plan, write_plan
 from finback.engine.scheduler.page_pool import PagePool
-from finback.engine.scheduler.sample_step import Drawn, write_draw
-from finback.engine.scheduler.table import Request, Rows
+from finback.engine.scheduler.sample_step import SamplePlan, write_draw
+from finback.engine.scheduler.table import Request, RequestTable
 from finback.engine.scheduler.waiting import Waiting
-from finback.engine.step import Sampled
+from finback.engine.step import StepOutput
 
 # Admission keeps pages for a share of the output that running requests may still produce. The
 # share falls while all goes well, and starts afresh after a retraction.
@@ -36,7 +36,7 @@ class Scheduler:
         step_seconds: StepSeconds = np.ones_like,
     ) -> None:  # fmt: skip
         self.limits, self.reuse, self._step_seconds = limits, reuse, step_seconds
-        self.pool, self.table = PagePool(pages, int(limits.draft_layer)), Rows(limits)
+        self.pool, self.table = PagePool(pages, int(limits.draft_layer)), RequestTable(limits)
         self.waiting, self._arrivals = Waiting(), itertools.count()
         self._reserved_share = min(RESERVED_SHARE * conservativeness, 1.0)
         self._calm_steps = self._retractions = 0
@@ -84,7 +84,7 @@ class Scheduler:
         passes = int(wanted.max(initial=1)) if self.limits.draft_layer else self.limits.drafts
         return np.minimum(wanted, room), passes
 
-    def draw(self, plan: Plan) -> Drawn:
+    def draw(self, plan: Plan) -> SamplePlan:
         drawn = write_draw(self.table, self.limits, plan)
         rows = drawn.draw.rows
         self.table.drafted[rows] = plan.passes
@@ -174,7 +174,7 @@ class Scheduler:
             self.pool.release(self.table.pages_of(row))
         return self.table.remove(row)
 
-    def commit(self, drawn: Drawn, sampled: Sampled) -> Update:
+    def commit(self, drawn: SamplePlan, sampled: StepOutput) -> Update:
         update = self.report()
         update.prefill_tokens = drawn.plan.prefill_tokens
         commit_scores(self.table, drawn, sampled, update)

@@ -69,7 +69,7 @@ class Request:
         return self.min_tokens > 0 and all(token in self.sampling.stop_tokens for token in allowed)
 
 
-class Rows:
+class RequestTable:
     def __init__(self, limits: Limits) -> None:
         count = limits.running
         self.requests: dict[int, Request] = {}  # by row, in order of admission

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from finback.config import ModelShape, Options, StartupError
+from finback.config import ModelConfig, Options, StartupError
 from finback.config.roofline import GIB
 from finback.engine.limits import Limits
 from finback.engine.startup.driver import cuda_is_available, driver_fault
@@ -36,12 +36,12 @@ def choose_device(options: Options, process: int) -> torch.device:
     return device
 
 
-def _overflows_float16(shape: ModelShape) -> bool:
+def _overflows_float16(shape: ModelConfig) -> bool:
     """Trained DeepSeek's activations pass 65,504, though its AWQ exports' configs say float16."""
     return shape.model_type.startswith("deepseek")
 
 
-def choose_dtype(options: Options, shape: ModelShape, on_gpu: bool) -> torch.dtype:
+def choose_dtype(options: Options, shape: ModelConfig, on_gpu: bool) -> torch.dtype:
     if options.dtype != "auto":
         dtype = getattr(torch, options.dtype)
     elif not on_gpu:  # few CPUs multiply 16-bit floats quickly
@@ -53,7 +53,7 @@ def choose_dtype(options: Options, shape: ModelShape, on_gpu: bool) -> torch.dty
     return dtype
 
 
-def dtype_warning(options: Options, shape: ModelShape) -> str | None:
+def dtype_warning(options: Options, shape: ModelConfig) -> str | None:
     if options.dtype == "float16" and _overflows_float16(shape):
         return "--dtype float16: using bfloat16, as DeepSeek's activations overflow in float16"
     return None
@@ -63,7 +63,7 @@ def cache_dtype(options: Options) -> torch.dtype | None:
     return FP8 if options.kv_cache_dtype == "fp8_e4m3" else None
 
 
-def check_tileable(options: Options, shape: ModelShape) -> None:
+def check_tileable(options: Options, shape: ModelConfig) -> None:
     widths, latent, least = [shape.rotary], shape.latent, 32 if cache_dtype(options) else 16
     if latent:
         widths += [latent.kv_rank, latent.nope, latent.value]
@@ -74,14 +74,16 @@ def check_tileable(options: Options, shape: ModelShape) -> None:
         )
 
 
-def choose_limits(options: Options, shape: ModelShape, gpu_memory: float) -> Limits:
+def choose_limits(options: Options, shape: ModelConfig, gpu_memory: float) -> Limits:
     """For one scheduler. Attention groups share the MLPs, so they share these budgets too."""
     context, chunk = options.context_length or shape.context, options.chunked_prefill_size
     if chunk == -1:
-        chunk = max(options.max_prefill_tokens, context) * options.split.groups
+        chunk = max(options.max_prefill_tokens, context) * options.parallel.groups
     elif chunk is None:
         doublings = sum(gpu_memory >= size * GIB for size in (20, 60))
         chunk = min(2048 << doublings, options.max_prefill_tokens)
-    running, chunk = (-(-n // options.split.groups) for n in (options.max_running_requests, chunk))
+    running, chunk = (
+        -(-n // options.parallel.groups) for n in (options.max_running_requests, chunk)
+    )
     drafts = options.speculative_num_steps if options.speculative_algorithm else 0
     return Limits(shape.vocab, context, running, chunk, drafts, shape.mtp)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from finback.config import PAGE, ModelShape, Options, Quantisation, Split, StartupError
+from finback.config import PAGE, ModelConfig, Options, ParallelConfig, Quantization, StartupError
 from finback.config.parallel import working_splits
 from finback.config.roofline import GIB, Costs
 from finback.engine.startup.defaults import cache_dtype, choose_dtype, choose_limits
@@ -23,8 +23,8 @@ class Fit(NamedTuple):
     pool_tokens: int  # for each scheduler
 
 
-def estimate_fit(options: Options, shape: ModelShape, memory: float) -> Fit:
-    dtype, split = choose_dtype(options, shape, on_gpu=True), options.split
+def estimate_fit(options: Options, shape: ModelConfig, memory: float) -> Fit:
+    dtype, split = choose_dtype(options, shape, on_gpu=True), options.parallel
     costs = rank_costs(shape, split, dtype, cache_dtype(options))
     limits = choose_limits(options, shape, memory)
     # Logits exist three times over when every request asks for logprobs.
@@ -41,21 +41,21 @@ def estimate_fit(options: Options, shape: ModelShape, memory: float) -> Fit:
     return Fit(costs, reserve, max(tokens // PAGE * PAGE, 0))
 
 
-def with_split(options: Options, split: Split) -> Options:
+def with_split(options: Options, split: ParallelConfig) -> Options:
     sized = replace(options, tp_size=split.tp, ep_size=split.ep, dp_size=split.groups)
     return replace(sized, enable_dp_attention=split.groups > 1)
 
 
-def layouts_that_fit(options: Options, shape: ModelShape, memory: float) -> Iterator[str]:
+def layouts_that_fit(options: Options, shape: ModelConfig, memory: float) -> Iterator[str]:
     """The smallest for the weights as they are stored, and for a smaller format."""
     choices = {"": shape}
-    if not shape.quantisation:
-        choices[" --quantization fp8"] = replace(shape, quantisation=Quantisation("fp8_on_load"))
-    elif shape.quantisation.format == "fp8_on_load":
+    if not shape.quantization:
+        choices[" --quantization fp8"] = replace(shape, quantization=Quantization("fp8_on_load"))
+    elif shape.quantization.format == "fp8_on_load":
         choices = {" --quantization fp8": shape}
-    elif shape.quantisation.format.startswith("fp8"):
-        packed = Quantisation("nvfp4", 16, ("self_attn",))
-        choices[", with a 4-bit export (NVFP4 or AWQ)"] = replace(shape, quantisation=packed)
+    elif shape.quantization.format.startswith("fp8"):
+        packed = Quantization("nvfp4", 16, ("self_attn",))
+        choices[", with a 4-bit export (NVFP4 or AWQ)"] = replace(shape, quantization=packed)
     for flag, stored in choices.items():
         for split in working_splits(stored):
             if estimate_fit(with_split(options, split), stored, memory).pool_tokens:
@@ -64,22 +64,22 @@ def layouts_that_fit(options: Options, shape: ModelShape, memory: float) -> Iter
                 break
 
 
-def check_fit(options: Options, shape: ModelShape, memory: float) -> None:
+def check_fit(options: Options, shape: ModelConfig, memory: float) -> None:
     """Only the weights are judged. What the steps need is measured later."""
     dtype = choose_dtype(options, shape, on_gpu=True)
-    needed = rank_costs(shape, options.split, dtype).weight_bytes
+    needed = rank_costs(shape, options.parallel, dtype).weight_bytes
     if needed + CONTEXT_BYTES > memory:
         others = "; ".join(layouts_that_fit(options, shape, memory)) or "none up to --tp 32"
         raise StartupError(
-            f"with {options.split.flags()} each GPU needs {needed / GIB:.1f} GiB for weights, "
+            f"with {options.parallel.flags()} each GPU needs {needed / GIB:.1f} GiB for weights, "
             f"and has {memory / GIB:.1f}. These fit: {others}"
         )
 
 
-def check_cpu_fit(options: Options, shape: ModelShape) -> None:
+def check_cpu_fit(options: Options, shape: ModelConfig) -> None:
     """Linux would grant the memory, and kill the ranks without a word once they filled it."""
     dtype = choose_dtype(options, shape, on_gpu=False)
-    weight_bytes = rank_costs(shape, options.split, dtype).weight_bytes
+    weight_bytes = rank_costs(shape, options.parallel, dtype).weight_bytes
     needed = len(options.processes) * (weight_bytes + PROCESS_BYTES)
     memory = host_memory()
     if needed > memory:

@@ -11,7 +11,7 @@ from finback.engine.runner.runner import Runner
 from finback.engine.runner.sizes import DECODE_SIZES
 from finback.engine.startup.host_memory import PROCESS_BYTES, host_memory
 from finback.engine.startup.warmup import largest_layout, run_demanding_step
-from finback.kernels.attention.batch import Layout
+from finback.kernels.attention.batch import BatchShape
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def kept_for_steps(peak: int) -> int:
     return int(FRAGMENTATION * peak) + SPARE_BYTES
 
 
-def _peak_bytes(runner: Runner, layout: Layout) -> int:
+def _peak_bytes(runner: Runner, layout: BatchShape) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     run_demanding_step(runner, layout).result()

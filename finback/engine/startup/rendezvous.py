@@ -29,7 +29,7 @@ def _connect(place: Placement, process: int, device: torch.device) -> Groups:
         log.warning(warning)
     leave_mark(Path(place.folder), process, Stage.ARRIVED)
     try:
-        groups = Groups.join(options.split, rank, device, _open_store(place, replica, rank))
+        groups = Groups.join(options.parallel, rank, device, _open_store(place, replica, rank))
         groups.check_all_reduce(device)
     except RuntimeError as error:
         cause = " ".join(str(error).partition("Exception raised from")[0].split())

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import torch
 
-from finback.config import PAGE, ModelShape, Options, StartupError
+from finback.config import PAGE, ModelConfig, Options, StartupError
 from finback.config.options import NO_MTP
 from finback.config.roofline import GIB
 from finback.distributed.groups import ALONE, Groups
@@ -32,7 +32,7 @@ from finback.kernels.device import runs_triton
 from finback.models import build_model
 from finback.weights.checkpoint import load_checkpoint, open_checkpoint
 from finback.weights.dummy import load_random
-from finback.weights.store import Weights
+from finback.weights.store import WeightStore
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def _timed(what: str) -> Iterator[None]:
     log.info("%s in %.1f s", what, time.monotonic() - start)
 
 
-def _load_weights(loading: Iterator[None], weights: Weights) -> None:
+def _load_weights(loading: Iterator[None], weights: WeightStore) -> None:
     if weights.device.type == "cuda":
         torch.cuda.set_device(weights.device)  # each thread has its own
     shown = time.monotonic()
@@ -55,7 +55,7 @@ def _load_weights(loading: Iterator[None], weights: Weights) -> None:
                 log.info("Loading weights: %d%%", 100 * done // len(weights.fills))
 
 
-def _allocate(options: Options, shape: ModelShape, weights: Weights, groups: Groups) -> Runner:
+def _allocate(options: Options, shape: ModelConfig, weights: WeightStore, groups: Groups) -> Runner:
     memory = torch.cuda.mem_get_info()[1] if weights.device.type == "cuda" else 0
     try:
         model = build_model(shape, weights, groups)
@@ -64,7 +64,7 @@ def _allocate(options: Options, shape: ModelShape, weights: Weights, groups: Gro
         raise StartupError("the weights do not fit in the GPU's free memory: raise --tp") from error
 
 
-def _load(options: Options, shape: ModelShape, weights: Weights, groups: Groups) -> Runner:
+def _load(options: Options, shape: ModelConfig, weights: WeightStore, groups: Groups) -> Runner:
     """Kernels compile while the weights are read."""
     with ExitStack() as files, ThreadPoolExecutor(1) as pool:
         parts = load_random(weights)
@@ -85,13 +85,13 @@ def _load(options: Options, shape: ModelShape, weights: Weights, groups: Groups)
     return runner
 
 
-def _describe(options: Options, shape: ModelShape, runner: Runner) -> None:
+def _describe(options: Options, shape: ModelConfig, runner: Runner) -> None:
     log.info(
         "%s in %s%s on %s (%s), with %s; %d tokens a step, up to %d running requests",
         shape.model_type, str(runner.dtype).removeprefix("torch."),
-        f" and {shape.quantisation.format}" if shape.quantisation else "",
+        f" and {shape.quantization.format}" if shape.quantization else "",
         runner.device_name,
-        options.split.flags(), "Triton kernels" if runner.on_triton else "torch references",
+        options.parallel.flags(), "Triton kernels" if runner.on_triton else "torch references",
         runner.limits.chunk_tokens, runner.limits.running,
     )  # fmt: skip
 
@@ -115,7 +115,7 @@ def _make_ready(options: Options, runner: Runner, weight_bytes: int) -> None:
 def start_rank(
     options: Options, process: int = 0, join: Callable[[torch.device], Groups] = lambda _: ALONE
 ) -> Runner:
-    shape, device = options.shape(), choose_device(options, process)
+    shape, device = options.model_config(), choose_device(options, process)
     dtype = choose_dtype(options, shape, device.type == "cuda")
     if process == 0 and (warning := dtype_warning(options, shape)):
         log.warning(warning)
@@ -131,7 +131,7 @@ def start_rank(
     if options.enable_symm_mem:
         symmetric = symmetric_sum(groups.attention.handle, device, dtype)
         groups = groups._replace(attention=replace(groups.attention, symmetric=symmetric))
-    weights = Weights(device, dtype, shape.quantisation)
+    weights = WeightStore(device, dtype, shape.quantization)
     runner = _load(options, shape, weights, groups)
     _make_ready(options, runner, weights.nbytes)
     return runner

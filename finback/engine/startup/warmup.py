@@ -16,23 +16,31 @@ from finback.engine.runner.runner import Runner
 from finback.engine.runner.sampler import SCORED_TOGETHER
 from finback.engine.runner.sizes import SIZES, covering
 from finback.engine.runner.transfer import Pending
-from finback.engine.step import Drafting, Draw, Edits, Histories, Masks, Penalties, Step
-from finback.kernels.attention.batch import Layout
+from finback.engine.step import (
+    ForwardStep,
+    Histories,
+    LogitEdits,
+    Masks,
+    Penalties,
+    SampleStep,
+    VerifyInputs,
+)
+from finback.kernels.attention.batch import BatchShape
 from finback.kernels.device import compile_only
 
 
-def run_demanding_step(runner: Runner, layout: Layout, logprobs: bool = True) -> Pending:
+def run_demanding_step(runner: Runner, layout: BatchShape, logprobs: bool = True) -> Pending:
     """As many samples as there may be, each asking for everything. All use page 0."""
     limits, tokens = runner.limits, layout.tokens
     count = min(tokens, limits.samples)
     samples, zeros, rows = np.arange(count), np.zeros(count, int), min(count, limits.running)
     counts = np.minimum(tokens // rows + (samples[:rows] < tokens % rows), limits.max_length)[::-1]
     ids, pages = np.arange(counts.sum()) % limits.vocab, np.zeros((-(-counts // PAGE)).sum(), int)
-    runner.forward(Step(zeros[:rows], counts, pages, ids, following=ids), layout)
+    runner.forward(ForwardStep(zeros[:rows], counts, pages, ids, following=ids), layout)
     scored = np.zeros(min(tokens, SCORED_TOGETHER) * logprobs, int)
     ones = np.ones(count)
     places = np.zeros((rows, limits.drafts + 1), int)
-    draw = Draw(
+    draw = SampleStep(
         rows=samples[:rows],
         at=samples,
         settings=np.zeros((count, 4)),
@@ -59,15 +67,15 @@ def run_demanding_step(runner: Runner, layout: Layout, logprobs: bool = True) ->
             confirmed=places,
             drafts=places,
         ),
-        additions=Edits(samples, zeros, ones),
+        additions=LogitEdits(samples, zeros, ones),
         masks=Masks(samples[:1], np.full((1, -(-limits.vocab // 32)), -1)),
-        drafting=Drafting(places, places - 1, zeros[:rows], zeros[:rows], []),
+        drafting=VerifyInputs(places, places - 1, zeros[:rows], zeros[:rows], []),
     )
     return runner.draw(draw)
 
 
-def largest_layout(runner: Runner) -> Layout:
-    return Layout(runner.batches.most_tokens, runner.limits.chunk_pages, runner.batches.tiling)
+def largest_layout(runner: Runner) -> BatchShape:
+    return BatchShape(runner.batches.most_tokens, runner.limits.chunk_pages, runner.batches.tiling)
 
 
 @contextmanager
@@ -84,7 +92,7 @@ def _only_distinct_layers(runner: Runner) -> Iterator[None]:
 def _run_every_size(runner: Runner, logprobs: bool) -> None:
     with _only_distinct_layers(runner):
         for tokens in covering(SIZES, runner.batches.most_tokens):
-            layout = Layout(tokens, GRAPH_PREFILL_PAGES, runner.batches.tiling)
+            layout = BatchShape(tokens, GRAPH_PREFILL_PAGES, runner.batches.tiling)
             run_demanding_step(runner, layout, logprobs and tokens <= SCORED_TOGETHER)
 
 

@@ -46,7 +46,7 @@ class Sequences(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchShape:
     tokens: int
     prefill_pages: int  # room for the contexts of long chunks; 0 leaves the prefill kernel out
     tiling: Tiling
@@ -84,7 +84,7 @@ class Layout:
         sizes = (-(-math.prod(shape) // 4) * 4 for shape in self.shapes.values())
         return dict(zip([*self.shapes, "pages"], accumulate(sizes, initial=0), strict=True))
 
-    def holds(self, other: "Layout") -> bool:
+    def holds(self, other: "BatchShape") -> bool:
         return self.tokens >= other.tokens and self.prefill_pages >= other.prefill_pages
 
     def size(self, pages: int) -> int:
@@ -103,7 +103,7 @@ class Layout:
             for name, shape in self.shapes.items()
         }
         decode, prefill = (
-            Parts(*(arrays.pop(f"{kernel}_{name}") for name in Parts._fields))
+            SplitKV(*(arrays.pop(f"{kernel}_{name}") for name in SplitKV._fields))
             for kernel in ("decode", "prefill")
         )
         return Batch(
@@ -111,7 +111,7 @@ class Layout:
         )
 
 
-class Parts(NamedTuple):
+class SplitKV(NamedTuple):
     """Where an attention kernel leaves partial results. A query that has one has no slots."""
 
     starts: Tensor  # each query's first slot
@@ -121,10 +121,10 @@ class Parts(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    layout: Layout
+    layout: BatchShape
     other_decode: DecodeKernel | None  # another library's, already planned for this step
-    decode_parts: Parts
-    prefill_parts: Parts
+    decode_parts: SplitKV
+    prefill_parts: SplitKV
     count: Tensor  # tokens that are not padding
     tokens: Tensor
     positions: Tensor
@@ -141,7 +141,7 @@ class Batch:
     prefill_range: Tensor  # the part of `pages` that the tiles use
 
 
-def _plan(sequences: Sequences, layout: Layout) -> dict[str, Array | int]:
+def _plan(sequences: Sequences, layout: BatchShape) -> dict[str, Array | int]:
     (starts, counts, pages), tiling = sequences, layout.tiling
     bases = starts_of(sequences.page_counts)
     positions, token_bases = ragged_range(starts, counts), np.repeat(bases, counts)

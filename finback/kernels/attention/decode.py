@@ -23,8 +23,8 @@ from finback.kernels.attention.decode_plan import ITEM_FIELDS
 from finback.kernels.attention.merge import merge_parts, part_buffers
 from finback.kernels.attention.mla_decode_hopper import wide_decode
 from finback.kernels.attention.tiling import WIDE_ROWS
-from finback.kernels.device import await_inputs, prefetch
-from finback.kernels.quant.fp8 import widen_pairs
+from finback.kernels.device import pdl_launch_and_wait, prefetch
+from finback.kernels.quant.fp8 import from_fp8_pairs
 from finback.kernels.quant.weight import FP8
 
 REFERENCE_ELEMENTS = 2**24  # of cache that the reference gathers at once
@@ -70,7 +70,7 @@ def _channels(q: tl.tensor, PAIRED: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _operands(cached: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
     if cached.dtype == tl.int16:
-        return widen_pairs(cached, HOPPER)
+        return from_fp8_pairs(cached, HOPPER)
     else:
         return (cached,)
 
@@ -146,7 +146,7 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
         query, page = query.to(tl.int64), tl.load(pages + base + start // PAGE)
         row = page.to(tl.int64) * (KV_HEADS * PAGE * ROW) + start % PAGE * ROW
         prefetch(keys + kv_head + row, 2 * BLOCK * ROW, HOPPER)  # or it would queue behind q
-        await_inputs(HOPPER)
+        pdl_launch_and_wait(HOPPER)
         main = tl.load(q + (query * Q_ROW + head * WIDTH)[:, None] + d, live[:, None], 0.0)
         rope = main
         if ROPE:
@@ -159,7 +159,7 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
         tl.store(parts + part[:, None] * WIDTH + d, result, (live & ~whole)[:, None])
         tl.store(part_sums + part, log_sum, live & ~whole)
     if tl.program_id(1) == 0:
-        await_inputs(HOPPER)
+        pdl_launch_and_wait(HOPPER)
 
 
 def attend_in_parts(

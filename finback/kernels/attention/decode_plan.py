@@ -81,7 +81,7 @@ def plan_decode(
 
 
 def plan_merge(kernel: str, parts: Array) -> dict[str, Array | int]:
-    """The arrays of `batch.Parts`, from each query's count of partial results."""
+    """The arrays of `batch.SplitKV`, from each query's count of partial results."""
     splits = np.flatnonzero(parts > 1)
     starts = np.append(0, (parts * (parts > 1)).cumsum())
     arrays: dict[str, Array | int] = {

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.kernels import device
-from finback.kernels.attention.batch import Parts
-from finback.kernels.device import await_inputs
+from finback.kernels.attention.batch import SplitKV
+from finback.kernels.device import pdl_launch_and_wait
 
 
 @triton.jit(do_not_specialize=["heads"])
@@ -22,7 +22,7 @@ def _merge(parts: tl.tensor, part_sums: tl.tensor, out: tl.tensor, part_starts: 
     for index in range(tl.program_id(1), count, tl.num_programs(1)):
         query = tl.load(splits + index)
         first, end = tl.load(part_starts + query), tl.load(part_starts + query + 1)
-        await_inputs(HOPPER)
+        pdl_launch_and_wait(HOPPER)
         top = tl.full(head.shape, -float("inf"), tl.float32)
         total = tl.zeros(head.shape, tl.float32)
         acc = tl.zeros((BLOCK // 8, 8), tl.float32)
@@ -38,7 +38,7 @@ def _merge(parts: tl.tensor, part_sums: tl.tensor, out: tl.tensor, part_starts: 
         result = tl.reshape(acc / total[:, None], (BLOCK,))
         tl.store(out + query.to(tl.int64) * OUT_ROW + column, result, inside)
     if tl.program_id(1) == 0:
-        await_inputs(HOPPER)
+        pdl_launch_and_wait(HOPPER)
 
 
 def part_buffers(out: Tensor, slots: int) -> tuple[Tensor, Tensor]:
@@ -47,7 +47,7 @@ def part_buffers(out: Tensor, slots: int) -> tuple[Tensor, Tensor]:
     return parts, out.new_empty(parts.shape[:2], dtype=torch.float32)
 
 
-def merge_parts(parts: Tensor, part_sums: Tensor, out: Tensor, plan: Parts) -> None:
+def merge_parts(parts: Tensor, part_sums: Tensor, out: Tensor, plan: SplitKV) -> None:
     tokens, heads, width = out.shape
     # Few queries are each cut into many parts, and many queries into few.
     block_parts, block = (64, 64) if tokens <= 4 else (8 if tokens <= 128 else 4, 1024)

@@ -14,7 +14,7 @@ from finback.kernels.attention.decode import (
     decode_attention_reference,
     decode_attention_triton,
 )
-from finback.kernels.device import await_inputs, let_next_start
+from finback.kernels.device import pdl_launch_and_wait, pdl_launch_dependents
 from finback.kernels.gemm.per_head import head_linear_reference, head_linear_triton
 
 # Of tokens times heads. Several programs merge each head's parts, which pays only while SMs idle.
@@ -39,7 +39,7 @@ def _merge_up(parts: tl.tensor, part_sums: tl.tensor, mixed: tl.tensor, weight: 
               HEADS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, HOPPER: tl.constexpr
               ) -> None:  # fmt: skip
     """`merge` and `head_linear` in one launch: each part is brought back, then weighted."""
-    let_next_start(HOPPER)
+    pdl_launch_dependents(HOPPER)
     head, token, k = tl.program_id(1), tl.program_id(2), tl.arange(0, K)[None, :]
     n = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     w = tl.load(weight + head * W_HEAD + n[:, None] % N * K + k)
@@ -47,7 +47,7 @@ def _merge_up(parts: tl.tensor, part_sums: tl.tensor, mixed: tl.tensor, weight: 
     size = tl.load(part_starts + token + 1, live, 0) - first
     # A query that was not cut has its one result in `mixed`.
     rows = tl.where(size > 0, parts + first * HEADS * K, mixed + token * HEADS * K) + head * K
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     top, total, acc = -float("inf"), 0.0, tl.zeros((ROWS,), tl.float32)
     end = tl.where(live, tl.maximum(size, 1), 0)
     for start in tl.range(0, end, PARTS, num_stages=2):

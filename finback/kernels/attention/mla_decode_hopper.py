@@ -17,9 +17,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from finback.kernels.device import await_inputs
+from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.gluon_compat import barrier, load_rows
-from finback.kernels.quant.fp8 import widen
+from finback.kernels.quant.fp8 import from_fp8
 
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16]))
@@ -53,7 +53,9 @@ def _fetch_page(latents: gl.tensor, ropes: gl.tensor, cache: gl.tensor, page: gl
 
 @gluon.jit
 def _widened(tile: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    return gl.allocate_shared_memory(DTYPE, tile.shape, SHARED, widen(tile.load(COPY), DTYPE, True))
+    return gl.allocate_shared_memory(
+        DTYPE, tile.shape, SHARED, from_fp8(tile.load(COPY), DTYPE, True)
+    )
 
 
 @gluon.jit
@@ -129,7 +131,7 @@ def wide_decode(q: gl.tensor, q_rope: gl.tensor, keys: gl.tensor, values: gl.ten
     main = gl.allocate_shared_memory(q.dtype.element_ty, [ROWS, WIDTH], SHARED)
     rope = gl.allocate_shared_memory(q.dtype.element_ty, [ROWS, ROPE], SHARED)
     share = shares + gl.program_id(1)
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     for index in range(gl.load(share), gl.load(share + 1)):
         item = items + FIELDS * index
         query, head, live, _ = _rows(item, part_starts, HEADS, BLOCK_H, ROWS, COPY)

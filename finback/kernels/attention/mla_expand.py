@@ -12,7 +12,7 @@ from torch import Tensor
 from finback.config import PAGE
 from finback.kernels import device
 from finback.kernels.attention.batch import Batch
-from finback.kernels.device import await_inputs
+from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.gemm.tiles import Tile, finish, product, weight_rows
 from finback.kernels.quant.fp8 import as_bytes
 
@@ -35,7 +35,7 @@ def _expand(cache: tl.tensor, weight: tl.tensor, out: tl.tensor, pages: tl.tenso
     w_rows = (
         weight + (head * N + weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), N, False)) * K
     )
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     for first in range(tl.program_id(2) * BLOCK_M, tokens, tl.num_programs(2) * BLOCK_M):
         m = first + tl.arange(0, BLOCK_M)
         page = tl.load(pages + first_page + m // PAGE, m < tokens, 0).to(tl.int64)

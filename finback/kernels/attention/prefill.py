@@ -19,8 +19,8 @@ from finback.kernels.attention.batch import Batch
 from finback.kernels.attention.decode import gather_pages
 from finback.kernels.attention.merge import merge_parts, part_buffers
 from finback.kernels.attention.prefill_plan import PREFILL_TILE, TILE_FIELDS
-from finback.kernels.device import await_inputs
-from finback.kernels.quant.fp8 import as_bytes, widen
+from finback.kernels.device import pdl_launch_and_wait
+from finback.kernels.quant.fp8 import as_bytes, from_fp8
 
 
 def prefill_attention_reference(
@@ -65,16 +65,16 @@ def _attend(state: tl.tensor, q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, 
         # Fetched a round ahead, so that the pipeline spends its stages on keys and values.
         page = tl.load(pages + first // PAGE + 1, first + PAGE < end, 0)
         live = (first + n < end)[:, None] if CAUSAL else tl.full((PAGE, 1), 1, tl.int1)
-        s = tl.dot(q, tl.trans(widen(tl.load(keys + offset, live, 0.0), q.dtype, HOPPER)))
+        s = tl.dot(q, tl.trans(from_fp8(tl.load(keys + offset, live, 0.0), q.dtype, HOPPER)))
         if LATENT_ROW:
-            r = widen(tl.load(ropes + cached * PAGE * LATENT_ROW, live, 0.0), q.dtype, HOPPER)
+            r = from_fp8(tl.load(ropes + cached * PAGE * LATENT_ROW, live, 0.0), q.dtype, HOPPER)
             s = tl.dot(q_rope, tl.trans(r), s)
         if CAUSAL:
             s = tl.where(first + n[None, :] <= positions[:, None], s, -float("inf"))
         new_top = tl.maximum(top, tl.max(s, 1) * SCALE)
         p, fade = tl.exp2(s * SCALE - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * fade + tl.sum(p, 1)
-        v = widen(tl.load(values + offset, live, 0.0), q.dtype, HOPPER)
+        v = from_fp8(tl.load(values + offset, live, 0.0), q.dtype, HOPPER)
         acc = tl.dot(p.to(q.dtype), v, acc * fade[:, None])
     return acc, top, total
 
@@ -90,7 +90,7 @@ def _prefill(q: tl.tensor, keys: tl.tensor, values: tl.tensor, latent: tl.tensor
              HOPPER: tl.constexpr) -> None:  # fmt: skip
     head, m, n = tl.program_id(0), tl.arange(0, TILE), tl.arange(0, PAGE)[:, None]
     count = tl.load(tile_count)
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     for index in range(tl.program_id(1), count, tl.num_programs(1)):
         tile = tiles + FIELDS * index
         token, size = tl.load(tile).to(tl.int64) + m[:, None], tl.load(tile + 1)

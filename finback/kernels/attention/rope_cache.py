@@ -11,9 +11,9 @@ from torch import Tensor
 
 from finback.config import PAGE
 from finback.kernels import device
-from finback.kernels.device import await_inputs
+from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.norm import rms_norm_reference
-from finback.kernels.quant.fp8 import as_bytes, store_cached, to_fp8
+from finback.kernels.quant.fp8 import as_bytes, saturate_to_fp8, store_cached
 from finback.kernels.quant.weight import FP8
 
 
@@ -26,7 +26,7 @@ def _rotate(x: Tensor, angles: Tensor, adjacent: bool) -> Tensor:
 
 def _write(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
     live = slots >= 0
-    rows = as_bytes(to_fp8(rows[live])) if cache.dtype == FP8 else rows[live]
+    rows = as_bytes(saturate_to_fp8(rows[live])) if cache.dtype == FP8 else rows[live]
     as_bytes(cache)[slots[live] // PAGE, :, slots[live] % PAGE] = rows
 
 
@@ -66,7 +66,7 @@ def _rope_and_cache(qkv: tl.tensor, angles: tl.tensor, positions: tl.tensor, slo
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
     cos, sin = _load_angles(angles, tl.load(positions + token), WIDTH)
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     i = tl.arange(0, WIDTH // 2)[None, :]
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * WIDTH
@@ -116,7 +116,7 @@ def _rope_and_cache_latent(q_rope: tl.tensor, kv: tl.tensor, gain: tl.tensor, an
     cos, sin = _load_angles(angles, tl.load(positions + token), ROPE)
     head, i, r = tl.arange(0, BLOCK_H)[:, None], tl.arange(0, ROPE)[None, :], tl.arange(0, RANK)
     gains = tl.load(gain + r).to(tl.float32)
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     queries = q_rope + token * Q_ROW + head * Q_HEAD + i
     q = tl.load(queries, head < HEADS)
     key = tl.load(kv + token * KV_ROW + RANK + i)

@@ -12,10 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.kernels import device
-from finback.kernels.device import await_inputs
+from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.gemm.mainloop import FP4, INT4, matrix_arguments
 from finback.kernels.gemm.tiles import finish, weight_rows
-from finback.kernels.quant.fp8 import as_bytes, widen
+from finback.kernels.quant.fp8 import as_bytes, from_fp8
 from finback.kernels.quant.unpack4 import (
     FP4_GAIN,
     RUN,
@@ -24,7 +24,7 @@ from finback.kernels.quant.unpack4 import (
     load_words,
     stored_order,
 )
-from finback.kernels.quant.weight import Kind, Matrix
+from finback.kernels.quant.weight import Kind, Weight
 
 EACH = tl.constexpr(8)  # adjacent values that a thread loads at once
 # A tensor core's tile: the most lanes in a packed row, and a program's rows times its lanes.
@@ -55,7 +55,7 @@ def _load(rows: tl.tensor, first: tl.tensor, K: tl.constexpr, WEIGHT: tl.constex
 @triton.jit
 def _values(held: tl.tensor, DTYPE: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
     if held.dtype == tl.uint8:
-        values = widen(held, tl.float16, HOPPER)
+        values = from_fp8(held, tl.float16, HOPPER)
     elif tl.bfloat16 == DTYPE:
         values = tl.interleave(held << 16, held & -0x10000).to(tl.float32, bitcast=True)
     else:
@@ -144,7 +144,7 @@ def multiply(x: tl.tensor, held: tl.tensor, FORM: tl.constexpr, GATED: tl.conste
              LANES: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:  # fmt: skip
     """Wait for the token, and return each held row's sum."""
     data, factors, gain = held
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     if FORM.kind >= INT4:
         sums = stored_order(_packed_sums(x, data, factors, FORM, LANES), GATED)
     else:
@@ -173,11 +173,11 @@ def _vector(x: tl.tensor, bias: tl.tensor, out: tl.tensor, w: tl.tensor, scales:
                  LANES, HOPPER)  # fmt: skip
 
 
-def suits_vector(weight: Matrix) -> bool:
+def suits_vector(weight: Weight) -> bool:
     return weight.depth % 16 == 0 and weight.depth <= MOST_DEPTH
 
 
-def vector_options(weight: Matrix, rows: int, gated: bool, share: Share) -> dict[str, int]:
+def vector_options(weight: Weight, rows: int, gated: bool, share: Share) -> dict[str, int]:
     """For a launch that reads this many rows."""
     if weight.kind >= Kind.INT4:
         lanes = triton.next_power_of_2(triton.cdiv(weight.depth, share.runs * RUN.value))
@@ -193,12 +193,12 @@ def vector_options(weight: Matrix, rows: int, gated: bool, share: Share) -> dict
     return {"ROWS": 1 << most.bit_length() - 1, "LANES": lanes, "num_warps": threads // 32}
 
 
-def vector_arguments(weight: Matrix) -> tuple[Any, ...]:
+def vector_arguments(weight: Weight) -> tuple[Any, ...]:
     data, *rest = matrix_arguments(weight)
     return as_bytes(data), *rest
 
 
-def vector_product(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> Tensor:
+def vector_product(x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor) -> Tensor:
     width, gated = out.shape[1], out.shape[1] < weight.rows
     options = vector_options(weight, weight.rows, gated, DENSE_SHARE)
     grid = (triton.cdiv(weight.rows, options["ROWS"]),)

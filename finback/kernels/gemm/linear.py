@@ -9,13 +9,13 @@ from torch.torch_version import TorchVersion
 
 from finback.kernels import device
 from finback.kernels.activation import swiglu_reference, swiglu_triton
-from finback.kernels.device import await_inputs
+from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.gemm.gemv import suits_vector, vector_product
 from finback.kernels.gemm.mainloop import matrix_arguments, matrix_product
 from finback.kernels.gemm.tiles import finish, join_splits, weight_rows
 from finback.kernels.gemm.tiling import dense_tile
-from finback.kernels.quant.fp8 import Activations, operand, plain, rounding
-from finback.kernels.quant.weight import RUN, Kind, Matrix
+from finback.kernels.quant.fp8 import Activations, act_quant_group, operand, plain
+from finback.kernels.quant.weight import RUN, Kind, Weight
 
 FEW_TOKENS = 32
 BAND = 8  # tiles of tokens that run side by side, so that both operands stay in L2
@@ -24,17 +24,17 @@ CUBLAS_SCALES_BLOCKS = TorchVersion(torch.version.cuda or "0") >= "12.9"
 
 
 def linear_reference(
-    x: Activations, weight: Matrix, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    x: Activations, weight: Weight, bias: Tensor | None = None, dtype: torch.dtype | None = None
 ) -> Tensor:
     """x @ weight.T + bias, in `dtype` if one is given."""
     x = plain(x)
     return torch.nn.functional.linear(x, weight.value(x.dtype), bias).to(dtype or x.dtype)
 
 
-def gated_linear_reference(x: Activations, weight: Matrix, group: int = 0) -> Activations:
+def gated_linear_reference(x: Activations, weight: Weight, group: int = 0) -> Activations:
     """silu(x @ gate.T) * (x @ up.T), where `weight` holds the gate's rows and then up's.
 
-    `group` is the `rounding` of the weight that comes next.
+    `group` is the `act_quant_group` of the weight that comes next.
     """
     return swiglu_reference(linear_reference(x, weight))
 
@@ -49,7 +49,7 @@ def _linear(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor, 
     block, split = tl.program_id(1) // SPLITS, tl.program_id(1) % SPLITS
     tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     m = (tile * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     if tile * BLOCK_M < tokens:
         acc = matrix_product(x, x_scales, tokens, m, m < tokens, w, scales, gains, 0,
                              block * BLOCK_N, split, FORM, X_ROW, N, GATED, SPLITS, BLOCK_N,
@@ -62,7 +62,7 @@ def _linear(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor, 
         finish(out + m * N, live, acc, block, N, GATED)
 
 
-def _ours(x: Activations, weight: Matrix, bias: Tensor | None, out: Tensor) -> Tensor:
+def _ours(x: Activations, weight: Weight, bias: Tensor | None, out: Tensor) -> Tensor:
     if len(out) == 1 and suits_vector(weight):
         return vector_product(plain(x), weight, bias, out)
     (tokens, width), (data, scales) = out.shape, operand(x, weight)
@@ -76,8 +76,8 @@ def _ours(x: Activations, weight: Matrix, bias: Tensor | None, out: Tensor) -> T
     return out
 
 
-def _suits_cublas(x: Tensor, weight: Matrix) -> bool:
-    if not rounding(weight):
+def _suits_cublas(x: Tensor, weight: Weight) -> bool:
+    if not act_quant_group(weight):
         return weight.kind == Kind.PLAIN and len(x) > FEW_TOKENS
     # In FP8 it takes tiles of 128 x 128 and never splits them, so small products leave SMs idle.
     if len(x) <= 2 * FEW_TOKENS or len(x) * weight.rows < 128 * 128 * device.card().sms // 4:
@@ -89,7 +89,7 @@ def _suits_cublas(x: Tensor, weight: Matrix) -> bool:
 
 
 def _cublas(
-    x: Activations, weight: Matrix, bias: Tensor | None, dtype: torch.dtype | None
+    x: Activations, weight: Weight, bias: Tensor | None, dtype: torch.dtype | None
 ) -> Tensor:
     data, scales = operand(x, weight)
     if scales is None:
@@ -103,14 +103,14 @@ def _cublas(
 
 
 def linear_triton(
-    x: Activations, weight: Matrix, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    x: Activations, weight: Weight, bias: Tensor | None = None, dtype: torch.dtype | None = None
 ) -> Tensor:
     if _suits_cublas(plain(x), weight):
         return _cublas(x, weight, bias, dtype)
     return _ours(x, weight, bias, plain(x).new_empty(len(plain(x)), weight.rows, dtype=dtype))
 
 
-def gated_linear_triton(x: Activations, weight: Matrix, group: int = 0) -> Activations:
+def gated_linear_triton(x: Activations, weight: Weight, group: int = 0) -> Activations:
     if _suits_cublas(plain(x), weight):
         return swiglu_triton(_cublas(x, weight, None, None), group)
     return _ours(x, weight, None, plain(x).new_empty(len(plain(x)), weight.rows // 2))

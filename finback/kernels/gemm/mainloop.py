@@ -1,4 +1,4 @@
-"""One tile of x @ weight.T for a `Matrix` of any kind: the loop of the dense and expert kernels."""
+"""One tile of x @ weight.T for a `Weight` of any kind: the loop of the dense and expert kernels."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from finback.kernels.gemm.tiles import product, settled, weight_rows
-from finback.kernels.quant.fp8 import as_bytes, rounding, widen
+from finback.kernels.gemm.tiles import product, wait_wgmma, weight_rows
+from finback.kernels.quant.fp8 import act_quant_group, as_bytes, from_fp8
 from finback.kernels.quant.unpack4 import (
     FP4_GAIN,
     RUN,
@@ -16,13 +16,13 @@ from finback.kernels.quant.unpack4 import (
     load_words,
     stored_order,
 )
-from finback.kernels.quant.weight import Kind, Matrix
+from finback.kernels.quant.weight import Kind, Weight
 
 PLAIN, FP8_ROWS, FP8_BLOCKS, INT4, FP4 = (tl.constexpr(int(kind)) for kind in Kind)
 
 
 @dataclass(frozen=True)
-class Form:
+class WeightLayout:
     """What a kernel is compiled for."""
 
     kind: int
@@ -34,11 +34,11 @@ class Form:
     scale_step: int
 
 
-def matrix_arguments(weight: Matrix) -> tuple[Any, ...]:
+def matrix_arguments(weight: Weight) -> tuple[Any, ...]:
     data, scales = weight.data, weight.scales
     sizes = (weight.depth, data.stride(0), weight.group, weight.scale_rows)
-    form = Form(int(weight.kind), *sizes, *((0, 0) if scales is None else scales.stride()))
-    return data if rounding(weight) else as_bytes(data), scales, weight.gains, form
+    form = WeightLayout(int(weight.kind), *sizes, *((0, 0) if scales is None else scales.stride()))
+    return data if act_quant_group(weight) else as_bytes(data), scales, weight.gains, form
 
 
 @triton.jit
@@ -83,7 +83,7 @@ def _fp8_round(x: tl.tensor, x_scales: tl.tensor, tokens: tl.tensor, live: tl.te
     w_rows, every = (w + n.to(tl.int64) * FORM.row)[:, None], tl.full((n.shape[0], 1), 1, tl.int1)
     weights = _load(w_rows, every, start + tl.arange(0, x.shape[1])[None, :], FORM.depth)
     if x_scales is None:
-        weights = widen(weights, x.dtype, HOPPER)
+        weights = from_fp8(weights, x.dtype, HOPPER)
     scale = None
     if FORM.kind == FP8_BLOCKS:
         scale = _block_scales(x_scales, tokens, live, scales, n, ends, start // RUN, FORM)
@@ -140,7 +140,7 @@ def _packed_product(x_rows: tl.tensor, live: tl.tensor, w: tl.tensor, scales: tl
             x = _load(x_rows[:, None], live[:, None], k, FORM.depth)
             acc = add_run(acc, words, steps, i, FORM.group, x)
         if BLOCK_K == RUN:  # with more, Triton waits for each run before it unpacks the next
-            acc = settled(acc)
+            acc = wait_wgmma(acc)
     acc = tl.trans(tl.reshape(acc, (n.shape[0], x_rows.shape[0])))
     return acc * FP4_GAIN if FORM.kind == FP4 else acc
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.kernels import device
-from finback.kernels.device import await_inputs, let_next_start
+from finback.kernels.device import pdl_launch_and_wait, pdl_launch_dependents
 from finback.kernels.gemm.tiles import Tile, finish, product
 
 
@@ -27,9 +27,9 @@ def _head_linear(x: tl.tensor, weight: tl.tensor, out: tl.tensor, count: tl.tens
     w_rows = weight + head * W_HEAD + (block * BLOCK_N + tl.arange(0, BLOCK_N)) % N * W_ROW
     k, needed = tl.arange(0, BLOCK_K)[None, :], tl.program_id(2) * BLOCK_M < tokens
     if K == BLOCK_K:  # one round, so the weight can arrive while earlier kernels run
-        let_next_start(HOPPER)
+        pdl_launch_dependents(HOPPER)
         w = tl.load(w_rows[:, None] + k * W_STEP, needed, 0.0)
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     if needed:
         m = tl.program_id(2) * BLOCK_M + tl.arange(0, BLOCK_M).to(tl.int64)
         x_rows = x + m * X_ROW + head * X_HEAD

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from finback.kernels import device
 from finback.kernels.device import INTERPRETED
-from finback.kernels.quant.fp8 import rounding, widen
-from finback.kernels.quant.weight import RUN, Matrix
+from finback.kernels.quant.fp8 import act_quant_group, from_fp8
+from finback.kernels.quant.weight import RUN, Weight
 
 
 class Tile(NamedTuple):
@@ -26,16 +26,16 @@ class Tile(NamedTuple):
     ahead: int = 0  # the rounds by which `_read_ahead` leads
     registers: int | None = None  # the most that a thread may use
 
-    def options(self, weight: Matrix | None = None) -> dict[str, int | None]:
+    def options(self, weight: Weight | None = None) -> dict[str, int | None]:
         """Launch options, with as many of the stages as the card's shared memory holds."""
         x_bytes, w_bytes = 2.0, 2.0
         if weight:
-            x_bytes = 1 if rounding(weight) else 2
+            x_bytes = 1 if act_quant_group(weight) else 2
             w_bytes = sum(each.nbytes for each in weight.tensors) / (weight.rows * weight.depth)
         room, depth = device.card().shared_bytes, self.k
         if weight and self.repeat > 1:  # a stage is a whole tile, and the output passes beside it
             room, depth = room - 2 * self.m * self.n, weight.depth
-            if rounding(weight):  # x is held throughout, and only its scales are staged
+            if act_quant_group(weight):  # x is held throughout, and only its scales are staged
                 room, x_bytes = room - self.m * depth, 4 / RUN
         stage_bytes = int((self.m * x_bytes + self.n * w_bytes) * depth)
         stages = min(self.stages, room // stage_bytes)
@@ -71,7 +71,7 @@ def weight_rows(n: tl.tensor, N: tl.constexpr, GATED: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def settled(acc: tl.tensor) -> tl.tensor:
+def wait_wgmma(acc: tl.tensor) -> tl.tensor:
     """End a loop's round only when its product has. One whose left operand is in registers must.
 
     Triton 3.6 lets the next round overwrite them: github.com/triton-lang/triton/issues/9433.
@@ -116,10 +116,10 @@ def product(x_rows: tl.tensor, live: tl.tensor, w_rows: tl.tensor, K: tl.constex
             x, w = tl.load(xs, live[:, None] & inside, 0.0), tl.load(ws, inside, 0.0)
         if AHEAD:
             _read_ahead(w_rows, start + AHEAD * BLOCK_K, K, BLOCK_K)
-        x = widen(x, w.dtype, HOPPER)
+        x = from_fp8(x, w.dtype, HOPPER)
         acc = tl.dot(w, tl.trans(x), acc) if SWAP else tl.dot(x, tl.trans(w), acc)
         if xs.dtype.element_ty == tl.uint8:
-            acc = settled(acc)
+            acc = wait_wgmma(acc)
         xs += BLOCK_K
         ws += BLOCK_K * W_STEP
     if SWAP:

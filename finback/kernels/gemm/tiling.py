@@ -4,13 +4,13 @@ import triton
 
 from finback.kernels import device
 from finback.kernels.gemm.tiles import Tile
-from finback.kernels.quant.fp8 import WHOLE, rounding
-from finback.kernels.quant.weight import RUN, Kind, Matrix
+from finback.kernels.quant.fp8 import WHOLE, act_quant_group
+from finback.kernels.quant.weight import RUN, Kind, Weight
 
 SHALLOW = 384  # as deep as the last product of V2's experts at TP 4. V3's is 256 at TP 8
 
 
-def _round_depth(weight: Matrix, wanted: int) -> int:
+def _round_depth(weight: Weight, wanted: int) -> int:
     """A round takes one block's scales, and whole runs of packed weights."""
     if weight.kind == Kind.FP8_BLOCKS:
         return RUN
@@ -19,19 +19,19 @@ def _round_depth(weight: Matrix, wanted: int) -> int:
     return wanted
 
 
-def _large_tile(weight: Matrix, tokens: int) -> Tile:
+def _large_tile(weight: Weight, tokens: int) -> Tile:
     if weight.kind == Kind.PLAIN:
         if tokens == 64:
             return Tile(64, 128, 64, warps=4, stages=3)
         return Tile(128, 256 if device.card().hopper else 128, 64, warps=8, stages=4)
-    if rounding(weight):
+    if act_quant_group(weight):
         return Tile(tokens, 128, 128, warps=tokens // 16, stages=4)
     if weight.kind == Kind.FP8_BLOCKS:  # it needs two accumulators
         return Tile(64, 128, 128, warps=8, stages=3)
     return Tile(tokens, 128, 128, warps=8, stages=3)
 
 
-def dense_tile(tokens: int, weight: Matrix) -> Tile:
+def dense_tile(tokens: int, weight: Weight) -> Tile:
     card, packed = device.card(), weight.kind >= Kind.INT4
     if tokens > 64 and tokens * weight.rows >= 2**13 * card.sms:
         # Unpacking a weight is spread over more tokens, once the SMs are all busy.
@@ -50,10 +50,10 @@ def dense_tile(tokens: int, weight: Matrix) -> Tile:
     return tile.split(blocks, weight.depth) if few else tile
 
 
-def _tile_for_few(pairs: int, experts: int, bank: Matrix) -> Tile | None:
+def _tile_for_few(pairs: int, experts: int, bank: Weight) -> Tile | None:
     """For experts with so few pairs that nothing counts but reading their weights."""
     shallow, plain = bank.depth <= SHALLOW, bank.kind == Kind.PLAIN
-    long_rounds = rounding(bank) == WHOLE and not shallow and bank.depth % 256 == 0
+    long_rounds = act_quant_group(bank) == WHOLE and not shallow and bank.depth % 256 == 0
     if pairs > (16 if shallow or plain or long_rounds else 8) * experts:
         return None
     height = 16 if pairs <= 8 * experts else 32
@@ -70,21 +70,21 @@ def _tile_for_few(pairs: int, experts: int, bank: Matrix) -> Tile | None:
     return Tile(height, 64, depth, warps=4, stages=stages, tail=tail)
 
 
-def _tile_for_many(pairs: int, experts: int, bank: Matrix) -> Tile:
+def _tile_for_many(pairs: int, experts: int, bank: Weight) -> Tile:
     plain = bank.kind == Kind.PLAIN
     tile = _large_tile(bank, 64 if pairs <= (80 if plain else 64) * experts else 128)
     if not plain:
-        return tile._replace(tail=32) if rounding(bank) and tile.m == 128 else tile
+        return tile._replace(tail=32) if act_quant_group(bank) and tile.m == 128 else tile
     # Where an expert has several tiles, all but one find its weights in L2 anyway.
     reads_ahead = device.card().hopper and pairs <= 128 * experts
     return tile._replace(tail=tile.m // 2, ahead=tile.stages - 1 if reads_ahead else 0)
 
 
-def expert_tile(pairs: int, experts: int, bank: Matrix) -> Tile:
+def expert_tile(pairs: int, experts: int, bank: Weight) -> Tile:
     """Tall enough that most experts' weights are read once."""
     few = _tile_for_few(pairs, experts, bank)
     tile = few or _tile_for_many(pairs, experts, bank)
-    if bank.depth > SHALLOW or not (few or rounding(bank)):
+    if bank.depth > SHALLOW or not (few or act_quant_group(bank)):
         return tile
     # A tile this shallow is over before its loads have got going, so a program takes several.
     blocks = triton.cdiv(bank.rows // experts, tile.n)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.kernels import device
-from finback.kernels.device import await_inputs
+from finback.kernels.device import pdl_launch_and_wait
 
 BLOCK = 1024
 
@@ -20,7 +20,7 @@ def combine_reference(pairs: Tensor, ids: Tensor, shared: Tensor | None) -> Tens
 def _combine(pairs: tl.tensor, ids: tl.tensor, shared: tl.tensor, out: tl.tensor,
              PER_TOKEN: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr
              ) -> None:  # fmt: skip
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     if shared is not None:

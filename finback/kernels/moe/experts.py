@@ -10,22 +10,22 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.kernels import device
-from finback.kernels.device import await_inputs
+from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.gemm.gemv import suits_vector
 from finback.kernels.gemm.linear import gated_linear_reference, linear_reference
 from finback.kernels.moe.combine import combine_reference
 from finback.kernels.moe.gemv import Projections, pair_products, token_experts_triton
 from finback.kernels.moe.grouped_gemm import Pairs, grouped_product
 from finback.kernels.moe.grouped_gemm_hopper import are_busy, busy_product
-from finback.kernels.quant.fp8 import Activations, plain, rounding
-from finback.kernels.quant.weight import Matrix
+from finback.kernels.quant.fp8 import Activations, act_quant_group, plain
+from finback.kernels.quant.weight import Weight
 
 # So few tokens rarely meet at a routed expert, so each pair is a tile and nothing is sorted.
 UNSORTED_TOKENS = 2
 
 
 def experts_reference(
-    x: Activations, gate_up: Matrix, down: Matrix, ids: Tensor, weights: Tensor, spread: int = 1
+    x: Activations, gate_up: Weight, down: Weight, ids: Tensor, weights: Tensor, spread: int = 1
 ) -> Tensor:
     """Each pair's weighted output, [tokens, experts a token, width].
 
@@ -55,7 +55,7 @@ def _sort(ids: tl.tensor, lists: tl.tensor, counts: tl.tensor, written: tl.tenso
           tokens: tl.tensor, PER_TOKEN: tl.constexpr, PLACES: tl.constexpr, BLOCK: tl.constexpr,
           HOPPER: tl.constexpr) -> None:  # fmt: skip
     """One program for each expert lists and counts its pairs."""
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     expert, place, count = tl.program_id(0), tl.arange(0, PLACES)[None, :], 0
     for start in range(0, tokens, BLOCK):
         token = start + tl.arange(0, BLOCK)[:, None]
@@ -78,15 +78,15 @@ def _sorted(ids: Tensor, experts: int) -> Pairs:
     return found
 
 
-def _too_few_tiles(pairs: int, gate_up: Matrix, down: Matrix) -> bool:
+def _too_few_tiles(pairs: int, gate_up: Weight, down: Weight) -> bool:
     """Whether tiles of 64 rows would leave SMs idle, so that `vector` is faster."""
     few = pairs * 2 * down.depth // 64 < 2 * device.card().sms
     return few and suits_vector(gate_up) and suits_vector(down)
 
 
-def _may_overlap(down: Matrix) -> bool:
+def _may_overlap(down: Weight) -> bool:
     """A kernel that rounds between the two products waits for the whole of the first."""
-    return not rounding(down)
+    return not act_quant_group(down)
 
 
 def suits_token_experts(
@@ -98,7 +98,7 @@ def suits_token_experts(
 
 
 def experts_triton(
-    x: Activations, gate_up: Matrix, down: Matrix, ids: Tensor, weights: Tensor, spread: int = 1
+    x: Activations, gate_up: Weight, down: Weight, ids: Tensor, weights: Tensor, spread: int = 1
 ) -> Tensor:
     tokens, pairs, count = len(ids), ids.numel(), down.rows // gate_up.depth
     hidden, out = (plain(x).new_empty(pairs, bank.depth) for bank in (down, gate_up))

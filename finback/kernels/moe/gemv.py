@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.kernels import device
-from finback.kernels.device import await_earlier, await_inputs, let_next_start
+from finback.kernels.device import pdl_launch_and_wait, pdl_launch_dependents, pdl_wait
 from finback.kernels.gemm.gemv import (
     Share,
     hold,
@@ -18,11 +18,11 @@ from finback.kernels.gemm.gemv import (
     vector_block,
     vector_options,
 )
-from finback.kernels.quant.weight import Matrix
+from finback.kernels.quant.weight import Weight
 
 SHARE = Share(registers=80, runs=4)  # more than a dense product's, as finding an expert takes time
 
-Projections = tuple[Matrix, Matrix]  # gate and up, then down
+Projections = tuple[Weight, Weight]  # gate and up, then down
 
 
 @triton.jit
@@ -30,8 +30,8 @@ def _routing(ids: tl.tensor, PAIRS: tl.constexpr, BINS: tl.constexpr, GATED: tl.
              HOPPER: tl.constexpr) -> tl.tensor:  # fmt: skip
     """Each pair's expert, and how many pairs up to it have theirs here."""
     if GATED:
-        await_earlier(HOPPER)
-        let_next_start(HOPPER)
+        pdl_wait(HOPPER)
+        pdl_launch_dependents(HOPPER)
     place = tl.arange(0, BINS)
     # Until a program has waited, its L1 may still hold an earlier layer's routing.
     experts = tl.load(ids + place, place < PAIRS, -1, cache_modifier="" if GATED else ".cg")
@@ -68,11 +68,11 @@ def _pairs(x: tl.tensor, ids: tl.tensor, weights: tl.tensor, out: tl.tensor, w: 
     _each_pair(x, ids, weights, out, w, scales, gains, FORM, tl.program_id(0), PAIRS, BINS,
                PER_TOKEN, N, ROWS, LANES, HOPPER)  # fmt: skip
     if tl.program_id(0) == 0:
-        await_inputs(HOPPER)
+        pdl_launch_and_wait(HOPPER)
 
 
 def pair_products(
-    x: Tensor, bank: Matrix, out: Tensor, weights: Tensor | None, ids: Tensor, spread: int
+    x: Tensor, bank: Weight, out: Tensor, weights: Tensor | None, ids: Tensor, spread: int
 ) -> None:
     """Each pair by itself. The grid fits the expected share of them, and takes turns at more."""
     (pairs, width), gated = out.shape, weights is None

@@ -11,12 +11,12 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.kernels import device
-from finback.kernels.device import await_earlier, await_inputs, let_next_start
+from finback.kernels.device import pdl_launch_and_wait, pdl_launch_dependents, pdl_wait
 from finback.kernels.gemm.mainloop import hold_rows, matrix_arguments, matrix_product
 from finback.kernels.gemm.tiles import finish
 from finback.kernels.gemm.tiling import expert_tile
 from finback.kernels.quant.fp8 import Activations, operand
-from finback.kernels.quant.weight import Matrix
+from finback.kernels.quant.weight import Weight
 
 
 class Pairs(NamedTuple):
@@ -62,11 +62,11 @@ def _find_tile(lists: tl.tensor, counts: tl.tensor, tile: tl.tensor, EXPERTS: tl
 def _begin(written: tl.tensor, FIRST: tl.constexpr, HOPPER: tl.constexpr) -> None:
     """The second product starts only once every program of the first has, so it blocks none."""
     if written is None:
-        await_inputs(HOPPER)
+        pdl_launch_and_wait(HOPPER)
     else:
         if FIRST:
-            await_earlier(HOPPER)
-        let_next_start(HOPPER)
+            pdl_wait(HOPPER)
+        pdl_launch_dependents(HOPPER)
 
 
 @triton.jit
@@ -134,11 +134,11 @@ def _grouped(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor,
                     columns = tl.minimum(SPAN, N - program % LANES * SPAN)
                     _announce(written + expert, tl.minimum(left, BLOCK_M) * columns)
     if not GATED and written is not None and program == tl.num_programs(0) - 1:
-        await_earlier(HOPPER)  # the next kernel waits only for this one
+        pdl_wait(HOPPER)  # the next kernel waits only for this one
 
 
 def grouped_product(
-    x: Activations, bank: Matrix, out: Tensor, weights: Tensor | None, chosen: Pairs,
+    x: Activations, bank: Weight, out: Tensor, weights: Tensor | None, chosen: Pairs,
     tokens: int, count: int, spread: int,
 ) -> None:  # fmt: skip
     (pairs, width), tile = out.shape, expert_tile(len(out) // spread, count, bank)

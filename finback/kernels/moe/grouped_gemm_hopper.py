@@ -25,9 +25,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from finback.kernels import device
-from finback.kernels.device import await_inputs
+from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.gluon_compat import barrier, load_box, load_rows
-from finback.kernels.quant.weight import Kind, Matrix
+from finback.kernels.quant.weight import Kind, Weight
 
 LEAST_PAIRS = 384  # for each expert. A layer took 4% longer at 250, and 8% less at 1,000
 PAIRS, HALF, DEPTH, STAGES = map(gl.constexpr, (64, 128, 64, 4))
@@ -180,7 +180,7 @@ def _busy(x: gl.tensor, w: gl.tensor, out: gl.tensor, weights: gl.tensor, lists:
         mbarrier.init(ring.full.index(stage), count=1)
         mbarrier.init(ring.free.index(stage), count=2)
     fence_async_shared()
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     given = Operands(x, w, out, weights, lists, counts, tokens)
     gl.warp_specialize(
         [(_work, (ring, given, FETCHER, S)), (_work, (ring, given, gl.constexpr(0), S)),
@@ -189,13 +189,13 @@ def _busy(x: gl.tensor, w: gl.tensor, out: gl.tensor, weights: gl.tensor, lists:
     )  # fmt: skip
 
 
-def are_busy(pairs: int, experts: int, *banks: Matrix) -> bool:
+def are_busy(pairs: int, experts: int, *banks: Weight) -> bool:
     copiable = all(bank.kind == Kind.PLAIN and bank.depth % 16 == 0 for bank in banks)
     return device.card().hopper and copiable and pairs >= LEAST_PAIRS * experts
 
 
 def busy_product(
-    x: Tensor, bank: Matrix, out: Tensor, weights: Tensor | None, lists: Tensor, counts: Tensor
+    x: Tensor, bank: Weight, out: Tensor, weights: Tensor | None, lists: Tensor, counts: Tensor
 ) -> None:
     (experts, tokens), rounds = lists.shape, triton.cdiv(bank.depth, DEPTH.value)
     w = TensorDescriptor.from_tensor(bank.data, [HALF.value, DEPTH.value], SHARED)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from finback.config import Routing
 from finback.kernels import device
-from finback.kernels.device import await_inputs
+from finback.kernels.device import pdl_launch_and_wait
 
 DROPPED = tl.constexpr(-(2**31))
 
@@ -75,7 +75,7 @@ def _route(logits: tl.tensor, bias: tl.tensor, slots: tl.tensor, ids: tl.tensor,
     expert = lane // BLOCK_E * (EXPERTS // GROUPS) + lane % BLOCK_E
     live = tl.load(slots + token) >= 0
     offsets = tl.load(bias + expert, real) if bias is not None else 0.0
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     z = tl.load(logits + token * EXPERTS + expert, real, -float("inf"))
     if SIGMOID:
         scores = tl.sigmoid(z)

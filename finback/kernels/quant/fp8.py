@@ -12,14 +12,14 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.kernels import device
-from finback.kernels.device import await_inputs
-from finback.kernels.quant.weight import FP8, FP8_MAX, RUN, Kind, Matrix, pad_columns
+from finback.kernels.device import pdl_launch_and_wait
+from finback.kernels.quant.weight import FP8, FP8_MAX, RUN, Kind, Weight, pad_columns
 
 MOST, LEAST_TOP = tl.constexpr(FP8_MAX), tl.constexpr(1e-12)
 WHOLE = 2**30  # as a group: all of a token's channels
 
 
-class Rounded(NamedTuple):
+class QuantizedActivations(NamedTuple):
     """Activations, with the copy in FP8 that the kernel which made them also wrote."""
 
     plain: Tensor
@@ -28,30 +28,30 @@ class Rounded(NamedTuple):
     group: int
 
     @staticmethod
-    def room_for(plain: Tensor, group: int) -> "Rounded":
+    def room_for(plain: Tensor, group: int) -> "QuantizedActivations":
         scales = plain.new_empty(
             triton.cdiv(plain.shape[1], group), len(plain), dtype=torch.float32
         )
-        return Rounded(plain, plain.new_empty(plain.shape, dtype=FP8), scales, group)
+        return QuantizedActivations(plain, plain.new_empty(plain.shape, dtype=FP8), scales, group)
 
     def arguments(self) -> tuple[Tensor, Tensor]:
         return as_bytes(self.data), self.scales
 
 
-Activations = Tensor | Rounded
+Activations = Tensor | QuantizedActivations
 
 
 def plain(x: Activations) -> Tensor:
-    return x.plain if isinstance(x, Rounded) else x
+    return x.plain if isinstance(x, QuantizedActivations) else x
 
 
-def rounding(weight: Matrix) -> int:
+def act_quant_group(weight: Weight) -> int:
     """The group by which this card rounds the weight's inputs, or 0 if it leaves them."""
     groups = {Kind.FP8_ROWS: WHOLE, Kind.FP8_BLOCKS: RUN}
     return groups.get(weight.kind, 0) if device.card().multiplies_fp8 else 0
 
 
-def to_fp8(x: Tensor) -> Tensor:
+def saturate_to_fp8(x: Tensor) -> Tensor:
     return x.clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
 
@@ -60,16 +60,16 @@ def as_bytes(x: Tensor) -> Tensor:
     return x.view(torch.uint8) if x.dtype == FP8 else x
 
 
-def round_reference(x: Tensor, group: int) -> Rounded:
+def round_reference(x: Tensor, group: int) -> QuantizedActivations:
     size = min(group, x.shape[1])
     groups = pad_columns(x.float(), size).unflatten(1, (-1, size))
     scales = groups.abs().amax(2).clamp(min=LEAST_TOP.value) / FP8_MAX
-    data = to_fp8(groups / scales[..., None]).flatten(1)[:, : x.shape[1]].contiguous()
-    return Rounded(x, data, scales.T.contiguous(), group)
+    data = saturate_to_fp8(groups / scales[..., None]).flatten(1)[:, : x.shape[1]].contiguous()
+    return QuantizedActivations(x, data, scales.T.contiguous(), group)
 
 
 @triton.jit
-def narrow(x: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
+def to_fp8(x: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
     """The bytes of the nearest FP8 values."""
     x = x.to(tl.float32)
     if HOPPER:
@@ -85,7 +85,7 @@ def narrow(x: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def widen(x: tl.tensor, DTYPE: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
+def from_fp8(x: tl.tensor, DTYPE: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
     """From bytes to float16 or bfloat16. Other types are left as they are."""
     if x.dtype != tl.uint8:
         return x
@@ -101,7 +101,7 @@ def widen(x: tl.tensor, DTYPE: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def widen_pairs(words: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
+def from_fp8_pairs(words: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
     """The low and the high bytes of int16 words, in float16.
 
     Tensor cores load and transpose 16-bit elements, so as words, bytes reach them directly.
@@ -113,14 +113,14 @@ def widen_pairs(words: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
             "=r,=r,r", [words], (tl.float16, tl.float16), is_pure=True, pack=2,
         )  # fmt: skip
     else:
-        low = widen(words.to(tl.uint8), tl.float16, False)
-        high = widen((words >> 8).to(tl.uint8), tl.float16, False)
+        low = from_fp8(words.to(tl.uint8), tl.float16, False)
+        high = from_fp8((words >> 8).to(tl.uint8), tl.float16, False)
     return low, high
 
 
 @triton.jit
 def store_cached(places: tl.tensor, x: tl.tensor, mask: tl.tensor, HOPPER: tl.constexpr) -> None:
-    tl.store(places, narrow(x, HOPPER) if places.dtype.element_ty == tl.uint8 else x, mask)
+    tl.store(places, to_fp8(x, HOPPER) if places.dtype.element_ty == tl.uint8 else x, mask)
 
 
 @triton.jit
@@ -132,7 +132,7 @@ def store_rounded(data: tl.tensor, scales: tl.tensor, x: tl.tensor, token: tl.te
     groups = tl.reshape(x, (x.shape[0] // SIZE, SIZE))
     scale = tl.maximum(tl.max(tl.abs(groups), 1), LEAST_TOP) / MOST
     n, g = first + tl.arange(0, x.shape[0]), first // SIZE + tl.arange(0, groups.shape[0])
-    rounded = narrow(tl.reshape(groups * (1 / scale)[:, None], x.shape), HOPPER)
+    rounded = to_fp8(tl.reshape(groups * (1 / scale)[:, None], x.shape), HOPPER)
     tl.store(data + token * N + n, rounded, n < N)
     tl.store(scales + g * tokens + token, scale, g * SIZE < N)
 
@@ -141,7 +141,7 @@ def store_rounded(data: tl.tensor, scales: tl.tensor, x: tl.tensor, token: tl.te
 def _round(x: tl.tensor, data: tl.tensor, scales: tl.tensor, tokens: tl.tensor, X_ROW: tl.constexpr,
            N: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr
            ) -> None:  # fmt: skip
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     first = tl.program_id(1) * BLOCK
     n = first + tl.arange(0, BLOCK)
     for token in range(tl.program_id(0).to(tl.int64), tokens, tl.num_programs(0)):
@@ -155,8 +155,8 @@ def row_block(width: int, group: int) -> tuple[int, int]:
     return block, min(max(block // 512, 1), 16)
 
 
-def round_triton(x: Tensor, group: int) -> Rounded:
-    out, (tokens, width) = Rounded.room_for(x, group), x.shape
+def round_triton(x: Tensor, group: int) -> QuantizedActivations:
+    out, (tokens, width) = QuantizedActivations.room_for(x, group), x.shape
     block, warps = row_block(width, group)
     arguments = (x, *out.arguments(), tokens, x.stride(0), width, group, block)
     # An expert's rows are so short that starting a program for each would take most of the time.
@@ -165,10 +165,10 @@ def round_triton(x: Tensor, group: int) -> Rounded:
     return out
 
 
-def operand(x: Activations, weight: Matrix) -> tuple[Tensor, Tensor | None]:
+def operand(x: Activations, weight: Weight) -> tuple[Tensor, Tensor | None]:
     """`x` as a product with this weight takes it, and its scales if that is in FP8."""
-    if not (group := rounding(weight)):
+    if not (group := act_quant_group(weight)):
         return plain(x), None
-    if not isinstance(x, Rounded) or x.group != group:
+    if not isinstance(x, QuantizedActivations) or x.group != group:
         x = round_triton(plain(x), group)
     return x.data, x.scales

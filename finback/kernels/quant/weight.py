@@ -29,7 +29,7 @@ class Kind(IntEnum):
 
 
 @dataclass(frozen=True)
-class Matrix:
+class Weight:
     """[rows, depth]. A bank of experts is one matrix, with each expert's rows in turn."""
 
     kind: Kind
@@ -41,8 +41,8 @@ class Matrix:
     group: int = 0
 
     @staticmethod
-    def plain(data: Tensor) -> "Matrix":
-        return Matrix(Kind.PLAIN, data, data.shape[1])
+    def plain(data: Tensor) -> "Weight":
+        return Weight(Kind.PLAIN, data, data.shape[1])
 
     @property
     def rows(self) -> int:
@@ -52,13 +52,13 @@ class Matrix:
     def tensors(self) -> list[Tensor]:
         return [each for each in (self.data, self.gains, self.scales) if each is not None]
 
-    def slice(self, first: int, rows: int) -> "Matrix":
+    def slice(self, first: int, rows: int) -> "Weight":
         end, step = first + rows, self.scale_rows
         gains = None if self.gains is None else self.gains[first:end]
         scales = None if self.scales is None else self.scales[first // step : -(-end // step)]
         return replace(self, data=self.data[first:end], gains=gains, scales=scales)
 
-    def copy_from(self, source: "Matrix") -> None:
+    def copy_from(self, source: "Weight") -> None:
         """The source's grid of scales may be coarser."""
         if source.scales is not None and self.scales is not None:
             finer = source.scales.repeat_interleave(source.scale_rows // self.scale_rows, 0)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from finback.config import PAGE
 from finback.kernels import device
-from finback.kernels.device import await_inputs
+from finback.kernels.device import pdl_launch_and_wait
 
 LONGEST, BLOCK = 4, 2048
 
@@ -49,7 +49,7 @@ def _tokens(history: tl.tensor, pages: tl.tensor, positions: tl.tensor, length: 
 def _ngram(history: tl.tensor, pages: tl.tensor, bases: tl.tensor, lengths: tl.tensor,
            rows: tl.tensor, carry: tl.tensor, WIDTH: tl.constexpr, LONGEST: tl.constexpr,
            PAGE: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     pages += tl.load(bases + tl.program_id(0))
     length = tl.load(lengths + tl.program_id(0))
     own = carry + tl.load(rows + tl.program_id(0)) * WIDTH

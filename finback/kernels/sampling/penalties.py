@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.kernels import device
-from finback.kernels.device import await_inputs
+from finback.kernels.device import pdl_launch_and_wait
 
 BLOCK = 1024  # 256 rows of 152k take 104 µs on an H100, against 124 with 2,048
 MOST_SEEN = torch.iinfo(torch.int16).max  # an entry stops here
@@ -75,7 +75,7 @@ def _penalise(logits: tl.tensor, seen: tl.tensor, rows: tl.tensor, first_samples
               VOCAB: tl.constexpr, WIDTH: tl.constexpr, MOST_SEEN: tl.constexpr,
               BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     """One block of the vocabulary for one sequence. No other program touches it, so no atomics."""
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     sequence = tl.program_id(0)
     sample_count = tl.load(sample_counts + sequence)
     if sample_count > 0:

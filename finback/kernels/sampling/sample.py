@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.kernels import device
-from finback.kernels.device import await_inputs
+from finback.kernels.device import pdl_launch_and_wait
 
 BLOCK = 4096
 LOW_32 = 0xFFFFFFFF
@@ -74,7 +74,7 @@ def _gumbel(key: tl.tensor, token: tl.tensor) -> tl.tensor:
 def _scan(logits: tl.tensor, settings: tl.tensor, keys: tl.tensor, summaries: tl.tensor,
           VOCAB: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     """Summarise one block of one row: its winner's score and id, its maximum and its mass."""
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token, temperature = block * BLOCK + tl.arange(0, BLOCK), tl.load(settings + 4 * row)
     z = tl.load(logits + row * VOCAB + token, token < VOCAB, -float("inf"))
@@ -154,7 +154,7 @@ def _narrow(row: tl.tensor, temperature: tl.tensor, top: tl.tensor, top_k: tl.te
 def _pick(logits: tl.tensor, settings: tl.tensor, keys: tl.tensor, summaries: tl.tensor,
           tokens: tl.tensor, VOCAB: tl.constexpr, BLOCKS: tl.constexpr, LANES: tl.constexpr,
           BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
-    await_inputs(HOPPER)
+    pdl_launch_and_wait(HOPPER)
     row, block = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     summary, real = summaries + 4 * (row * BLOCKS + block), block < BLOCKS
     scores, winners = tl.load(summary, real, -float("inf")), tl.load(summary + 1, real, VOCAB)

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from finback.config import quantization as quantisation
+from finback.config import quantization
 from finback.server.chat.formats import TOOL_FORMATS
 from finback.server.flags.values import (
     api_key,
@@ -53,7 +53,7 @@ def _model_flags(add: Callable[..., Any]) -> None:
     )
     dtypes = ["auto", "bfloat16", "float16", "float32"]
     add("--dtype", type=renamed(DTYPES), choices=dtypes)
-    add("--quantization", choices=quantisation.FLAGS, help="fp8 also rounds a 16-bit checkpoint")
+    add("--quantization", choices=quantization.FLAGS, help="fp8 also rounds a 16-bit checkpoint")
     caches = {"type": renamed(CACHE_DTYPES), "choices": ["auto", "fp8_e4m3"]}
     add("--kv-cache-dtype", **caches, help="auto: the model's type")
     add("--device", choices=["auto", "cuda", "cpu"], help="auto: cuda if there is a GPU")

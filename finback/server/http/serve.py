@@ -12,7 +12,7 @@ from types import FrameType
 import uvicorn
 import uvloop
 
-from finback.config import ModelShape, Options, StartupError
+from finback.config import ModelConfig, Options, StartupError
 from finback.engine.client import EngineClient
 from finback.engine.cluster import network
 from finback.engine.cluster.launcher import Ranks
@@ -105,7 +105,7 @@ def _announce(service: Service, listener: socket.socket) -> None:
     print(f"finback is ready at {url}. Try:\n  {curl}", flush=True)
 
 
-async def _serve(options: Options, shape: ModelShape, ranks: Ranks) -> str | None:
+async def _serve(options: Options, shape: ModelConfig, ranks: Ranks) -> str | None:
     listener, engine = _listen(options), EngineClient(ranks)
     service = Service(options, shape, engine)
     results = asyncio.create_task(
@@ -123,7 +123,7 @@ async def _serve(options: Options, shape: ModelShape, ranks: Ranks) -> str | Non
     return failure
 
 
-def serve(options: Options, shape: ModelShape, ranks: Ranks) -> str | None:
+def serve(options: Options, shape: ModelConfig, ranks: Ranks) -> str | None:
     """Returns the cause, if the engine failed."""
     set_up_logging(options.log_level)
     return uvloop.run(_serve(options, shape, ranks))
