@@ -1,11 +1,12 @@
 """Ragged NumPy arrays: runs of several lengths, laid end to end."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Count = TypeVar("Count", int, Array)
 NOTHING = np.zeros(0, int)
 
 
@@ -18,3 +19,8 @@ def ragged_range(firsts: Array, lengths: Array) -> Array:
     """range(first, first + length) for each run."""
     offsets = (firsts - starts_of(lengths)).repeat(lengths)
     return offsets + np.arange(len(offsets))
+
+
+def cdiv(numerator: Count, denominator: int) -> Count:
+    """Division that rounds up."""
+    return -(-numerator // denominator)
