@@ -88,7 +88,8 @@ class Engine:
         self._thread.start()
 
         async def start() -> Service:
-            client, ready = EngineClient(self._ranks), asyncio.Event()
+            client = EngineClient(self._ranks)
+            ready = asyncio.Event()
             service = Service(options, shape, client)
             self._results = asyncio.create_task(client.run(ready.set, lambda _: None))
             self._results.add_done_callback(lambda _: ready.set())

@@ -26,6 +26,8 @@ class _Step(NamedTuple):
 
 
 class Metrics:
+    """One server's Prometheus registry, and the recent steps that its rates come from."""
+
     def __init__(self, prefix: str, model: str, engine: EngineClient) -> None:
         self.registry = CollectorRegistry()
         self.steps = 0  # that gave tokens
@@ -45,7 +47,8 @@ class Metrics:
             family.labels(model).set_function(read)
 
         def histogram(name: str, meaning: str) -> Histogram:
-            name, labels = f"{prefix}:{name}_seconds", ["model_name"]
+            name = f"{prefix}:{name}_seconds"
+            labels = ["model_name"]
             family = Histogram(name, meaning, labels, registry=self.registry, buckets=BUCKETS)
             return family.labels(model)
 

@@ -12,6 +12,8 @@ from finback.server.schemas import Json
 
 
 class BlockAdapter(ApiAdapter):
+    """A stream is `begin`, then `open`, `grow` and `close` for each block, then `end`."""
+
     named_events = True
 
     def __init__(self, request: ConversationRequest, reply_id: str) -> None:

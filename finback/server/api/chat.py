@@ -161,6 +161,8 @@ class ChatRequest(OpenAIRequest, ConversationRequest):
 
 
 class Chat(OpenAIAdapter):
+    """One chat completion. A choice's blocks become one message."""
+
     route = "/v1/chat/completions"
     id_prefix = "chatcmpl"
     reply_object = "chat.completion"

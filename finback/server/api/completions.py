@@ -21,6 +21,8 @@ class CompletionRequest(OpenAIRequest):
 
 
 class Completion(OpenAIAdapter):
+    """One completion of one or more raw prompts."""
+
     route = "/v1/completions"
     id_prefix = "cmpl"
     reply_object = chunk_object = "text_completion"

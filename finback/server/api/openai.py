@@ -36,6 +36,8 @@ def most_logprobs(*asked: int | None) -> int | None:
 
 
 class OpenAIAdapter(ApiAdapter):
+    """A reply is written as a stream's chunk is, from a delta that holds everything."""
+
     id_prefix: str
     reply_object: str
     chunk_object: str
@@ -78,7 +80,8 @@ class OpenAIAdapter(ApiAdapter):
         return [self._head | {"choices": [], "usage": self.usage(generation)}]
 
     def usage(self, generation: Generation) -> Json:
-        prompt, completion = generation.prompt_tokens, generation.completion_tokens
+        prompt = generation.prompt_tokens
+        completion = generation.completion_tokens
         usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion}
         if self._report_cache:
             cached = sum(c.output.cached_tokens for c in generation.choices if c.job.sample == 0)

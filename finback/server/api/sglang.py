@@ -64,6 +64,8 @@ class GenerateRequest(Parameters):
 
 
 class Generate(ApiAdapter):
+    """One /generate request. A batch gets a list of replies."""
+
     route = "/generate"
 
     def __init__(self, service: Service, body: Any) -> None:

@@ -21,6 +21,8 @@ SPACE = r"\s{0,16}"
 
 
 class Reader:
+    """The text that has arrived and is still needed, and a position in it."""
+
     def __init__(self) -> None:
         self.text = "\n"  # patterns may look one character back, and the text begins a line
         self.position = 1

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from finback.config import quantization
+from finback.config import Options, quantization
 from finback.server.chat.formats import TOOL_FORMATS
 from finback.server.flags.values import (
     api_key,
@@ -39,114 +39,203 @@ REASONING_PARSERS = {
 
 
 def _model_flags(add: Callable[..., Any]) -> None:
-    add("model", nargs="?", metavar="MODEL", help="a folder or a Hugging Face id")
-    add("--model-path", "--model", help="the same")
-    add("--tokenizer-path", help="if it is not the model's")
-    add("--revision", help="a branch, tag or commit on the hub")
-    add("--download-dir", help="where to cache hub files")
-    add("--json-model-override-args", type=json_object, help="merged into config.json")
+    add("model", nargs="?", metavar="MODEL", help="A folder or a Hugging Face id")
+    add("--model-path", "--model", help="The same as MODEL")
+    add("--tokenizer-path", help="The tokenizer's folder or id, if it is not the model's")
+    add("--revision", help="A branch, tag or commit on the hub")
+    add("--download-dir", help="Where hub files are cached")
+    add("--json-model-override-args", type=json_object, help="JSON that is merged into config.json")
     add(
         "--load-format",
         type=renamed(LOAD_FORMATS),
         choices=["auto", "safetensors", "dummy"],
-        help="dummy: random weights",
+        help="dummy makes random weights",
     )
     dtypes = ["auto", "bfloat16", "float16", "float32"]
-    add("--dtype", type=renamed(DTYPES), choices=dtypes)
-    add("--quantization", choices=quantization.FLAGS, help="fp8 also rounds a 16-bit checkpoint")
+    add(
+        "--dtype",
+        type=renamed(DTYPES),
+        choices=dtypes,
+        help="auto is the checkpoint's 16-bit type on a GPU, and float32 on a CPU",
+    )
+    add(
+        "--quantization",
+        choices=quantization.FLAGS,
+        help="The stored format, which is otherwise detected. fp8 also quantizes 16-bit weights",
+    )
     caches = {"type": renamed(CACHE_DTYPES), "choices": ["auto", "fp8_e4m3"]}
-    add("--kv-cache-dtype", **caches, help="auto: the model's type")
-    add("--device", choices=["auto", "cuda", "cpu"], help="auto: cuda if there is a GPU")
-    add("--attention-backend", help="for decodes: triton or flashinfer (triton)")
+    add("--kv-cache-dtype", **caches, help="auto is the model's type")
+    add("--device", choices=["auto", "cuda", "cpu"], help="auto is cuda if there is a GPU")
+    add("--attention-backend", help="For decodes: triton or flashinfer")
 
 
 def _parallel_flags(add: Callable[..., Any]) -> None:
     size = number_in(int, 1, 1024)
     add(
-        "--tp-size",
-        "--tp",
-        "--tensor-parallel-size",
-        type=size,
-        help="ranks that split a layer (1)",
+        "--tp-size", "--tp", "--tensor-parallel-size", type=size, help="Ranks that split each layer"
     )
-    add("--ep-size", "--ep", "--expert-parallel-size", type=size, help="sets of whole experts (1)")
     add(
-        "--dp-size",
-        "--dp",
-        "--data-parallel-size",
+        "--ep-size",
+        "--ep",
+        "--expert-parallel-size",
         type=size,
-        help="replicas, of --tp GPUs each (1)",
+        help="Sets of whole experts among those ranks",
     )
-    add("--enable-dp-attention", action="store_true", help="--dp-size divides attention instead")
-    add("--attn-dp-size", "--attention-data-parallel-size", type=size, help="short for those two")
-    add("--enable-symm-mem", action="store_true", help="all-reduce through symmetric memory")
-    add("--enable-nccl-nvls", action="store_true", help="let NCCL reduce in the NVLink switch")
-    add("--base-gpu-id", type=number_in(int, 0), help="the first GPU to use (0)")
-    add("--nnodes", type=size, help="(1)")
-    add("--node-rank", type=number_in(int, 0), help="node 0 serves HTTP (0)")
+    add("--dp-size", "--dp", "--data-parallel-size", type=size, help="Replicas, of --tp GPUs each")
+    add(
+        "--enable-dp-attention",
+        action="store_true",
+        help="--dp-size divides only attention, among the --tp ranks",
+    )
+    add(
+        "--attn-dp-size",
+        "--attention-data-parallel-size",
+        type=size,
+        help="Short for --enable-dp-attention and --dp-size",
+    )
+    add("--enable-symm-mem", action="store_true", help="All-reduce through symmetric memory")
+    add("--enable-nccl-nvls", action="store_true", help="Let NCCL reduce in the NVLink switch")
+    add("--base-gpu-id", type=number_in(int, 0), help="The first GPU to use")
+    add("--nnodes", type=size, help="Machines that the ranks span")
+    add("--node-rank", type=number_in(int, 0), help="This machine's number. Node 0 serves HTTP")
     add("--dist-init-addr", "--nccl-init-addr", type=node_address, help="HOST:PORT of node 0")
-    add("--dist-timeout", type=number_in(float, 0.1), help="seconds to wait for the nodes (600)")
+    add(
+        "--dist-timeout",
+        type=number_in(float, 0.1),
+        help="Seconds to wait for the nodes, and for the first all-reduce",
+    )
 
 
 def _http_flags(add: Callable[..., Any]) -> None:
-    add("--host", help="(127.0.0.1)")
-    add("--port", type=number_in(int, 0, 65535), help="(30000)")
-    add("--served-model-name", nargs="+", metavar="NAME", help="default: the model path")
-    add("--chat-template", help="a Jinja file, chatml or llama-3; default: the tokenizer's")
+    add("--host", help="The address to listen on")
+    add("--port", type=number_in(int, 0, 65535), help="0 takes any free port")
+    add(
+        "--served-model-name",
+        nargs="+",
+        metavar="NAME",
+        help="The name in /v1/models, if not the model path",
+    )
+    add("--chat-template", help="A Jinja file, chatml or llama-3, in place of the tokenizer's")
     tools = {"type": renamed(TOOL_PARSERS), "choices": ["auto", *TOOL_FORMATS]}
-    add("--tool-call-parser", **tools, help="auto: from the chat template")
+    add("--tool-call-parser", **tools, help="auto follows the chat template")
     add(
         "--reasoning-parser",
         type=renamed(REASONING_PARSERS),
         choices=["auto", "deepseek-r1", "deepseek-v3", "qwen3"],
+        help="Any but auto looks for think tags, and deepseek-r1 starts in reasoning",
     )
-    add("--enable-cache-report", action="store_true", help="count cached tokens in usage")
+    add(
+        "--enable-cache-report",
+        action="store_true",
+        help="Count cached tokens in the usage of chats and completions",
+    )
     add(
         "--api-key",
         type=api_key,
         action="extend",
         nargs="+",
         metavar="KEY",
-        help="one or more; or set FINBACK_API_KEY",
+        help="One or more keys, in place of FINBACK_API_KEY or VLLM_API_KEY",
     )
-    add("--log-requests", action="store_true", help="log each prompt and answer")
-    add("--sampling-defaults", choices=["model", "openai"], help="model: generation_config.json's")
-    add("--allow-auto-truncate", action="store_true", help="cut a long prompt's end; do not refuse")
-    add("--stream-interval", type=number_in(int, 1), help="tokens in a streamed chunk (1)")
-    add("--log-level", type=str.lower, choices=LEVELS)
-    add("--log-level-http", type=str.lower, choices=LEVELS, help="warning hides access lines")
+    add("--log-requests", action="store_true", help="Log each prompt and answer")
+    add(
+        "--sampling-defaults",
+        choices=["model", "openai"],
+        help="model takes them from generation_config.json",
+    )
+    add(
+        "--allow-auto-truncate",
+        action="store_true",
+        help="Cut a long prompt's end, and do not refuse it",
+    )
+    add("--stream-interval", type=number_in(int, 1), help="Tokens in a streamed chunk")
+    add("--log-level", type=str.lower, choices=LEVELS, help="Of the engine and the frontend")
+    add(
+        "--log-level-http",
+        type=str.lower,
+        choices=LEVELS,
+        help="Of the HTTP server, if it differs. warning hides access lines",
+    )
     add(
         "--decode-log-interval",
         type=number_in(int, 1),
-        help="steps between status lines; default: one every 10 s",
+        help="Steps between status lines, in place of one every 10 s",
     )
-    add("--metrics-prefix", type=metric_name, help="sglang gives SGLang's names (finback)")
+    add("--metrics-prefix", type=metric_name, help="sglang gives SGLang's names")
 
 
 def _scheduler_flags(add: Callable[..., Any]) -> None:
-    add("--context-length", type=token_count, help="most tokens in a prompt and its output")
-    add("--max-total-tokens", type=token_count, help="most tokens in the KV pool")
-    add("--mem-fraction-static", type=number_in(float, 0.01, 1), help="for weights and the KV pool")
-    add("--chunked-prefill-size", type=chunk_size, help="tokens in a step; -1: whole prompts")
-    add("--max-prefill-tokens", type=token_count, help="caps the default chunk size (16384)")
-    add("--max-running-requests", type=number_in(int, 1), help="(2048)")
-    add("--max-queued-requests", type=number_in(int, 0), help="more get status 503 (65536)")
-    add("--schedule-conservativeness", type=number_in(float, 0, 100), help="lower admits more (1)")
-    add("--disable-radix-cache", action="store_true", help="never reuse a prompt's prefix")
-    add("--disable-cuda-graph", action="store_true")
-    add("--watchdog-timeout", type=number_in(float, 0.1), help="most seconds for a step (300)")
-    add("--random-seed", type=number_in(int, 0, 2**63 - 1), help="for requests that bring no seed")
+    add(
+        "--context-length",
+        type=token_count,
+        help="Most tokens in a prompt and its output, if fewer than the model's",
+    )
+    add(
+        "--max-total-tokens", type=token_count, help="Most tokens in the KV pool, if fewer than fit"
+    )
+    add(
+        "--mem-fraction-static",
+        type=number_in(float, 0.01, 1),
+        help="Share of memory for weights and the KV pool, which is otherwise measured",
+    )
+    add(
+        "--chunked-prefill-size",
+        type=chunk_size,
+        help="Tokens in a step, which otherwise follows the GPU's memory. -1 takes whole prompts",
+    )
+    add("--max-prefill-tokens", type=token_count, help="Caps the chunk size that is chosen")
+    add("--max-running-requests", type=number_in(int, 1), help="Sequences that hold KV at one time")
+    add(
+        "--max-queued-requests",
+        type=number_in(int, 0),
+        help="Sequences that may wait. More get status 503",
+    )
+    add(
+        "--schedule-conservativeness",
+        type=number_in(float, 0, 100),
+        help="Lower admits more requests, and retracts more",
+    )
+    add("--disable-radix-cache", action="store_true", help="Never reuse a prompt's prefix")
+    add("--disable-cuda-graph", action="store_true", help="Launch every kernel from Python")
+    add(
+        "--watchdog-timeout",
+        type=number_in(float, 0.1),
+        help="Seconds that the engine may be silent while it has work",
+    )
+    add("--random-seed", type=number_in(int, 0, 2**63 - 1), help="For requests that bring no seed")
 
 
 def _speculation_flags(add: Callable[..., Any]) -> None:
     add(
         "--speculative-algorithm",
         type=speculative_algorithm,
-        help="NEXTN (or EAGLE): DeepSeek's MTP layer; NGRAM: repeats of earlier text",
+        help="NEXTN or EAGLE drafts with DeepSeek's MTP layer, NGRAM with repeats of earlier text",
     )
-    add("--speculative-num-steps", type=number_in(int, 1, 15), help="most drafts a step (3)")
-    add("--speculative-num-draft-tokens", type=number_in(int, 2, 16), help="one more than that")
+    add(
+        "--speculative-num-steps",
+        type=number_in(int, 1, 15),
+        help="Most drafts for a sequence in a step",
+    )
+    add(
+        "--speculative-num-draft-tokens",
+        type=number_in(int, 2, 16),
+        help="One more than --speculative-num-steps",
+    )
     add("--speculative-eagle-topk", type=int, help=argparse.SUPPRESS)
+
+
+def default_of(action: argparse.Action) -> str | None:
+    """What `Options` has without the flag, if that is a value worth showing."""
+    default = getattr(Options, action.dest, None)
+    if isinstance(default, bool) or not isinstance(default, str | int | float):
+        return None
+    return f"{default:g}" if isinstance(default, float) else str(default)
+
+
+class HelpWithDefaults(argparse.HelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        default = default_of(action)
+        return f"{action.help} (default: {default})" if default else action.help
 
 
 def add_own_flags(parser: argparse.ArgumentParser) -> None:

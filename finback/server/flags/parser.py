@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from finback.server.flags.aliases import ALIASES
-from finback.server.flags.own import add_own_flags
+from finback.server.flags.own import HelpWithDefaults, add_own_flags
 from finback.server.flags.unsupported import NEUTRAL, REFUSED, SGLANG_IDLE, VLLM_IDLE, Neutral
 
 VLLM_NAMES = {*ALIASES, *VLLM_IDLE.switches, *VLLM_IDLE.settings, *VLLM_IDLE.lists}
@@ -135,6 +135,7 @@ def server_parser(
         prog=f"finback {command}",
         usage=f"finback {command} MODEL [flags]",
         epilog=EPILOG,
+        formatter_class=HelpWithDefaults,
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )

@@ -11,7 +11,8 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits
 from llguidance.gbnf_to_lark import any_to_lark
 
-SECONDS, MEMORY_BYTES = 5, 2 * 2**30
+SECONDS = 5
+MEMORY_BYTES = 2 * 2**30
 REFUSED = 3  # the exit status, when what it prints is the reason
 
 
@@ -38,7 +39,8 @@ def main() -> None:
         brief = LLParserLimits(verbose_errors=False)
         failed, messages = LLMatcher.validate_grammar_with_warnings(text, limits=brief)
     except Exception as error:  # the converter raises nothing narrower
-        failed, messages = True, [str(error)]
+        failed = True
+        messages = [str(error)]
     print(json.dumps(messages[0]) if failed else text)
     sys.exit(REFUSED if failed else 0)
 

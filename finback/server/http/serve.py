@@ -21,6 +21,7 @@ from finback.logs import set_up_logging
 from finback.server.http.app import build_app
 from finback.server.http.connections import KEEP_ALIVE_SECONDS, Connection
 from finback.server.http.middleware import access_log
+from finback.server.schemas import Json
 from finback.server.service import Service
 
 log = logging.getLogger(__name__)
@@ -97,16 +98,19 @@ def _announce(service: Service, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    route, body = "completions", {"prompt": "Once upon a time", "max_tokens": 32}
+    route = "completions"
+    body: Json = {"prompt": "Once upon a time", "max_tokens": 32}
     if service.chat.source:
-        route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
+        route = "chat/completions"
+        body = {"messages": [{"role": "user", "content": "Hello!"}]}
     data = shlex.quote(json.dumps(body))
     curl = f"curl {url}/v1/{route} -H 'Content-Type: application/json' -d {data}"
     print(f"finback is ready at {url}. Try:\n  {curl}", flush=True)
 
 
 async def _serve(options: Options, shape: ModelConfig, ranks: Ranks) -> str | None:
-    listener, engine = _listen(options), EngineClient(ranks)
+    listener = _listen(options)
+    engine = EngineClient(ranks)
     service = Service(options, shape, engine)
     results = asyncio.create_task(
         engine.run(lambda: _announce(service, listener), service.metrics.count_update)

@@ -80,7 +80,8 @@ class Tokenizer:
         """A model may have more logits than its tokenizer has tokens: those are empty."""
         decoder = self.backend.decoder
         byte_level = decoder is not None and "ByteLevel" in repr(decoder)
-        alphabet, added = _byte_alphabet(), self.backend.get_added_tokens_decoder()
+        alphabet = _byte_alphabet()
+        added = self.backend.get_added_tokens_decoder()
 
         def piece(token: int) -> bytes:
             text = self.backend.id_to_token(token) or ""
@@ -102,7 +103,8 @@ class Tokenizer:
     def encode(self, text: str, add_special: bool = True, offsets: bool = False) -> Encoded:
         # Only the batch form lets other threads run.
         (encoding,) = self.backend.encode_batch([text], add_special_tokens=add_special)
-        tokens, bos = encoding.ids, self._bos if add_special else None
+        tokens = encoding.ids
+        bos = self._bos if add_special else None
         missing = [] if bos is None or tokens[:1] == [bos] else [bos]
         starts = [0] * len(missing) + [start for start, _ in encoding.offsets] if offsets else None
         return Encoded(missing + tokens, text, starts)

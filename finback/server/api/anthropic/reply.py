@@ -39,6 +39,8 @@ def _content(block: Block, text: str) -> Json:
 
 
 class Messages(BlockAdapter):
+    """One Messages request. Each block is a content block."""
+
     route = "/v1/messages"
 
     def __init__(self, service: Service, body: Any) -> None:

@@ -56,6 +56,8 @@ def _worth_storing(history: list[Message], prompt_tokens: int) -> list[Message] 
 
 
 class Responses(BlockAdapter):
+    """One Responses request. Each block is an output item."""
+
     route = "/v1/responses"
 
     def __init__(self, store: Store, service: Service, body: Any) -> None:
