@@ -78,7 +78,7 @@ def kernels_of(model):
 
 
 def overlaps_registers(ptx):
-    """Whether products that read registers are left running in turn: see `tiles.wait_wgmma`."""
+    """Whether products that read registers are left running in turn: see `wait_wgmma`."""
     from_registers = re.search(r"wgmma.mma_async\S+ {[^}]+}, {", ptx)
     return bool(from_registers and re.search(r"wgmma.wait_group.sync.aligned [1-9]", ptx))
 

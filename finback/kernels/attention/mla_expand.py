@@ -13,7 +13,9 @@ from finback.config import PAGE
 from finback.kernels import device
 from finback.kernels.attention.batch import Batch
 from finback.kernels.device import pdl_launch_and_wait
-from finback.kernels.gemm.tiles import Tile, finish, product, weight_rows
+from finback.kernels.gemm.epilogue import epilogue, weight_rows
+from finback.kernels.gemm.mainloop import plain_mainloop
+from finback.kernels.gemm.tiling import Tile
 from finback.kernels.quant.fp8 import as_bytes
 
 
@@ -32,16 +34,14 @@ def _expand(cache: tl.tensor, weight: tl.tensor, out: tl.tensor, pages: tl.tenso
     block, head = tl.program_id(0), tl.program_id(1)
     first_page = tl.load(prefill_range)
     tokens = (tl.load(prefill_range + 1) - first_page) * PAGE
-    w_rows = (
-        weight + (head * N + weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), N, False)) * K
-    )
+    w_rows = weight + (head * N + weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), N)) * K
     pdl_launch_and_wait(HOPPER)
     for first in range(tl.program_id(2) * BLOCK_M, tokens, tl.num_programs(2) * BLOCK_M):
         m = first + tl.arange(0, BLOCK_M)
         page = tl.load(pages + first_page + m // PAGE, m < tokens, 0).to(tl.int64)
         latents = cache + (page * PAGE + m % PAGE) * ROW
-        acc = product(latents, m < tokens, w_rows, K, 1, BLOCK_K, HOPPER)
-        finish(out + head * head_step + m * N, m < tokens, acc, block, N, False)
+        acc = plain_mainloop(latents, m < tokens, w_rows, K, 1, BLOCK_K, HOPPER)
+        epilogue(out + head * head_step + m * N, m < tokens, acc, block, N)
 
 
 def expand_tile() -> Tile:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from finback.kernels import device
 from finback.kernels.device import pdl_launch_and_wait
+from finback.kernels.gemm.epilogue import epilogue, weight_rows
 from finback.kernels.gemm.mainloop import FP4, INT4, matrix_arguments
-from finback.kernels.gemm.tiles import finish, weight_rows
 from finback.kernels.quant.fp8 import as_bytes, from_fp8
 from finback.kernels.quant.unpack4 import (
     FP4_GAIN,
@@ -162,7 +162,7 @@ def vector_block(x: tl.tensor, bias: tl.tensor, factor: tl.tensor, out: tl.tenso
     offset = 0.0 if bias is None else tl.load(bias + n)
     sums = multiply(x, hold(w, scales, gains, n, FORM, GATED, LANES), FORM, GATED, LANES, HOPPER)
     y = (sums * factor + offset)[None, :]
-    finish(out + tl.arange(0, 1), tl.full((1,), 1, tl.int1), y, block, N, GATED)
+    epilogue(out + tl.arange(0, 1), tl.full((1,), 1, tl.int1), y, block, N, GATED)
 
 
 @triton.jit

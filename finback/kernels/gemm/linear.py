@@ -10,9 +10,9 @@ from torch.torch_version import TorchVersion
 from finback.kernels import device
 from finback.kernels.activation import swiglu_reference, swiglu_triton
 from finback.kernels.device import pdl_launch_and_wait
+from finback.kernels.gemm.epilogue import epilogue, split_k_reduce, weight_rows
 from finback.kernels.gemm.gemv import suits_vector, vector_product
 from finback.kernels.gemm.mainloop import matrix_arguments, matrix_product
-from finback.kernels.gemm.tiles import finish, join_splits, weight_rows
 from finback.kernels.gemm.tiling import dense_tile
 from finback.kernels.quant.fp8 import Activations, act_quant_group, operand, plain
 from finback.kernels.quant.weight import RUN, Kind, Weight
@@ -55,11 +55,11 @@ def _linear(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor, 
                              block * BLOCK_N, split, FORM, X_ROW, N, GATED, SPLITS, BLOCK_N,
                              BLOCK_K, STAGES, 1, HOPPER)  # fmt: skip
         number = tile * (tl.num_programs(1) // SPLITS) + block
-        acc, live = join_splits(acc, m < tokens, partials, arrivals, number, split, SPLITS)
+        acc, live = split_k_reduce(acc, m < tokens, partials, arrivals, number, split, SPLITS)
         if bias is not None:
             n = weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), N, GATED)
             acc += tl.load(bias + n).to(tl.float32)[None, :]
-        finish(out + m * N, live, acc, block, N, GATED)
+        epilogue(out + m * N, live, acc, block, N, GATED)
 
 
 def _ours(x: Activations, weight: Weight, bias: Tensor | None, out: Tensor) -> Tensor:

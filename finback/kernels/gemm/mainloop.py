@@ -6,7 +6,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from finback.kernels.gemm.tiles import product, wait_wgmma, weight_rows
+from finback.kernels.device import INTERPRETED
+from finback.kernels.gemm.epilogue import weight_rows
 from finback.kernels.quant.fp8 import act_quant_group, as_bytes, from_fp8
 from finback.kernels.quant.unpack4 import (
     FP4_GAIN,
@@ -39,6 +40,63 @@ def matrix_arguments(weight: Weight) -> tuple[Any, ...]:
     sizes = (weight.depth, data.stride(0), weight.group, weight.scale_rows)
     form = WeightLayout(int(weight.kind), *sizes, *((0, 0) if scales is None else scales.stride()))
     return data if act_quant_group(weight) else as_bytes(data), scales, weight.gains, form
+
+
+@triton.jit
+def wait_wgmma(acc: tl.tensor) -> tl.tensor:
+    """End a loop's round only when its product has. One whose left operand is in registers must.
+
+    Triton 3.6 lets the next round overwrite them: github.com/triton-lang/triton/issues/9433.
+    """
+    if not INTERPRETED:
+        acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, True, 1)
+    return acc
+
+
+@triton.jit
+def _read_ahead(w_rows: tl.tensor, start: tl.tensor, K: tl.constexpr, ROUND: tl.constexpr) -> None:
+    """Fetch two rounds of each row together: memory is slower for 128 bytes of a row than for 256.
+
+    `start` must be the round that is about to be loaded. Any later one costs more than it gains.
+    """
+    tl.static_assert(ROUND * w_rows.dtype.element_ty.primitive_bitwidth == 128 * 8)
+    wanted = (start % (2 * ROUND) == 0) & (start + 2 * ROUND <= K)
+    tl.inline_asm_elementwise(
+        """{ .reg .pred wanted; setp.ne.u32 wanted, $2, 0; mov.u32 $0, 0;
+        @wanted prefetch.global.L2 [$1]; @wanted prefetch.global.L2 [$1 + 128]; }""",
+        "=r,l,r", [w_rows + start, wanted.to(tl.int32)], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def plain_mainloop(x_rows: tl.tensor, live: tl.tensor, w_rows: tl.tensor, K: tl.constexpr,
+            W_K_STRIDE: tl.constexpr, BLOCK_K: tl.constexpr, HOPPER: tl.constexpr = False,
+            UNROLL: tl.constexpr = 1, AHEAD: tl.constexpr = 0) -> tl.tensor:  # fmt: skip
+    """x @ w.T in float32, from pointers to the starts of their rows. `x` may be FP8 bytes."""
+    # Hopper's matrix instruction is 64 rows tall, so few tokens go on its short side.
+    SWAP: tl.constexpr = x_rows.shape[0] < 64 and x_rows.shape[0] < w_rows.shape[0]
+    k = tl.arange(0, BLOCK_K)[None, :]
+    xs, ws = x_rows[:, None] + k, w_rows[:, None] + k * W_K_STRIDE
+    acc = tl.zeros((x_rows.shape[0], w_rows.shape[0]), tl.float32)
+    if SWAP:
+        acc = tl.trans(acc)
+    for start in tl.range(0, K, BLOCK_K, loop_unroll_factor=UNROLL):
+        if K % BLOCK_K == 0:
+            x, w = tl.load(xs, live[:, None], 0.0), tl.load(ws)
+        else:
+            inside = k < K - start
+            x, w = tl.load(xs, live[:, None] & inside, 0.0), tl.load(ws, inside, 0.0)
+        if AHEAD:
+            _read_ahead(w_rows, start + AHEAD * BLOCK_K, K, BLOCK_K)
+        x = from_fp8(x, w.dtype, HOPPER)
+        acc = tl.dot(w, tl.trans(x), acc) if SWAP else tl.dot(x, tl.trans(w), acc)
+        if xs.dtype.element_ty == tl.uint8:
+            acc = wait_wgmma(acc)
+        xs += BLOCK_K
+        ws += BLOCK_K * W_K_STRIDE
+    if SWAP:
+        acc = tl.trans(acc)
+    return acc
 
 
 @triton.jit
@@ -162,7 +220,9 @@ def matrix_product(x: tl.tensor, x_scales: tl.tensor, tokens: tl.tensor, m: tl.t
     x_rows, first = x + m * X_ROW, split * SPAN if SPLITS > 1 else 0
     if FORM.kind == PLAIN:
         w_rows = w + n.to(tl.int64) * FORM.row
-        acc = product(x_rows + first, live, w_rows + first, SPAN, 1, BLOCK_K, HOPPER, UNROLL, AHEAD)
+        acc = plain_mainloop(
+            x_rows + first, live, w_rows + first, SPAN, 1, BLOCK_K, HOPPER, UNROLL, AHEAD
+        )
     elif FORM.kind >= INT4:
         acc = _packed_product(x_rows, live, w, scales, stored_order(n, GATED), first, SPAN, FORM,
                               BLOCK_K, STAGES, UNROLL, HOPPER)  # fmt: skip

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from finback.kernels import device
 from finback.kernels.device import pdl_launch_and_wait, pdl_launch_dependents
-from finback.kernels.gemm.tiles import Tile, finish, product
+from finback.kernels.gemm.epilogue import epilogue
+from finback.kernels.gemm.mainloop import plain_mainloop
+from finback.kernels.gemm.tiling import Tile
 
 
 def head_linear_reference(x: Tensor, weight: Tensor, out: Tensor, count: Tensor) -> None:
@@ -36,8 +38,8 @@ def _head_linear(x: tl.tensor, weight: tl.tensor, out: tl.tensor, count: tl.tens
         if K == BLOCK_K:
             acc = tl.dot(tl.load(x_rows[:, None] + k, (m < tokens)[:, None], 0.0), tl.trans(w))
         else:
-            acc = product(x_rows, m < tokens, w_rows, K, W_STEP, BLOCK_K)
-        finish(out + (m * HEADS + head) * N, m < tokens, acc, block, N, False)
+            acc = plain_mainloop(x_rows, m < tokens, w_rows, K, W_STEP, BLOCK_K)
+        epilogue(out + (m * HEADS + head) * N, m < tokens, acc, block, N)
 
 
 def head_tile(tokens: int, depth: int) -> Tile:

@@ -1,13 +1,67 @@
 """The rules that choose a product's tile, from its shape, its format and the card."""
 
+from functools import cache
+from typing import NamedTuple
+
+import torch
 import triton
+from torch import Tensor
 
 from finback.kernels import device
-from finback.kernels.gemm.tiles import Tile
 from finback.kernels.quant.fp8 import WHOLE, act_quant_group
 from finback.kernels.quant.weight import RUN, Kind, Weight
 
 SHALLOW = 384  # as deep as the last product of V2's experts at TP 4. V3's is 256 at TP 8
+
+
+class Tile(NamedTuple):
+    m: int  # tokens
+    n: int  # weight rows
+    k: int
+    warps: int
+    stages: int
+    splits: int = 1  # programs that share its depth
+    repeat: int = 1  # tiles side by side that one program takes
+    tail: int = 0  # the height that it shrinks to if no more tokens are left
+    ahead: int = 0  # the rounds by which `_read_ahead` leads
+    registers: int | None = None  # the most that a thread may use
+
+    def options(self, weight: Weight | None = None) -> dict[str, int | None]:
+        """Launch options, with as many of the stages as the card's shared memory holds."""
+        x_bytes, w_bytes = 2.0, 2.0
+        if weight:
+            x_bytes = 1 if act_quant_group(weight) else 2
+            w_bytes = sum(each.nbytes for each in weight.tensors) / (weight.rows * weight.depth)
+        room, depth = device.card().shared_bytes, self.k
+        if weight and self.repeat > 1:  # a stage is a whole tile, and the output passes beside it
+            room, depth = room - 2 * self.m * self.n, weight.depth
+            if act_quant_group(weight):  # x is held throughout, and only its scales are staged
+                room, x_bytes = room - self.m * depth, 4 / RUN
+        stage_bytes = int((self.m * x_bytes + self.n * w_bytes) * depth)
+        stages = min(self.stages, room // stage_bytes)
+        sizes = {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
+        if weight:  # named in the loop, they also cover the loads of scales
+            sizes["STAGES"] = stages
+        return {**sizes, "num_warps": self.warps, "num_stages": stages, "maxnreg": self.registers}
+
+    def split(self, tiles: int, depth: int, per_sm: int = 1) -> "Tile":
+        """Cut the depth so that `tiles` of these give each SM about `per_sm` programs."""
+        most = min(per_sm * device.card().sms // tiles, depth // (2 * self.k), 8)
+        even = (n for n in range(2, most + 1) if depth % (n * self.k) == 0)
+        return self._replace(splits=max(even, default=1))
+
+    def meeting(self, tiles: int, like: Tensor) -> tuple[Tensor | None, Tensor | None, int]:
+        """The arguments of `split_k_reduce`."""
+        if self.splits == 1:
+            return None, None, 1
+        partials = like.new_empty(tiles, self.splits, self.m, self.n, dtype=torch.float32)
+        return partials, _arrivals(like.device), self.splits
+
+
+@cache
+def _arrivals(where: torch.device) -> Tensor:
+    """A counter for each tile. Every launch leaves them at zero."""
+    return torch.zeros(2**14, dtype=torch.int32, device=where)
 
 
 def _round_depth(weight: Weight, wanted: int) -> int:

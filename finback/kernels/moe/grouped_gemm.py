@@ -12,8 +12,8 @@ from torch import Tensor
 
 from finback.kernels import device
 from finback.kernels.device import pdl_launch_and_wait, pdl_launch_dependents, pdl_wait
+from finback.kernels.gemm.epilogue import epilogue
 from finback.kernels.gemm.mainloop import hold_rows, matrix_arguments, matrix_product
-from finback.kernels.gemm.tiles import finish
 from finback.kernels.gemm.tiling import expert_tile
 from finback.kernels.quant.fp8 import Activations, operand
 from finback.kernels.quant.weight import Weight
@@ -128,7 +128,7 @@ def _grouped(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor,
                         block * BLOCK_N, 0, FORM, FORM.depth, N, GATED, 1, BLOCK_N, BLOCK_K,
                         STAGES, UNROLL, HOPPER, held, AHEAD,
                     )  # fmt: skip
-                    finish(out + target * N, live, acc * weight, block, N, GATED, KEEP=GATED)
+                    epilogue(out + target * N, live, acc * weight, block, N, GATED, KEEP=GATED)
                 if GATED and written is not None:
                     SPAN: tl.constexpr = REPEAT * BLOCK_N // 2
                     columns = tl.minimum(SPAN, N - program % LANES * SPAN)
