@@ -38,7 +38,18 @@ EXPERTS = {  # format, experts, hidden size, channels, experts a token
 }
 V3_DENSE = [(2112, 7168), (24576, 1536), (7168, 16384), (36864, 7168), (7168, 18432)]
 COLD_BYTES = 200e6
-V3 = Routing(256, 8, 0, groups=8, kept_groups=4, sigmoid=True, normalise=True, scale=2.5)
+V3 = Routing(
+    256,
+    8,
+    0,
+    num_groups=8,
+    topk_groups=4,
+    scoring="sigmoid",
+    has_bias=True,
+    group_score="top2_sum",
+    renormalize=True,
+    scaling_factor=2.5,
+)
 randn = partial(torch.randn, dtype=torch.bfloat16)
 
 

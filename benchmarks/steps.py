@@ -32,7 +32,7 @@ from finback.engine.startup import start as startup
 from finback.engine.startup.defaults import cache_dtype, choose_device
 from finback.engine.step import ForwardStep, SampleStep
 from finback.layers import moe as experts
-from finback.models import build_model
+from finback.models.decoder import Decoder
 from finback.models.footprint import rank_costs
 from finback.server.flags import parse_options
 
@@ -43,19 +43,20 @@ RNG = np.random.default_rng(0)
 def start(options: Options) -> Runner:
     def with_whole_embedding(*arguments):
         """With a rank's own share alone, most tokens would be zero and route alike."""
-        model = build_model(*arguments)
+        model = Decoder(*arguments)
         size = (model.vocabulary.size, model.vocabulary.embedding.shape[1])
         table = model.vocabulary.embedding.new_empty(size).normal_()
         model.vocabulary.embed = lambda tokens: table.index_select(0, tokens)
         return model
 
-    builder = with_whole_embedding if options.tp_size > 1 else build_model
+    builder = with_whole_embedding if options.tp_size > 1 else Decoder
     alone = choose_device(Options(options.model_path), 0)
-    with mock.patch.multiple(startup, build_model=builder, choose_device=lambda *_: alone):
-        runner = startup.start_rank(options, 0, lambda _: Groups.apart(options.parallel))
+    with mock.patch.multiple(startup, Decoder=builder, choose_device=lambda *_: alone):
+        runner = startup.start_rank(options, 0, lambda _: Groups.unconnected(options.parallel))
     # Real values draw more power than zeros, which lowers the clock.
-    for piece in runner.cache.view(-1).split(2**27):
-        piece.copy_(torch.empty_like(piece, dtype=runner.dtype).normal_(std=0.5))
+    for tensor in runner.cache.tensors:
+        for piece in tensor.view(-1).split(2**27):
+            piece.copy_(torch.empty_like(piece, dtype=runner.dtype).normal_(std=0.5))
     return runner
 
 
@@ -64,7 +65,7 @@ def make_step(
 ) -> tuple[ForwardStep, SampleStep]:
     limits = replace(runner.limits, running=count, max_length=cached + new + drafts + 1)
     table, rows, each = RequestTable(limits), np.arange(count), limits.sequence_pages
-    for pages in RNG.permutation(runner.cache.shape[2])[: count * each].reshape(count, each):
+    for pages in RNG.permutation(runner.cache.num_pages)[: count * each].reshape(count, each):
         prompt = RNG.integers(limits.vocab, size=cached + new).tolist()
         request = Request(Submit(0, prompt, sampling), 0, None)
         table.add(request, pages.tolist(), cached + new + drafts)
@@ -123,15 +124,17 @@ def floor_seconds(
     gpu = known_gpu(torch.cuda.get_device_name()) or GPUS["h100"]
 
     def costs(**changes):
-        changed = replace(shape, mtp=False, **changes)
+        changed = replace(shape, mtp_layer=None, **changes)
         return rank_costs(changed, options.parallel, runner.dtype, cache_dtype(options))
 
     if new > 1:
         longer, shorter = (costs().prefill_seconds(gpu, n, count) for n in (cached + new, cached))
         return max(longer - shorter, costs().decode_seconds(gpu, count * new, count * cached))
     seconds = costs().decode_seconds(gpu, count * (1 + drafts), count * cached, hit)
-    if shape.mtp:  # each pass is one layer and the head; the first takes all of the step's tokens
-        layer = costs(layers=1, moe=replace(shape.moe, first_layer=0))
+    if (
+        shape.mtp_layer
+    ):  # each pass is one layer and the head; the first takes all of the step's tokens
+        layer = costs(layers=(shape.mtp_layer,))
         seconds += layer.decode_seconds(gpu, count * (1 + drafts), count * cached)
         seconds += max(drafts - 1, 0) * layer.decode_seconds(gpu, count, count * cached)
     return seconds
@@ -146,7 +149,9 @@ def report(
     spent = milliseconds(runner, step, draw)
     line = f"{text:16} {spent:8.3f} ms"
     if floors:
-        hit = experts_hit(runner, step) if options.model_config().moe and size[2] == 1 else None
+        hit = (
+            experts_hit(runner, step) if options.model_config().routings and size[2] == 1 else None
+        )
         floor = 1000 * floor_seconds(options, runner, size, hit)
         line += f"  floor {floor:.2f} ms, {floor / spent:.0%}" + (
             f"; experts {hit:.1%}" if hit else ""
@@ -169,7 +174,7 @@ if __name__ == "__main__":
     args, flags = parser.parse_known_args()
     options = parse_options(["--model-path", args.model, "--load-format", "dummy", *flags])
     runner = start(options)
-    print(f"KV pool: {runner.cache.shape[2] * PAGE} tokens")
+    print(f"KV pool: {runner.cache.num_pages * PAGE} tokens")
     sampling = Sampling(100, repetition_penalty=1.05 if args.penalised else 1.0)
     for text in args.sizes:
         report(options, runner, text, sampling, args.floors, args.profile)

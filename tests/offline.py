@@ -15,7 +15,7 @@ def start_runner(folder, **options):
 
 
 def pipeline_of(runner, reuse=True):
-    return OverlapLoop(Scheduler(runner.limits, runner.cache.shape[2], 0, reuse), runner)
+    return OverlapLoop(Scheduler(runner.limits, runner.cache.num_pages, 0, reuse), runner)
 
 
 def run(pipeline, arrivals):

@@ -1,19 +1,22 @@
-"""Server options and the model's shape: frozen, typed and free of torch."""
+"""The server's options and the model's config: frozen, typed and free of torch."""
 
 from finback.config.files import StartupError, read_json, read_text
 from finback.config.hub import model_folder
-from finback.config.model import Latent, ModelConfig, MoE, Routing, read_config
+from finback.config.mlp import DenseConfig, MoEConfig, Routing
+from finback.config.model import LayerConfig, ModelConfig
 from finback.config.options import Options
 from finback.config.parallel import ParallelConfig
 from finback.config.quantization import Quantization
+from finback.config.reader import read_config
 from finback.config.rope import Rope
 
 PAGE = 64  # tokens in a page of the KV cache
 
 __all__ = [
     "PAGE",
-    "Latent",
-    "MoE",
+    "DenseConfig",
+    "LayerConfig",
+    "MoEConfig",
     "ModelConfig",
     "Options",
     "ParallelConfig",

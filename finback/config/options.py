@@ -7,9 +7,10 @@ from typing import Any
 
 from finback.config.files import StartupError
 from finback.config.hub import model_folder
-from finback.config.model import ModelConfig, read_config
+from finback.config.model import ModelConfig
 from finback.config.parallel import ParallelConfig
 from finback.config.quantization import with_flag
+from finback.config.reader import read_config
 
 NO_MTP = "this checkpoint has no MTP layer to draft with: try --speculative-algorithm NGRAM"
 
@@ -96,22 +97,22 @@ class Options:
         return model_folder(path, download_dir=self.download_dir) if path else self.folder()
 
     def model_config(self) -> ModelConfig:
-        """The model's shape, checked against these options."""
-        shape = read_config(self.folder(), self.json_model_override_args)
-        mtp = self.speculative_algorithm == "NEXTN"
-        if mtp and not shape.mtp:
+        """The model's config, checked against these options. An unused MTP layer is left out."""
+        config = read_config(self.folder(), self.json_model_override_args)
+        if self.speculative_algorithm != "NEXTN":
+            config = replace(config, mtp_layer=None)
+        elif not config.mtp_layer:
             raise StartupError(NO_MTP)
-        shape = replace(
-            shape, mtp=mtp, quantization=with_flag(shape.quantization, self.quantization)
-        )
-        self.parallel.check(shape)
-        if self.context_length and self.context_length > shape.context:
+        config = replace(config, quantization=with_flag(config.quantization, self.quantization))
+        self.parallel.check(config)
+        if self.context_length and self.context_length > config.context_length:
             raise StartupError(
-                f"--context-length {self.context_length} is more than the model's {shape.context}"
+                f"--context-length {self.context_length} is more than the model's "
+                f"{config.context_length}"
             )
         if fault := self._nodes_fault() or self._backend_fault():
             raise StartupError(fault)
-        return shape
+        return config
 
     def _nodes_fault(self) -> str | None:
         if self.node_rank >= self.nnodes:

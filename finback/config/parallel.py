@@ -1,70 +1,80 @@
-"""How one copy of a model is divided among ranks, and whether it can be."""
+"""How one replica of a model is divided among ranks, and whether it can be."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from finback.config.files import StartupError
 from finback.config.model import ModelConfig
+from finback.config.partition import Partition
 
-TP_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 32)  # those that are suggested
+SUGGESTED_TP_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 
 
 class ParallelConfig(NamedTuple):
-    tp: int = 1  # ranks in all
-    ep: int = 1  # sets of whole experts; each set's channels are split among tp / ep ranks
-    groups: int = 1  # of tp / groups ranks that attend to requests of their own
+    """The ranks of one replica. Expert parallelism and DP attention each regroup the same ranks."""
+
+    tp_size: int = 1  # ranks in all
+    ep_size: int = 1  # sets of whole experts
+    attn_dp_size: int = 1  # attention groups, each with requests of its own
+
+    @property
+    def attn_tp_size(self) -> int:
+        """The ranks of an attention group, which split the heads and the vocabulary."""
+        return self.tp_size // self.attn_dp_size
+
+    @property
+    def moe_tp_size(self) -> int:
+        """The ranks that split the channels of each expert in one set."""
+        return self.tp_size // self.ep_size
 
     def flags(self) -> str:
-        ep = f" --ep-size {self.ep}" if self.ep > 1 else ""
-        groups = f" --enable-dp-attention --dp-size {self.groups}" if self.groups > 1 else ""
-        return f"--tp {self.tp}{ep}{groups}"
+        flags = f"--tp {self.tp_size}"
+        if self.ep_size > 1:
+            flags += f" --ep-size {self.ep_size}"
+        if self.attn_dp_size > 1:
+            flags += f" --enable-dp-attention --dp-size {self.attn_dp_size}"
+        return flags
 
-    def check(self, shape: ModelConfig) -> None:
-        if cause := self.fault(shape):
-            others = "; ".join(split.flags() for split in working_splits(shape))
+    def check(self, config: ModelConfig) -> None:
+        if cause := self.fault(config):
+            others = "; ".join(parallel.flags() for parallel in suggested_parallel_configs(config))
             raise StartupError(f"{self.flags()} {cause}. These divide it: {others}")
 
-    def fault(self, shape: ModelConfig) -> str | None:
-        if self.tp % self.ep or self.tp % self.groups:
+    def fault(self, config: ModelConfig) -> str | None:
+        """Why these ranks cannot run the model, as words that follow `flags`."""
+        if self.tp_size % self.ep_size or self.tp_size % self.attn_dp_size:
             return "cannot work, as --ep-size and --dp-size must each divide --tp"
-        if self.ep > 1 and not shape.moe:
+        if self.ep_size > 1 and not config.routings:
             return "asks to spread experts, and this model has none"
-        ranks = self.tp // self.groups
-        counts = {"attention heads": (shape.heads, ranks)}
-        if ranks % shape.kv_heads:  # with more ranks than KV heads, the heads are copied
-            counts["KV heads"] = (shape.kv_heads, ranks)
-        if shape.moe:
-            counts["experts"] = (shape.moe.routing.experts, self.ep)
-        counts |= {name: (size, parts) for name, _, size, parts in self._channels(shape)}
-        for name, (size, parts) in counts.items():
-            if size % parts:
-                return f"does not divide the {size} {name}"
-        return self._cut_block(shape)
+        for _, partition in self._partitions(config):
+            if partition.size % partition.num_ranks:
+                return f"does not divide the {partition.size} {partition.what}"
+        return self._quantization_fault(config)
 
-    def _channels(self, shape: ModelConfig) -> Iterator[tuple[str, str, int, int]]:
-        """What is split, a module that has it, its size, and into how many parts."""
-        ranks, moe = self.tp // self.groups, shape.moe
-        value = shape.latent.value if shape.latent else shape.rotary
-        yield "attention channels", "0.self_attn.o_proj", shape.heads * value, ranks
-        if not moe or moe.first_layer:
-            yield "MLP channels", "0.mlp.down_proj", shape.inner, self.tp
-        if moe:
-            mlp, shared = f"{moe.first_layer}.mlp", moe.inner * moe.routing.shared
-            yield "expert channels", f"{mlp}.experts.0.down_proj", moe.inner, self.tp // self.ep
-            yield "shared channels", f"{mlp}.shared_experts.down_proj", shared, self.tp
+    def _partitions(self, config: ModelConfig) -> Iterator[tuple[str, Partition]]:
+        """Those of the first layer of each kind, each with the name of its block."""
+        names = config.tensor_names
+        for layer, (index, *_) in config.distinct_layers.items():
+            for partition in layer.attention.partitions(self.attn_tp_size):
+                yield names.in_layer(index, names.attention), partition
+            for partition in layer.mlp.partitions(self.tp_size, self.ep_size):
+                yield names.in_layer(index, names.mlp), partition
 
-    def _cut_block(self, shape: ModelConfig) -> str | None:
-        if not (form := shape.quantization):
+    def _quantization_fault(self, config: ModelConfig) -> str | None:
+        if not (quantization := config.quantization):
             return None
-        for name, module, size, parts in self._channels(shape):
-            if parts > 1 and size // parts % form.group and form.covers(f"model.layers.{module}"):
-                return f"cuts the {size} {name} inside a block of {form.group} quantised weights"
+        group_size = quantization.group_size
+        for block, (what, size, num_ranks, projection) in self._partitions(config):
+            cuts_a_group = projection and num_ranks > 1 and size // num_ranks % group_size
+            if cuts_a_group and quantization.covers(f"{block}.{projection}"):
+                return f"cuts the {size} {what} inside a block of {group_size} quantised weights"
         return None
 
 
-def working_splits(shape: ModelConfig) -> Iterator[ParallelConfig]:
-    """The plainest split at each size that has one."""
-    for tp in TP_SIZES:
-        candidates = (ParallelConfig(tp), ParallelConfig(tp, ep=tp))
-        if found := next((split for split in candidates if not split.fault(shape)), None):
-            yield found
+def suggested_parallel_configs(config: ModelConfig) -> Iterator[ParallelConfig]:
+    """The simplest that works, for each number of ranks that has one."""
+    for tp_size in SUGGESTED_TP_SIZES:
+        for parallel in (ParallelConfig(tp_size), ParallelConfig(tp_size, ep_size=tp_size)):
+            if not parallel.fault(config):
+                yield parallel
+                break

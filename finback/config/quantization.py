@@ -26,7 +26,7 @@ FLAGS: dict[str, tuple[FormatName, ...]] = {
 @dataclass(frozen=True)
 class Quantization:
     format: FormatName
-    group: int = 1  # inputs that share a scale, which a rank's share must not cut
+    group_size: int = 1  # inputs that share a scale, which a rank's share must not cut
     skipped: tuple[str, ...] = ()
 
     def covers(self, module: str) -> bool:

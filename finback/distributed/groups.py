@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from finback.config import ParallelConfig
-from finback.distributed.symmetric import SymmetricSum
+from finback.distributed.symmetric import SymmetricAllReduce
 
 BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
-PATIENCE = timedelta(hours=2)  # ranks wait this long for one that still loads its weights
+TIMEOUT = timedelta(hours=2)  # ranks wait this long for one that still loads its weights
 TEXT_BYTES = 256
 # The second names are the only ones in torch 2.11, and deprecated later.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -36,9 +36,9 @@ class Group:
     rank: int = 0
     size: int = 1
     handle: Any = None
-    symmetric: SymmetricSum | None = None
+    symmetric: SymmetricAllReduce | None = None
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         if self.symmetric and self.symmetric.takes(x):
             return self.symmetric(x)
         if self.handle:
@@ -74,66 +74,98 @@ class Group:
         if self.handle:
             dist.broadcast(x, group=self.handle, group_src=0)
 
-    def most(self, values: list[int], device: torch.device | None = None) -> list[int]:
-        found = torch.tensor(values, device=device)
+    def all_reduce_max(self, values: list[int], device: torch.device | None = None) -> list[int]:
+        return self._all_reduce_ints(values, dist.ReduceOp.MAX, device)
+
+    def all_reduce_min(self, values: list[int], device: torch.device | None = None) -> list[int]:
+        return self._all_reduce_ints(values, dist.ReduceOp.MIN, device)
+
+    def _all_reduce_ints(
+        self, values: list[int], op: Any, device: torch.device | None
+    ) -> list[int]:
+        reduced = torch.tensor(values, device=device)
         if self.handle:
-            dist.all_reduce(found, dist.ReduceOp.MAX, group=self.handle)
-        return found.tolist()
+            dist.all_reduce(reduced, op, group=self.handle)
+        return reduced.tolist()
 
 
 class Groups(NamedTuple):
     """One rank's place in a `ParallelConfig`."""
 
-    all: Group  # splits the MLPs
-    attention: Group  # splits the heads and the vocabulary, and has one scheduler
-    peers: Group  # the ranks at the same place in each attention group
-    hosts: Group  # the same ranks over gloo, for what the schedulers must agree on
-    expert: Group  # splits each expert of one set; it needs no collectives of its own
+    tp: Group  # all ranks of the replica, which split the dense MLPs
+    attn_tp: Group  # an attention group: it splits heads and vocabulary, and has one scheduler
+    dp: Group  # the ranks at the same place in each attention group
+    dp_cpu: Group  # the same ranks over gloo, for what the schedulers must agree on
+    moe_tp: Group  # splits each expert of one set; it needs no collectives of its own
+
+    @property
+    def ep_size(self) -> int:
+        return self.tp.size // self.moe_tp.size
+
+    @property
+    def ep_rank(self) -> int:
+        """Which set of experts this rank has a shard of."""
+        return self.tp.rank // self.moe_tp.size
 
     @staticmethod
-    def apart(split: ParallelConfig, rank: int = 0) -> "Groups":
-        """One rank's share of the work, with no communication."""
-        heads, channels = split.tp // split.groups, split.tp // split.ep
-        attention, peers = Group(rank % heads, heads), Group(rank // heads, split.groups)
+    def unconnected(parallel: ParallelConfig, rank: int = 0) -> "Groups":
+        """One rank's shard of the work, with no communication."""
+        dp_rank, attn_tp_rank = divmod(rank, parallel.attn_tp_size)
+        dp = Group(dp_rank, parallel.attn_dp_size)
         return Groups(
-            Group(rank, split.tp), attention, peers, peers, Group(rank % channels, channels)
+            tp=Group(rank, parallel.tp_size),
+            attn_tp=Group(attn_tp_rank, parallel.attn_tp_size),
+            dp=dp,
+            dp_cpu=dp,
+            moe_tp=Group(rank % parallel.moe_tp_size, parallel.moe_tp_size),
         )
 
     @staticmethod
-    def join(split: ParallelConfig, rank: int, device: torch.device, store: dist.Store) -> "Groups":
-        backend, groups = BACKENDS[device.type], Groups.apart(split, rank)
-        gpu = device if backend == "nccl" else None
-        dist.init_process_group(backend, None, PATIENCE, split.tp, rank, store, device_id=gpu)
-        everyone = replace(groups.all, handle=dist.group.WORLD)
-        if split.groups == 1:
-            return groups._replace(all=everyone, attention=everyone)
+    def connect(
+        parallel: ParallelConfig, rank: int, device: torch.device, store: dist.Store
+    ) -> "Groups":
+        """Every rank of the replica must call this."""
+        backend = BACKENDS[device.type]
+        dist.init_process_group(
+            backend,
+            timeout=TIMEOUT,
+            world_size=parallel.tp_size,
+            rank=rank,
+            store=store,
+            device_id=device if backend == "nccl" else None,
+        )
+        groups = Groups.unconnected(parallel, rank)
+        tp = replace(groups.tp, handle=dist.group.WORLD)
+        if parallel.attn_dp_size == 1:
+            return groups._replace(tp=tp, attn_tp=tp)
 
-        def connect(group: Group, members: Tensor, backend: str) -> Group:
+        def with_handle(group: Group, members: Tensor, backend: str) -> Group:
+            """Each row of `members` becomes a process group."""
             if group.size == 1:
                 return group
-            handle, _ = dist.new_subgroups_by_enumeration(members.tolist(), PATIENCE, backend)
+            handle, _ = dist.new_subgroups_by_enumeration(members.tolist(), TIMEOUT, backend)
             return replace(group, handle=handle)
 
-        grid = torch.arange(split.tp).view(split.groups, -1)
+        ranks = torch.arange(parallel.tp_size).view(parallel.attn_dp_size, parallel.attn_tp_size)
         return groups._replace(
-            all=everyone,
-            attention=connect(groups.attention, grid, backend),
-            peers=connect(groups.peers, grid.T, backend),
-            hosts=connect(groups.hosts, grid.T, "gloo"),
+            tp=tp,
+            attn_tp=with_handle(groups.attn_tp, ranks, backend),
+            dp=with_handle(groups.dp, ranks.T, backend),
+            dp_cpu=with_handle(groups.dp_cpu, ranks.T, "gloo"),
         )
 
     def check_all_reduce(self, device: torch.device) -> None:
         """NCCL opens its connections on first use, so only a collective shows that they work."""
         uses = [
-            (self.all, device),
-            (self.attention, device),
-            (self.peers, device),
-            (self.hosts, torch.device("cpu")),
+            (self.tp, device),
+            (self.attn_tp, device),
+            (self.dp, device),
+            (self.dp_cpu, torch.device("cpu")),
         ]
-        for group, place in uses:
-            total = group.sum(torch.ones(1, device=place)).item()
+        for group, group_device in uses:
+            total = group.all_reduce(torch.ones(1, device=group_device)).item()
             if total != group.size:
                 raise RuntimeError(f"an all-reduce of {group.size} ones gave {total}")
 
 
-ALONE = Groups.apart(ParallelConfig())
+ALONE = Groups.unconnected(ParallelConfig())

@@ -13,7 +13,7 @@ BUFFER_BYTES = 32 * 2**20  # larger sums go to NCCL
 SIZES = (2, 4, 8)  # of the groups that torch's kernels are specialised for
 
 
-class SymmetricSum:
+class SymmetricAllReduce:
     def __init__(self, handle: Any, device: torch.device) -> None:
         from torch.distributed import _symmetric_memory as symmetric
 
@@ -32,12 +32,14 @@ class SymmetricSum:
         return self._reduce(shared, "sum", self._name)
 
 
-def symmetric_sum(handle: Any, device: torch.device, dtype: torch.dtype) -> SymmetricSum | None:
+def symmetric_all_reduce(
+    handle: Any, device: torch.device, dtype: torch.dtype
+) -> SymmetricAllReduce | None:
     """None, with a line in the log, unless every rank can use it."""
     found, cause = None, "it needs bfloat16 on 2, 4 or 8 GPUs of one node"
     if handle and device.type == "cuda" and dtype == torch.bfloat16 and handle.size() in SIZES:
         try:
-            found, cause = SymmetricSum(handle, device), "another rank cannot use it"
+            found, cause = SymmetricAllReduce(handle, device), "another rank cannot use it"
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
         everywhere = torch.tensor(int(found is not None), device=device)

@@ -50,14 +50,14 @@ class Leader:
     def agree(self, plan: Plan) -> bool:
         """Attention groups meet in every MLP, so all run the same shapes, or none runs."""
         own = [*self._runner.batches.extent(plan.step), plan.passes, plan.sequences]
-        if (hosts := self._runner.model.groups.hosts).size > 1:
-            own = hosts.most(own)
+        if (dp_cpu := self._runner.model.groups.dp_cpu).size > 1:
+            own = dp_cpu.all_reduce_max(own)
         plan.step.padded_to, (plan.passes, plan.sequences) = own[:2], own[2:]
         return own[0] > 0
 
 
 def _scheduler(options: Options, runner: Runner) -> Scheduler:
-    pages, reuse = runner.cache.shape[2], not options.disable_radix_cache
+    pages, reuse = runner.cache.num_pages, not options.disable_radix_cache
     scheduler = partial(Scheduler, runner.limits, pages, options.schedule_conservativeness, reuse)
     if not runner.limits.drafts:
         return scheduler()
@@ -119,7 +119,7 @@ def run_rank(place: Placement, process: int, frontend: zmq.Socket) -> None:
     address = network.bind(inbox, address)
     runner = start_rank(options, process, partial(join_ranks, place, process))
     gc.enable()
-    group = runner.model.groups.attention
+    group = runner.model.groups.attn_tp
     addresses = group.all_gather_text(address, runner.device)
     while group.rank > 0:
         if isinstance(half := decode_step(inbox.recv()), ForwardStep):
@@ -135,4 +135,4 @@ def run_rank(place: Placement, process: int, frontend: zmq.Socket) -> None:
     ready = Ready(pool, runner.limits.max_length, number, address, runner.device_name)
     frontend.send(msgspec.msgpack.encode(ready))
     pipeline = OverlapLoop(scheduler, leader, leader.agree)
-    _serve(pipeline, compiler, inbox, frontend, number, lockstep=options.parallel.groups > 1)
+    _serve(pipeline, compiler, inbox, frontend, number, lockstep=options.parallel.attn_dp_size > 1)

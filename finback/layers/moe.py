@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from finback.config import MoE
+from finback.config import MoEConfig
 from finback.distributed.groups import Groups
 from finback.kernels.gemm.linear import linear
 from finback.kernels.moe.combine import combine
@@ -15,7 +15,7 @@ from finback.kernels.moe.routing import route
 from finback.kernels.quant.fp8 import Activations, act_quant_group, plain
 from finback.kernels.quant.weight import Weight
 from finback.kernels.streams import side_by_side
-from finback.layers.linear import MLP
+from finback.layers.mlp import MLP
 from finback.weights.shards import Shard
 from finback.weights.store import WeightStore
 
@@ -27,7 +27,7 @@ def _can_fold(weights: WeightStore, name: str, inner: int) -> bool:
         parts = (Shard.whole(f"{name}.{mlp}.{each}_proj.weight", 1) for each in ("up", "down"))
         return list(map(weights.format, parts))
 
-    block = weights.quantization.group if weights.quantization else 1
+    block = weights.quantization.group_size if weights.quantization else 1
     return formats("experts.0") == formats("shared_experts") and inner % block == 0
 
 
@@ -35,24 +35,29 @@ class Experts:
     """Where it can be, the shared MLP is cut into experts that every token uses."""
 
     def __init__(
-        self, weights: WeightStore, groups: Groups, name: str, hidden: int, moe: MoE
+        self, weights: WeightStore, groups: Groups, name: str, hidden: int, moe: MoEConfig
     ) -> None:
-        rule, self.spread = moe.routing, groups.all.size // groups.expert.size
+        rule, self.spread = moe.routing, groups.ep_size
         self.router = Weight.plain(
-            weights.stack(Shard.whole(f"{name}.gate.weight", rule.experts, hidden))
+            weights.stack(Shard.whole(f"{name}.gate.weight", rule.num_experts, hidden))
         )
-        bias = Shard.whole(f"{name}.gate.e_score_correction_bias", rule.experts)
-        self.bias = weights.stack(bias, dtype=torch.float32) if rule.sigmoid else None
-        count, number = rule.experts // self.spread, groups.all.rank // groups.expert.size
+        bias = Shard.whole(f"{name}.gate.e_score_correction_bias", rule.num_experts)
+        self.bias = weights.stack(bias, dtype=torch.float32) if rule.has_bias else None
+        count, number = rule.num_experts // self.spread, groups.ep_rank
         self.held, self.shared = range(number * count, (number + 1) * count), None
-        if rule.shared and not (self.spread == 1 and _can_fold(weights, name, moe.inner)):
-            inner, rule = rule.shared * moe.inner, replace(rule, shared=0)
-            self.shared = MLP(weights.over(groups.all), f"{name}.shared_experts", hidden, inner)
+        if rule.num_shared_experts and not (
+            self.spread == 1 and _can_fold(weights, name, moe.intermediate_size)
+        ):
+            inner, rule = moe.shared_intermediate_size, replace(rule, num_shared_experts=0)
+            self.shared = MLP(weights.over(groups.tp), f"{name}.shared_experts", hidden, inner)
         mlps = [(f"{name}.experts.{i}", 1, 0) for i in self.held]
-        mlps += [(f"{name}.shared_experts", rule.shared, i) for i in range(rule.shared)]
-        self.banks = _banks(weights.over(groups.expert), mlps, hidden, moe.inner)
+        mlps += [
+            (f"{name}.shared_experts", rule.num_shared_experts, i)
+            for i in range(rule.num_shared_experts)
+        ]
+        self.banks = _banks(weights.over(groups.moe_tp), mlps, hidden, moe.intermediate_size)
         self.rule, self.act_quant_group = rule, act_quant_group(self.banks[0])
-        self._alone = groups.all.size == 1
+        self._alone = groups.tp.size == 1
 
     def __call__(self, x: Activations, slots: Tensor) -> Tensor:
         logits = linear(x, self.router, None, torch.float32)

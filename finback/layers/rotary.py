@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from finback.config import PAGE, ModelConfig, Rope
+from finback.config import PAGE, Rope
 
 
 def yarn_gain(rope: Rope, mscale: float) -> float:
@@ -34,15 +34,14 @@ def _stretched_share(rope: Rope, frequencies: Tensor) -> Tensor | float:
     return float(rope.rope_type == "linear")
 
 
-def rotary_angles(shape: ModelConfig, device: torch.device) -> Tensor:
+def rotary_angles(rope: Rope, rotary_dim: int, context_length: int, device: torch.device) -> Tensor:
     """[positions, rotary width] in float32: cosines, then sines."""
     if device.type == "meta":  # arithmetic there would import torch's compiler, which takes seconds
-        return torch.empty(shape.context + PAGE, shape.rotary, device=device)
-    rope = shape.rope
-    frequencies = 1 / rope.rope_theta ** (torch.arange(0, shape.rotary, 2) / shape.rotary)
+        return torch.empty(context_length + PAGE, rotary_dim, device=device)
+    frequencies = 1 / rope.rope_theta ** (torch.arange(0, rotary_dim, 2) / rotary_dim)
     share = _stretched_share(rope, frequencies)
     frequencies = frequencies * (1 - share) + frequencies / rope.factor * share
-    positions = torch.arange(shape.context + PAGE, device=device)  # drafts run past the end
+    positions = torch.arange(context_length + PAGE, device=device)  # drafts run past the end
     angles = positions[:, None] * frequencies.to(device)
     gain = yarn_gain(rope, rope.mscale) / yarn_gain(rope, rope.mscale_all_dim)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * (rope.attention_factor or gain)

@@ -1,93 +1,59 @@
-"""The stack of pre-norm layers that Llama and DeepSeek share."""
+"""A decoder-only transformer: the embedding, a stack of layers and a final norm."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from finback.config import ModelConfig
-from finback.distributed.groups import Groups
+from finback.distributed.boundary import boundary_for
+from finback.distributed.groups import ALONE, Groups
 from finback.kernels.attention.batch import Batch
-from finback.kernels.attention.tiling import Heads
-from finback.kernels.quant.fp8 import Activations, plain
-from finback.layers.linear import Linear, Norm, Vocabulary
-from finback.layers.rotary import rotary_angles
+from finback.layers.cache import CacheSpec, LayerCache
+from finback.layers.embedding import Vocabulary
+from finback.layers.norm import RMSNorm
+from finback.models.layer import DecoderLayer, ForwardContext, LayerState, RotaryTables
+from finback.models.mtp import MTP
 from finback.weights.store import WeightStore
 
 
-class Attention(Protocol):
-    heads: Heads
-    scale: float  # of the scores
-    act_quant_group: int  # of its input: see `kernels.fp8`
-
-    def __call__(self, x: Activations, batch: Batch, angles: Tensor, cache: Tensor) -> Tensor: ...
-
-
-class FeedForward(Protocol):
-    act_quant_group: int
-
-    def __call__(self, x: Activations, slots: Tensor) -> Tensor:
-        """Tokens with a negative slot are padding."""
-
-
-class Layer:
-    def __init__(
-        self,
-        weights: WeightStore,
-        name: str,
-        shape: ModelConfig,
-        attention: Attention,
-        mlp: FeedForward,
-    ) -> None:
-        self.attention, self.mlp, self.forms = attention, mlp, weights.take_forms()
-        self.attention_norm = Norm(weights, f"{name}.input_layernorm", shape.hidden, shape.eps)
-        self.mlp_norm = Norm(weights, f"{name}.post_attention_layernorm", shape.hidden, shape.eps)
-
-
-class DraftLayer(NamedTuple):
-    """DeepSeek's MTP layer, which predicts the token after the next."""
-
-    token_norm: Norm
-    hidden_norm: Norm
-    mix: Linear
-    layer: Layer
-    norm: Norm
-
-
 class Decoder:
-    def __init__(
-        self, weights: WeightStore, shape: ModelConfig, groups: Groups, layers: list[Layer],
-        draft_layer: DraftLayer | None = None,
-    ) -> None:  # fmt: skip
-        self.draft_layer = draft_layer
-        self.groups, self.layers, self.heads = groups, layers, layers[0].attention.heads
-        self.vocabulary = Vocabulary(weights.over(groups.attention), shape)
-        self.norm = Norm(weights, "model.norm", shape.hidden, shape.eps)
-        self.angles = rotary_angles(shape, weights.device)
+    """One rank's shard of a model. Building it allocates the weights, and does not read them."""
 
-    def __call__(self, tokens: Tensor, batch: Batch, caches: Tensor) -> Tensor:
-        """Final hidden states. `caches` is [layers, tensors, pages, heads, PAGE, width]."""
-        return self._run(self.vocabulary.embed(tokens), self.layers, self.norm, batch, caches)
+    def __init__(self, config: ModelConfig, weights: WeightStore, groups: Groups = ALONE) -> None:
+        self.groups = groups
+        self._boundary = boundary_for(groups)
+        rotary_tables = RotaryTables(config.context_length, weights.device)
+        self.layers = [
+            DecoderLayer(config, layer, index, weights, groups, rotary_tables)
+            for index, layer in enumerate(config.layers)
+        ]
+        self.mtp = MTP(config, weights, groups, rotary_tables) if config.mtp_layer else None
+        self.vocabulary = Vocabulary(weights.over(groups.attn_tp), config)
+        self.final_norm = RMSNorm(
+            weights, config.tensor_names.final_norm, config.hidden_size, config.rms_norm_eps
+        )
 
-    def draft(self, tokens: Tensor, hidden: Tensor, batch: Batch, caches: Tensor) -> Tensor:
-        """From each position's final hidden state and the token after it, the next one's."""
-        assert self.draft_layer
-        mtp, group = self.draft_layer, self.groups.attention
-        halves = mtp.token_norm(self.vocabulary.embed(tokens)), mtp.hidden_norm(hidden)
-        mine = torch.cat(list(map(plain, halves)), dim=1).chunk(group.size, dim=1)[group.rank]
-        return self._run(group.sum(mtp.mix(mine)), [mtp.layer], mtp.norm, batch, caches)
+    def cache_specs(self, dtype: torch.dtype) -> list[tuple[CacheSpec, ...]]:
+        """What each layer caches, by its index. The MTP layer is the last."""
+        layers = [*self.layers, self.mtp.layer] if self.mtp else self.layers
+        return [layer.attention.cache_specs(dtype) for layer in layers]
 
-    def _run(
-        self, x: Tensor, layers: list[Layer], norm: Norm, batch: Batch, caches: Tensor
+    def __call__(self, tokens: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
+        """The final hidden states, [tokens, hidden_size]. `vocabulary` makes logits of them."""
+        context = self._context(tokens, batch, cache)
+        state = LayerState.from_embedding(self.vocabulary.embed(context.tokens))
+        for layer in self.layers:
+            state = layer(state, context)
+        return state.finish(self._boundary, self.final_norm)
+
+    def draft(
+        self, tokens: Tensor, hidden: Tensor, batch: Batch, cache: Sequence[LayerCache]
     ) -> Tensor:
-        groups = self.groups
-        slots, residual = groups.peers.all_gather(batch.slots), torch.zeros_like(x)
-        for layer, cache in zip(layers, caches, strict=False):
-            # Each norm first adds the previous block's output to the residual, in place.
-            y = layer.attention_norm(x, residual, layer.attention.act_quant_group)
-            x = groups.attention.sum(layer.attention(y, batch, self.angles, cache))
-            y = layer.mlp_norm(x, residual, layer.mlp.act_quant_group)
-            if groups.peers.size > 1:  # every rank's MLP serves all attention groups
-                y = groups.peers.all_gather(plain(y))
-            x = groups.attention.sum(groups.peers.reduce_scatter(layer.mlp(y, slots)))
-        return plain(norm(x, residual))
+        """Run the MTP layer. `tokens` are those that follow the positions of `hidden`."""
+        assert self.mtp
+        context = self._context(tokens, batch, cache)
+        return self.mtp(self.vocabulary.embed(context.tokens), hidden, context)
+
+    def _context(self, tokens: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> ForwardContext:
+        return ForwardContext(tokens, batch, cache, self._boundary.mlp_slots(batch.slots))

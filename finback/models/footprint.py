@@ -1,54 +1,138 @@
-"""One rank's `Costs`, from building a few of its layers with no memory behind them."""
+"""One rank's `Costs`, from building one layer of each kind with no memory behind it."""
 
+from collections.abc import Iterator
 from dataclasses import astuple, replace
 
 import torch
 
-from finback.config import ModelConfig, ParallelConfig
+from finback.config import LayerConfig, ModelConfig, MoEConfig, ParallelConfig
 from finback.config.roofline import Costs
 from finback.distributed.groups import Groups
 from finback.kernels.quant.weight import FP8, Weight
-from finback.models import build_model
+from finback.models.decoder import Decoder
+from finback.models.layer import DecoderLayer, RotaryTables
+from finback.models.mtp import MTP
 from finback.weights.store import WeightStore
 
+META = torch.device("meta")
 
-def _of_layers(
-    shape: ModelConfig, split: ParallelConfig, dtype: torch.dtype, cache: torch.dtype
-) -> Costs:
-    weights = WeightStore(torch.device("meta"), dtype, shape.quantization)
-    heads = build_model(shape, weights, Groups.apart(split)).heads
-    share = shape.moe.routing.top_k / shape.moe.routing.experts if shape.moe else 0
-    sizes, flops, head = [0.0, 0.0], [0.0, 0.0], 0.0
-    for fill in weights.fills:
-        name, target = fill.part.name, fill.target
-        tensors = target.tensors if isinstance(target, Weight) else [target]
-        routed, work = ".experts." in name, 2 * fill.part.size[0] * fill.part.size[-1]
-        if name == ("model.embed_tokens.weight" if shape.tied else "lm_head.weight"):
-            head = work
-        elif "embed_tokens" in name:
-            continue
-        elif len(fill.part.shape) == 2:
-            # An MLP serves the tokens of every attention group.
-            uses = (share if routed else 1) * (split.groups if ".mlp." in name else 1)
-            flops[tensors[0].dtype == FP8] += uses * work
-        sizes[routed] += sum(tensor.nbytes for tensor in tensors)
-    pair = heads.query * (heads.expanded + shape.rotary if heads.expanded else 2 * heads.width)
-    kv = heads.cached_tensors * heads.kv * heads.width * cache.itemsize
-    per_token = (2 * pair * shape.layers, kv * shape.layers)
-    any_group = 1 - (1 - share) ** split.groups
-    return Costs(
-        weights.nbytes, sizes[0], sizes[1], flops[0], flops[1], head, *per_token, any_group
-    )
+
+class _Footprint:
+    """Builds pieces of a model as its first rank would, each in a store of its own."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        parallel: ParallelConfig,
+        dtype: torch.dtype,
+        cache_dtype: torch.dtype,
+    ) -> None:
+        self._config = config
+        self._parallel = parallel
+        self._dtype = dtype
+        self._cache_dtype = cache_dtype
+        self._groups = Groups.unconnected(parallel)
+        self._rotary_tables = RotaryTables(config.context_length, META)
+
+    def pieces(self) -> Iterator[Costs]:
+        """The costs of each layer, and of what lies outside the layers."""
+        config = self._config
+        weights = self._new_store()
+        Decoder(replace(config, layers=(), mtp_layer=None), weights, self._groups)
+        yield self._outer_costs(weights)
+        for layer, indices in replace(config, mtp_layer=None).distinct_layers.items():
+            yield from self._costs_of_layers(layer, indices)
+        if config.mtp_layer:
+            weights = self._new_store()
+            mtp = MTP(config, weights, self._groups, self._rotary_tables)
+            yield self._layer_costs(config.mtp_layer, mtp.layer, weights)
+
+    def _new_store(self) -> WeightStore:
+        return WeightStore(META, self._dtype, self._config.quantization)
+
+    def _costs_of_layers(self, layer: LayerConfig, indices: list[int]) -> Iterator[Costs]:
+        """Layers with one config cost the same, unless the checkpoint quantises them unalike."""
+        names = self._config.tensor_names
+        quantization = self._config.quantization
+        modules: list[str] = []  # named within a layer
+
+        def quantized(index: int) -> tuple[bool, ...]:
+            if not quantization:
+                return ()
+            return tuple(quantization.covers(names.in_layer(index, name)) for name in modules)
+
+        known: dict[tuple[bool, ...], Costs] = {}
+        for index in indices:
+            if quantized(index) not in known:
+                weights = self._new_store()
+                built = DecoderLayer(
+                    self._config, layer, index, weights, self._groups, self._rotary_tables
+                )
+                modules = [
+                    task.part.module.removeprefix(names.in_layer(index, ""))
+                    for task in weights.fills
+                    if names.expert_of(task.part.name) in (None, 0)  # experts share one format
+                ]
+                known[quantized(index)] = self._layer_costs(layer, built, weights)
+            yield known[quantized(index)]
+
+    def _outer_costs(self, weights: WeightStore) -> Costs:
+        """A step reads the whole head, and only a few rows of an embedding that is not the head."""
+        names = self._config.tensor_names
+        head_name = names.embedding if self._config.tie_word_embeddings else names.head
+        head = next(task.part for task in weights.fills if task.part.name == head_name)
+        head_elements = head.size[0] * head.size[1]
+        return Costs(
+            weight_bytes=weights.nbytes,
+            always_bytes=(head_elements + self._config.hidden_size) * self._dtype.itemsize,
+            head_flops=2 * head_elements,
+        )
+
+    def _layer_costs(self, layer: LayerConfig, built: DecoderLayer, weights: WeightStore) -> Costs:
+        names = self._config.tensor_names
+        mlp_prefix = names.in_layer(built.index, f"{names.mlp}.")
+        always_bytes = 0
+        expert_bytes = 0
+        token_flops = 0.0
+        token_fp8_flops = 0.0
+        for task in weights.fills:
+            shard = task.part
+            target = task.target
+            tensors = target.tensors if isinstance(target, Weight) else [target]
+            nbytes = sum(tensor.nbytes for tensor in tensors)
+            flops = 2.0 * shard.size[0] * shard.size[1] if len(shard.shape) == 2 else 0.0
+            if shard.name.startswith(mlp_prefix):  # it serves the tokens of every attention group
+                flops *= self._parallel.attn_dp_size
+            if names.expert_of(shard.name) is None:
+                always_bytes += nbytes
+            else:
+                assert isinstance(layer.mlp, MoEConfig)
+                expert_bytes += nbytes
+                flops *= layer.mlp.routing.active_fraction
+            if tensors[0].dtype == FP8:
+                token_fp8_flops += flops
+            else:
+                token_flops += flops
+        specs = built.attention.cache_specs(self._cache_dtype)
+        return Costs(
+            weight_bytes=weights.nbytes,
+            always_bytes=always_bytes,
+            expert_bytes=expert_bytes,
+            token_flops=token_flops,
+            token_fp8_flops=token_fp8_flops,
+            pair_flops=layer.attention.pair_flops / self._parallel.attn_tp_size,
+            kv_bytes=sum(spec.bytes_per_token for spec in specs),
+        )
 
 
 def rank_costs(
-    shape: ModelConfig, split: ParallelConfig, dtype: torch.dtype, cache: torch.dtype | None = None
+    config: ModelConfig,
+    parallel: ParallelConfig,
+    dtype: torch.dtype,
+    cache_dtype: torch.dtype | None = None,
 ) -> Costs:
-    """All layers after the dense ones are taken to be like the second of them."""
-    few = (shape.moe.first_layer if shape.moe else 0) + 1
-    first, second = (
-        astuple(_of_layers(replace(shape, layers=layers), split, dtype, cache or dtype))
-        for layers in (min(few, shape.layers), few + 1)
-    )
-    more = max(shape.layers - few, 0)
-    return Costs(*(a + (b - a) * more for a, b in zip(first, second, strict=True)))
+    pieces = _Footprint(config, parallel, dtype, cache_dtype or dtype).pieces()
+    total = Costs(*map(sum, zip(*map(astuple, pieces), strict=True)))
+    # For each token of this rank's attention group, every other group routes one too.
+    active_fraction = max((routing.active_fraction for routing in config.routings), default=0)
+    return replace(total, expert_share=1 - (1 - active_fraction) ** parallel.attn_dp_size)

@@ -3,7 +3,7 @@
 import logging
 from typing import NamedTuple
 
-from finback.config import ModelConfig, Options, read_json
+from finback.config import ModelConfig, Options
 from finback.engine.client import EngineClient
 from finback.engine.messages import Grammar
 from finback.server.admission import check_queue
@@ -24,12 +24,14 @@ class _Owner(NamedTuple):
 
 
 class Service:
-    def __init__(self, options: Options, shape: ModelConfig, engine: EngineClient) -> None:
+    def __init__(self, options: Options, config: ModelConfig, engine: EngineClient) -> None:
         self.options = options
         self.engine = engine
         self.name = options.served_model_name or options.model_path
-        self.config = read_json(options.folder() / "config.json") | options.json_model_override_args
-        self.tokenizer = Tokenizer(options.tokenizer_folder(), shape.vocab, shape.end_tokens)
+        self.config = config
+        self.tokenizer = Tokenizer(
+            options.tokenizer_folder(), config.vocab_size, config.eos_token_ids
+        )
         self.chat = ChatFormat(options.tokenizer_folder(), self.tokenizer, options)
         self.jobs = JobFactory(options, self.tokenizer, lambda: self.max_length)
         self.metrics = Metrics(options.metrics_prefix, self.name, engine)

@@ -48,7 +48,7 @@ class Bench:
         # Sequences that start early go on until the last has finished, so the batch stays whole.
         chunks = batch * length * self.options.dp_size // (self.options.chunked_prefill_size or 1)
         sampling = Sampling(min(new + max(chunks, 0), self.most - length))
-        prompts = (random.choices(range(self.shape.vocab), k=length) for _ in range(batch))
+        prompts = (random.choices(range(self.shape.vocab_size), k=length) for _ in range(batch))
         submits = [Submit(next(self._ids), prompt, sampling) for prompt in prompts]
         self._outputs, self._times = [Output(self._wake, 0) for _ in submits], []
         start = time.perf_counter()
@@ -153,8 +153,10 @@ def main(arguments: list[str] | None) -> None:
     add("--result-filename", type=Path, default=Path("result.jsonl"), help="(result.jsonl)")
     add("--profile", action="store_true", default=False, help="write a trace, and list the kernels")
     options, args = parse_options(arguments, parser), parser.parse_args(arguments)
-    chunk = min(max(args.batch_size) * max(args.input_len), MOST_CHUNK) * options.parallel.groups
-    running = max(args.batch_size) * options.parallel.groups
+    chunk = (
+        min(max(args.batch_size) * max(args.input_len), MOST_CHUNK) * options.parallel.attn_dp_size
+    )
+    running = max(args.batch_size) * options.parallel.attn_dp_size
     options = replace(options, disable_radix_cache=True, max_running_requests=running)
     options = replace(options, chunked_prefill_size=options.chunked_prefill_size or chunk)
     if options.node_rank:

@@ -1,7 +1,6 @@
 """Filling a rank's weights from safetensors files. It reads only its own slices."""
 
 import math
-import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -53,17 +52,24 @@ def open_checkpoint(folder: Path, files: ExitStack) -> dict[str, Any]:
     return tensors
 
 
-def _is_unused(name: str, shape: ModelConfig, spread: bool) -> bool:
+def _is_unused(name: str, config: ModelConfig, expert_parallel: bool) -> bool:
     """Other ranks' experts, a draft layer and a tied head may be there too."""
-    layer = re.match(r"model\.layers\.(\d+)\.", name)
-    past_the_end = layer is not None and int(layer[1]) >= shape.layers
-    tied = shape.tied and name == "lm_head.weight"
-    expert = re.search(r"\.experts\.(\d+)\.", name)
-    elsewhere = spread and expert and shape.moe and int(expert[1]) < shape.moe.routing.experts
-    return past_the_end or tied or bool(elsewhere) or name.endswith(UNUSED_ENDINGS)
+    names = config.tensor_names
+    layer = names.layer_of(name)
+    past_the_end = layer is not None and layer >= len(config.layers)
+    tied = config.tie_word_embeddings and name == names.head
+    expert = names.expert_of(name)
+    elsewhere = (
+        expert_parallel
+        and expert is not None
+        and any(expert < routing.num_experts for routing in config.routings)
+    )
+    return past_the_end or tied or elsewhere or name.endswith(UNUSED_ENDINGS)
 
 
-def _check(shards: dict[str, Any], weights: WeightStore, shape: ModelConfig, spread: bool) -> None:
+def _check(
+    shards: dict[str, Any], weights: WeightStore, config: ModelConfig, expert_parallel: bool
+) -> None:
     wanted = {each.name: each for fill in weights.fills for each in fill.format.stored(fill.part)}
     for name, stored in wanted.items():
         if name not in shards:
@@ -75,7 +81,7 @@ def _check(shards: dict[str, Any], weights: WeightStore, shape: ModelConfig, spr
             implied = " or ".join(map(str, stored.shapes))
             raise StartupError(f"{name} has shape {found}, but config.json implies {implied}")
     for name in sorted(shards.keys() - wanted.keys()):
-        if not _is_unused(name, shape, spread):
+        if not _is_unused(name, config, expert_parallel):
             raise StartupError(f"the checkpoint holds {name}, which config.json gives no place")
 
 
@@ -109,12 +115,12 @@ def _fill(shards: dict[str, Any], fill: LoadTask, device: torch.device) -> None:
 
 
 def load_checkpoint(
-    shards: dict[str, Any], weights: WeightStore, shape: ModelConfig, spread: bool
+    shards: dict[str, Any], weights: WeightStore, config: ModelConfig, expert_parallel: bool
 ) -> Iterator[None]:
     """Check the files against the model, then fill it. Yields once for each part.
 
-    `spread` says that other ranks hold some of the experts.
+    `expert_parallel` says that other ranks hold some of the experts.
     """
-    _check(shards, weights, shape, spread)
+    _check(shards, weights, config, expert_parallel)
     with ThreadPoolExecutor(READERS) as pool:
         yield from pool.map(lambda fill: _fill(shards, fill, weights.device), weights.fills)

@@ -145,7 +145,7 @@ def format_of(module: str, form: Quantization | None, names: Container[str] | No
         return Format()
     declared = {
         "fp8_blocks": Fp8Blocks(), "fp8": Fp8Rows(), "fp8_on_load": Fp8OnLoad(),
-        "awq": Awq(form.group), "nvfp4": Nvfp4(),
+        "awq": Awq(form.group_size), "nvfp4": Nvfp4(),
     }[form.format]  # fmt: skip
     if names is None or form.format == "fp8_on_load":
         return declared if form.covers(module) else Format()

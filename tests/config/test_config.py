@@ -47,7 +47,7 @@ def write_end_tokens(folder, file, given):
 )
 def test_end_tokens_are_read_however_they_are_spelt(tmp_path, file, given, tokens):
     write_end_tokens(tmp_path, file, given)
-    assert read_config(tmp_path).end_tokens == tokens
+    assert read_config(tmp_path).eos_token_ids == tokens
 
 
 @pytest.mark.parametrize("file", FILES)
@@ -60,7 +60,7 @@ def test_an_unreadable_end_token_is_refused_by_name(tmp_path, file, given):
 
 def test_end_tokens_come_from_both_files_with_overrides_applied(tmp_path):
     write_end_tokens(tmp_path, "generation_config.json", [7, 8])
-    assert read_config(tmp_path, {"eos_token_id": "3"}).end_tokens == (3, 7, 8)
+    assert read_config(tmp_path, {"eos_token_id": "3"}).eos_token_ids == (3, 7, 8)
 
 
 @pytest.mark.parametrize(
@@ -79,12 +79,13 @@ def test_end_tokens_come_from_both_files_with_overrides_applied(tmp_path):
     ],
 )
 def test_rope_settings_that_are_taken_give_transformers_angles(tmp_path, changes):
-    shape = read_config(write_config(tmp_path, changes))
+    layer = read_config(write_config(tmp_path, changes)).layers[0]
     theirs = LlamaRotaryEmbedding(AutoConfig.from_pretrained(tmp_path))
     cos, sin = theirs(torch.zeros(1), torch.arange(32)[None])
-    half = shape.rotary // 2
+    half = layer.attention.rotary_dim // 2
     wanted = torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1)
-    torch.testing.assert_close(rotary_angles(shape, torch.device("cpu"))[:32], wanted)
+    angles = rotary_angles(layer.rope, layer.attention.rotary_dim, 32, torch.device("cpu"))
+    torch.testing.assert_close(angles[:32], wanted)
 
 
 @pytest.mark.parametrize("section", ["rope_scaling", "rope_parameters"])
@@ -122,10 +123,10 @@ def test_a_rope_setting_is_never_ignored_or_guessed(tmp_path, section, scaling, 
 @pytest.mark.parametrize("overriding", ["rope_scaling", "rope_parameters"])
 def test_an_override_changes_rope_under_either_name(tmp_path, stored, overriding):
     write_config(tmp_path, {stored: LLAMA3 | {"rope_theta": 9000.0}, "rope_theta": None})
-    rope = read_config(tmp_path, {overriding: LINEAR}).rope
+    rope = read_config(tmp_path, {overriding: LINEAR}).layers[0].rope
     assert (rope.rope_type, rope.factor, rope.rope_theta) == ("linear", 2, 9000)
-    assert read_config(tmp_path, {overriding: None}).rope.rope_type == "default"
-    rope = read_config(tmp_path, {"rope_theta": 7000}).rope
+    assert read_config(tmp_path, {overriding: None}).layers[0].rope.rope_type == "default"
+    rope = read_config(tmp_path, {"rope_theta": 7000}).layers[0].rope
     assert (rope.rope_type, rope.rope_theta) == ("llama3", 7000)
     with pytest.raises(StartupError, match="inside rope_scaling"):
         read_config(tmp_path, YARN)

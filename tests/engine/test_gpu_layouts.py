@@ -105,7 +105,7 @@ def server_command(folder, layout):
     settings = (
         "--port 0 --dtype bfloat16 --context-length 2048 --max-total-tokens 16384 "
         f"--max-running-requests {len(PROMPTS)} "
-        f"--chunked-prefill-size {STEP_TOKENS * options.parallel.groups}"
+        f"--chunked-prefill-size {STEP_TOKENS * options.parallel.attn_dp_size}"
     )
     return [sys.executable, "-m", module, *flags, *settings.split()]
 

@@ -13,7 +13,7 @@ from finback.config import StartupError, read_config
 from finback.distributed.groups import Group
 from finback.engine.messages import Sampling, Submit
 from finback.engine.runner import sampler
-from finback.layers.linear import Vocabulary
+from finback.layers.embedding import Vocabulary
 from finback.weights.store import WeightStore
 from tests.answers import check_answers
 from tests.checkpoints import (
@@ -262,12 +262,12 @@ def test_a_checkpoint_with_no_mtp_layer_is_refused(checkpoint, model):
 
 def test_ranks_agree_on_the_best_draft(folder, monkeypatch):
     """Each rank offers the best of its share of the head. The last share is the shorter."""
-    shape, hidden = read_config(folder), torch.randn(50, read_config(folder).hidden)
-    head, offers = torch.randn(shape.vocab, shape.hidden), []
+    shape, hidden = read_config(folder), torch.randn(50, read_config(folder).hidden_size)
+    head, offers = torch.randn(shape.vocab_size, shape.hidden_size), []
     monkeypatch.setattr(Group, "all_gather", lambda _, x: offers.append(x) or torch.cat(offers))
     for rank in range(3):
         weights = WeightStore(torch.device("cpu"), torch.float32, group=Group(rank, 3))
         vocabulary = Vocabulary(weights, shape)
-        vocabulary.head.copy_(head[vocabulary.first :][: vocabulary.rows])
-        best = vocabulary.best(hidden)
+        vocabulary.head.copy_(head[vocabulary.first_token :][: vocabulary.shard_size])
+        best = vocabulary.argmax(hidden)
     assert best.tolist() == (hidden @ head.T).argmax(1).tolist()

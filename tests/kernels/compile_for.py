@@ -25,7 +25,7 @@ from finback.engine.startup import warmup
 from finback.kernels import device
 from finback.kernels.attention.batch import BatchShape
 from finback.kernels.quant.weight import FP8
-from finback.models import build_model
+from finback.models.decoder import Decoder
 from finback.weights.store import WeightStore
 
 CONFIGS = Path(__file__).parents[2] / "benchmarks" / "configs"
@@ -59,13 +59,17 @@ def kernels_of(model):
     name, *extras = model.split(":")
     shape = read_config(CONFIGS / name, {"num_hidden_layers": 2, "first_k_dense_replace": 1})
     form = next((Quantization(each, GROUPS[each]) for each in extras if each in GROUPS), None)
-    groups = Groups.apart(
+    groups = Groups.unconnected(
         next((SPLITS[each] for each in extras if each in SPLITS), ParallelConfig())
     )
-    decoder = build_model(
-        replace(shape, mtp=False), WeightStore(torch.device("meta"), torch.bfloat16, form), groups
+    decoder = Decoder(
+        replace(shape, mtp_layer=None),
+        WeightStore(torch.device("meta"), torch.bfloat16, form),
+        groups,
     )
-    limits = Limits(shape.vocab, shape.context, 2048, 8192, drafts=3 * ("ngram" in extras))
+    limits = Limits(
+        shape.vocab_size, shape.context_length, 2048, 8192, drafts=3 * ("ngram" in extras)
+    )
     started = runner.Runner(decoder, limits, FP8 if "cache" in extras else None)
     kernels = warmup.compile_kernels(started)
     with device.compile_only() as later:

@@ -12,8 +12,19 @@ from tests.kernels.inputs import DEVICE, GPU, assert_close, exact, ints, randn
 
 ROUTERS = {
     "V2-Lite": Routing(64, 6, 2),
-    "V2": Routing(160, 6, 2, groups=8, kept_groups=3, scale=16.0),
-    "V3": Routing(256, 8, 1, groups=8, kept_groups=4, sigmoid=True, normalise=True, scale=2.5),
+    "V2": Routing(160, 6, 2, num_groups=8, topk_groups=3, scaling_factor=16.0),
+    "V3": Routing(
+        256,
+        8,
+        1,
+        num_groups=8,
+        topk_groups=4,
+        scoring="sigmoid",
+        has_bias=True,
+        group_score="top2_sum",
+        renormalize=True,
+        scaling_factor=2.5,
+    ),
 }
 
 
@@ -21,10 +32,10 @@ ROUTERS = {
 @pytest.mark.parametrize("share", [1, 4])
 def test_routing(rule, share):
     tokens = 1000 if GPU else 12
-    logits = randn(tokens, rule.experts, dtype=torch.float32)
+    logits = randn(tokens, rule.num_experts, dtype=torch.float32)
     # Near -1, so that a dropped group would win if it were masked with 0.
-    bias = randn(rule.experts, scale=0.1, dtype=torch.float32) - 1 if rule.sigmoid else None
-    held = range(rule.experts)[-rule.experts // share :]
+    bias = randn(rule.num_experts, scale=0.1, dtype=torch.float32) - 1 if rule.has_bias else None
+    held = range(rule.num_experts)[-rule.num_experts // share :]
     arguments = (logits, bias, ints([0] * (tokens - 2) + [-1] * 2), rule, held)
     ids, weights = routing.route_triton(*arguments)
     wanted_ids, wanted_weights = routing.route_reference(*arguments)
@@ -37,10 +48,10 @@ def test_routing(rule, share):
 @pytest.mark.parametrize("rule", ROUTERS.values(), ids=ROUTERS)
 @pytest.mark.parametrize("value", [0.0, torch.nan, -torch.inf])
 def test_routing_picks_distinct_real_experts_from_any_logits(rule, value):
-    logits = torch.full((1, rule.experts), value, device=DEVICE)
-    ids, _ = routing.route_triton(logits, None, ints([1]), rule, range(rule.experts))
+    logits = torch.full((1, rule.num_experts), value, device=DEVICE)
+    ids, _ = routing.route_triton(logits, None, ints([1]), rule, range(rule.num_experts))
     chosen = set(ids[0, : rule.top_k].tolist())
-    assert len(chosen) == rule.top_k and chosen <= set(range(rule.experts))
+    assert len(chosen) == rule.top_k and chosen <= set(range(rule.num_experts))
 
 
 @pytest.mark.parametrize(

@@ -40,8 +40,9 @@ CASES = {
 
 def with_a_dropped_page(runner, run):
     """Each sequence reads zeros in place of its second page."""
-    plan, spare = batch._plan, runner.cache.shape[2] - 1
-    runner.cache[:, :, spare] = 0
+    plan, spare = batch._plan, runner.cache.num_pages - 1
+    for tensor in runner.cache.tensors:
+        tensor[spare] = 0
 
     def faulty(sequences, layout):
         pages, counts = sequences.pages.copy(), sequences.page_counts

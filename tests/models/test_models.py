@@ -4,7 +4,7 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 
-from finback.weights.tying import EMBEDDING, HEAD
+from finback.config.tensor_names import TensorNames
 from tests.answers import check_against_transformers
 from tests.checkpoints import ARCHITECTURES, oracle, read_tensors, write_copy
 from tests.servers import SMOLLM
@@ -24,10 +24,10 @@ def test_two_ranks(checkpoint, name):
 def test_a_tied_models_stored_head_is_used_on_two_ranks(checkpoint, tmp_path, stored):
     tensors = read_tensors(checkpoint("llama-3.2"))
     if stored == "only the head":
-        tensors[HEAD] = tensors.pop(EMBEDDING)
+        tensors[TensorNames.head] = tensors.pop(TensorNames.embedding)
     else:  # only in the second rank's rows
-        embedding = tensors[EMBEDDING]
-        tensors[HEAD] = torch.cat([embedding[:200], embedding[200:].flip(0)])
+        embedding = tensors[TensorNames.embedding]
+        tensors[TensorNames.head] = torch.cat([embedding[:200], embedding[200:].flip(0)])
     check_against_transformers(write_copy(checkpoint("llama-3.2"), tmp_path, tensors), "--tp", 2)
 
 

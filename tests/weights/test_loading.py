@@ -10,13 +10,15 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from finback.config import StartupError, read_config
-from finback.models import build_model
+from finback.config.tensor_names import TensorNames
+from finback.models.decoder import Decoder
 from finback.weights.store import WeightStore
-from finback.weights.tying import EMBEDDING, HEAD
 from tests.checkpoints import CONFIGS, read_tensors, write_copy
 from tests.offline import answer, start_runner
 from tests.servers import LAUNCH
 
+EMBEDDING = TensorNames().embedding
+HEAD = TensorNames().head
 NORM = "model.norm.weight"
 
 
@@ -37,7 +39,7 @@ def change_tensors(folder, changes):
 )
 def test_real_configs_build_the_published_parameter_counts(name, parameters):
     weights = WeightStore(torch.device("meta"), torch.bfloat16)
-    build_model(read_config(CONFIGS / name), weights)
+    Decoder(read_config(CONFIGS / name), weights)
     assert weights.nbytes == 2 * parameters
 
 

@@ -19,7 +19,7 @@ import zmq
 from msgspec import Struct
 
 from finback import __version__
-from finback.config import Options, StartupError
+from finback.config import ModelConfig, Options, StartupError
 from finback.engine.cluster import network
 from finback.engine.cluster.roll_call import Stage
 
@@ -56,14 +56,20 @@ class Goodbye(Struct, tag=True):
     cause: str | None
 
 
+def _model_settings(config: ModelConfig) -> dict[str, Any]:
+    settings: dict[str, Any] = vars(config) | {"layers": len(config.layers)}
+    for layer, indices in config.distinct_layers.items():
+        for name, value in vars(layer).items():
+            settings[f"{name} in layers {indices[0]} to {indices[-1]}"] = value
+    return {f"the model's {name}": value for name, value in settings.items()}
+
+
 def _settings(options: Options) -> dict[str, str]:
     flags: dict[str, Any] = {"finback's version": __version__}
     flags |= {
         f"--{k.replace('_', '-')}": v for k, v in asdict(options).items() if k not in OWN_FLAGS
     }
-    flags |= {
-        f"the model's {name}": value for name, value in asdict(options.model_config()).items()
-    }
+    flags |= _model_settings(options.model_config())
     return {name: str(value)[:1000] for name, value in flags.items()}
 
 

@@ -11,6 +11,7 @@ from finback.config import PAGE
 from finback.engine.runner.future_tokens import FutureTokens
 from finback.engine.runner.graphs import Graphs, Work
 from finback.engine.runner.inputs import InputBuffer, StagedBatch
+from finback.engine.runner.kv_cache import KVCache
 from finback.engine.runner.sampler import Sampler
 from finback.engine.runner.transfer import upload
 from finback.engine.step import ForwardStep, SampleStep
@@ -32,7 +33,7 @@ class Drafter(ABC):
         self._place = carry.tokens.new_zeros(1)  # an argument that graphs can read
 
     @abstractmethod
-    def use_cache(self, cache: Tensor) -> None: ...
+    def use_cache(self, cache: KVCache) -> None: ...
 
     def observe(self, tokens: Tensor, batch: Batch) -> None:  # noqa: B027 (it is optional)
         """See a step's tokens, before the model runs them."""
@@ -66,8 +67,8 @@ class Drafter(ABC):
 class NgramDrafter(Drafter):
     """Each slot's token id is kept beside its KV, so prefix hits need no further care."""
 
-    def use_cache(self, cache: Tensor) -> None:
-        self._history = self._carry.tokens.new_zeros(cache.shape[2] * PAGE + 1)
+    def use_cache(self, cache: KVCache) -> None:
+        self._history = self._carry.tokens.new_zeros(cache.num_pages * PAGE + 1)
 
     def observe(self, tokens: Tensor, batch: Batch) -> None:
         self._history[batch.slots] = tokens  # padding's -1 is the spare slot at the end
@@ -86,8 +87,8 @@ class NgramDrafter(Drafter):
 class LayerDrafter(Drafter):
     """DeepSeek's MTP layer. It first runs the step's own batch, each token replaced by the next."""
 
-    def use_cache(self, cache: Tensor) -> None:
-        self._cache = cache[-1:]
+    def use_cache(self, cache: KVCache) -> None:
+        self._cache = cache.layers
 
     def layout_jobs(self, loaded: StagedBatch) -> Jobs:
         yield ("draft", loaded.layout), partial(self._forward, loaded)
@@ -114,4 +115,4 @@ class LayerDrafter(Drafter):
         last_at, rows = self._sampler.last_at[:size], self._sampler.inputs(size).rows
         self._hidden[:size] = self._hidden.index_select(0, last_at)
         torch.arange(size, out=last_at)
-        self._carry.tokens[rows, self._place] = self._model.vocabulary.best(self._hidden[:size])
+        self._carry.tokens[rows, self._place] = self._model.vocabulary.argmax(self._hidden[:size])

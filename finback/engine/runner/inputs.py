@@ -12,7 +12,8 @@ from finback.engine.runner.sizes import DECODE_SIZES, MIXED_SIZES, covering
 from finback.engine.runner.transfer import staging
 from finback.engine.step import ForwardStep
 from finback.kernels.attention.batch import Batch, BatchShape, DecodeKernel, Sequences
-from finback.kernels.attention.tiling import Tiling
+from finback.kernels.attention.tiling import attention_tiling
+from finback.layers.attention import Attention
 
 GRAPH_PREFILL_PAGES = 512  # a step whose chunks attend to more runs without a graph
 NO_STEP = ForwardStep(NOTHING, NOTHING, NOTHING, NOTHING)
@@ -35,14 +36,29 @@ def _sequences(step: ForwardStep) -> Sequences:
 
 class InputBuffer:
     def __init__(
-        self, limits: Limits, tiling: Tiling, pad: Callable[[int], int], device: torch.device
+        self,
+        limits: Limits,
+        attention: Attention,
+        backend: str,
+        dtype: torch.dtype,
+        cache_dtype: torch.dtype,
+        pad: Callable[[int], int],
+        device: torch.device,
     ) -> None:
+        """One plan serves all layers, so they must all attend as `attention` does."""
+        tiling = attention_tiling(attention.heads, limits.drafts + 1, min(cache_dtype.itemsize, 2))
         self.tiling, self.pad, self.most_tokens = tiling, pad, pad(limits.step_tokens)
         largest = BatchShape(max(self.most_tokens, MIXED_SIZES[-1]), 0, tiling)
         size = largest.size(limits.running * limits.sequence_pages)
         self.buffer = torch.zeros(size, dtype=torch.int32, device=device)
         self.preferred: list[BatchShape] = []  # those that have graphs
         self.other_decode: Callable[[int, Sequences], DecodeKernel] | None = None
+        if backend == "flashinfer":
+            from finback.kernels.attention.flashinfer import FlashInfer
+
+            like = torch.empty(0, dtype=dtype, device=device)
+            pages = MIXED_SIZES[-1] * limits.sequence_pages
+            self.other_decode = FlashInfer(tiling, attention.scale, like, pages).plan
 
     def graph_layouts(self) -> list[BatchShape]:
         """In the order in which a step tries them."""

@@ -6,26 +6,29 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from finback.config import PAGE
 from finback.engine.limits import Limits
 from finback.engine.runner.drafters import Drafter, LayerDrafter, NgramDrafter
 from finback.engine.runner.future_tokens import FutureTokens
 from finback.engine.runner.graphs import Graphs, Work
 from finback.engine.runner.inputs import NO_STEP, InputBuffer, StagedBatch
+from finback.engine.runner.kv_cache import KVCache
 from finback.engine.runner.penalties import Penaliser
 from finback.engine.runner.sampler import Sampler
 from finback.engine.runner.sizes import DECODE_SIZES, MIXED_SIZES, covering, padded
 from finback.engine.runner.transfer import Pending
 from finback.engine.step import ForwardStep, SampleStep
 from finback.kernels.attention.batch import BatchShape
-from finback.kernels.attention.tiling import attention_tiling
 from finback.kernels.device import runs_triton
 from finback.models.decoder import Decoder
 
 
 class Runner:
     def __init__(
-        self, model: Decoder, limits: Limits, cache_dtype: torch.dtype | None = None
+        self,
+        model: Decoder,
+        limits: Limits,
+        cache_dtype: torch.dtype | None = None,
+        attention_backend: str = "triton",
     ) -> None:
         embedding = model.vocabulary.embedding
         self.model, self.limits, self.graphs = model, limits, Graphs()
@@ -33,10 +36,15 @@ class Runner:
         self.device_name = torch.cuda.get_device_name() if embedding.is_cuda else "CPU"
         self.on_triton = runs_triton(self.device, self.dtype)
         self._cache_dtype, pad = cache_dtype or self.dtype, padded if self.on_triton else int
-        tiling = attention_tiling(
-            model.heads, limits.drafts + 1, min(self._cache_dtype.itemsize, 2)
+        self.batches = InputBuffer(
+            limits,
+            model.layers[0].attention,
+            attention_backend,
+            self.dtype,
+            self._cache_dtype,
+            pad,
+            self.device,
         )
-        self.batches = InputBuffer(limits, tiling, pad, self.device)
         self.carry = FutureTokens(limits, self.device)
         rows = max(self.batches.most_tokens, MIXED_SIZES[-1])
         self.hidden = embedding.new_zeros(rows, embedding.shape[1])
@@ -50,19 +58,10 @@ class Runner:
             self.drafter = kind(
                 model, self.hidden, self.batches, self.carry, self.sampler, self.graphs
             )
-        self.allocate_cache(pages=1)
+        self.allocate_cache(num_pages=1)
 
-    def use_flashinfer(self) -> None:
-        from finback.kernels.attention.flashinfer import FlashInfer
-
-        scale = self.model.layers[0].attention.scale
-        pages = MIXED_SIZES[-1] * self.limits.sequence_pages
-        self.batches.other_decode = FlashInfer(self.batches.tiling, scale, self.hidden, pages).plan
-
-    def allocate_cache(self, pages: int) -> None:
-        heads, layers = self.model.heads, len(self.model.layers) + self.limits.draft_layer
-        shape = (layers, heads.cached_tensors, pages, heads.kv, PAGE, heads.width)
-        self.cache = torch.empty(shape, dtype=self._cache_dtype, device=self.device)
+    def allocate_cache(self, num_pages: int) -> None:
+        self.cache = KVCache(self.model.cache_specs(self._cache_dtype), num_pages, self.device)
         if self.drafter:
             self.drafter.use_cache(self.cache)
 
@@ -91,7 +90,7 @@ class Runner:
         tokens = self.carry.resolve(batch)
         if self.drafter:
             self.drafter.observe(tokens, batch)
-        self.hidden[: len(tokens)] = self.model(tokens, batch, self.cache)
+        self.hidden[: len(tokens)] = self.model(tokens, batch, self.cache.layers)
 
     @torch.inference_mode()
     def draw(self, draw: SampleStep) -> Pending:

@@ -20,7 +20,7 @@ from finback.engine.runner.transfer import stage, upload, views_like
 from finback.engine.step import SampleStep
 from finback.kernels.sampling.bitmask import apply_token_bitmask
 from finback.kernels.sampling.sample import sample
-from finback.layers.linear import Vocabulary
+from finback.layers.embedding import Vocabulary
 
 SCORED_TOGETHER = 256  # prompt positions whose logits exist at one time
 

@@ -36,11 +36,6 @@ def choose_device(options: Options, process: int) -> torch.device:
     return device
 
 
-def _overflows_float16(shape: ModelConfig) -> bool:
-    """Trained DeepSeek's activations pass 65,504, though its AWQ exports' configs say float16."""
-    return shape.model_type.startswith("deepseek")
-
-
 def choose_dtype(options: Options, shape: ModelConfig, on_gpu: bool) -> torch.dtype:
     if options.dtype != "auto":
         dtype = getattr(torch, options.dtype)
@@ -48,13 +43,13 @@ def choose_dtype(options: Options, shape: ModelConfig, on_gpu: bool) -> torch.dt
         dtype = torch.float32
     else:
         dtype = torch.bfloat16 if shape.dtype == "bfloat16" else torch.float16
-    if dtype == torch.float16 and _overflows_float16(shape):
+    if dtype == torch.float16 and shape.overflows_float16:
         return torch.bfloat16
     return dtype
 
 
 def dtype_warning(options: Options, shape: ModelConfig) -> str | None:
-    if options.dtype == "float16" and _overflows_float16(shape):
+    if options.dtype == "float16" and shape.overflows_float16:
         return "--dtype float16: using bfloat16, as DeepSeek's activations overflow in float16"
     return None
 
@@ -64,9 +59,8 @@ def cache_dtype(options: Options) -> torch.dtype | None:
 
 
 def check_tileable(options: Options, shape: ModelConfig) -> None:
-    widths, latent, least = [shape.rotary], shape.latent, 32 if cache_dtype(options) else 16
-    if latent:
-        widths += [latent.kv_rank, latent.nope, latent.value]
+    least = 32 if cache_dtype(options) else 16
+    widths = [width for layer in shape.distinct_layers for width in layer.attention.tiled_dims]
     if odd := [width for width in widths if width < least or width.bit_count() != 1]:
         raise StartupError(
             f"the GPU kernels need head widths that are powers of two from {least}, not {odd[0]}; "
@@ -76,14 +70,14 @@ def check_tileable(options: Options, shape: ModelConfig) -> None:
 
 def choose_limits(options: Options, shape: ModelConfig, gpu_memory: float) -> Limits:
     """For one scheduler. Attention groups share the MLPs, so they share these budgets too."""
-    context, chunk = options.context_length or shape.context, options.chunked_prefill_size
+    context, chunk = options.context_length or shape.context_length, options.chunked_prefill_size
     if chunk == -1:
-        chunk = max(options.max_prefill_tokens, context) * options.parallel.groups
+        chunk = max(options.max_prefill_tokens, context) * options.parallel.attn_dp_size
     elif chunk is None:
         doublings = sum(gpu_memory >= size * GIB for size in (20, 60))
         chunk = min(2048 << doublings, options.max_prefill_tokens)
     running, chunk = (
-        -(-n // options.parallel.groups) for n in (options.max_running_requests, chunk)
+        -(-n // options.parallel.attn_dp_size) for n in (options.max_running_requests, chunk)
     )
     drafts = options.speculative_num_steps if options.speculative_algorithm else 0
-    return Limits(shape.vocab, context, running, chunk, drafts, shape.mtp)
+    return Limits(shape.vocab_size, context, running, chunk, drafts, shape.mtp_layer is not None)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 
 from finback.config import PAGE, ModelConfig, Options, ParallelConfig, Quantization, StartupError
-from finback.config.parallel import working_splits
+from finback.config.mlp import MLPConfig, MoEConfig
+from finback.config.parallel import suggested_parallel_configs
 from finback.config.roofline import GIB, Costs
 from finback.engine.startup.defaults import cache_dtype, choose_dtype, choose_limits
 from finback.engine.startup.host_memory import PROCESS_BYTES, host_memory
@@ -23,27 +24,35 @@ class Fit(NamedTuple):
     pool_tokens: int  # for each scheduler
 
 
+def _activation_width(hidden_size: int, mlp: MLPConfig, tp_size: int) -> int:
+    """Roughly how many values a layer holds for a token at its peak."""
+    if isinstance(mlp, MoEConfig):
+        return (4 + mlp.routing.top_k + mlp.routing.num_shared_experts) * hidden_size
+    return max(4 * hidden_size, 3 * mlp.intermediate_size // tp_size)
+
+
 def estimate_fit(options: Options, shape: ModelConfig, memory: float) -> Fit:
     dtype, split = choose_dtype(options, shape, on_gpu=True), options.parallel
     costs = rank_costs(shape, split, dtype, cache_dtype(options))
     limits = choose_limits(options, shape, memory)
     # Logits exist three times over when every request asks for logprobs.
-    logits = 3 * limits.samples * shape.vocab * torch.float32.itemsize
-    routing = shape.moe and shape.moe.routing
-    rows = 4 + (routing.top_k + routing.shared if routing else 0)
-    widths = max(rows * shape.hidden, 3 * shape.inner // split.tp)
-    activations = limits.step_tokens * split.groups * widths * dtype.itemsize
+    logits = 3 * limits.samples * shape.vocab_size * torch.float32.itemsize
+    mlps = [layer.mlp for layer in shape.distinct_layers]
+    width = max(_activation_width(shape.hidden_size, mlp, split.tp_size) for mlp in mlps)
+    activations = limits.step_tokens * split.attn_dp_size * width * dtype.itemsize
     reserve = kept_for_steps(max(logits, activations) + activations // 4) + CONTEXT_BYTES
-    reserve += NCCL_BYTES * (split.tp > 1)
-    reserve += limits.running * shape.vocab * torch.int16.itemsize  # the penalties' table
+    reserve += NCCL_BYTES * (split.tp_size > 1)
+    reserve += limits.running * shape.vocab_size * torch.int16.itemsize  # the penalties' table
     room = min(memory - reserve, memory * (options.mem_fraction_static or 1)) - costs.weight_bytes
     tokens = min(int(room / costs.kv_bytes), options.max_total_tokens or 2**31)
     return Fit(costs, reserve, max(tokens // PAGE * PAGE, 0))
 
 
 def with_split(options: Options, split: ParallelConfig) -> Options:
-    sized = replace(options, tp_size=split.tp, ep_size=split.ep, dp_size=split.groups)
-    return replace(sized, enable_dp_attention=split.groups > 1)
+    sized = replace(
+        options, tp_size=split.tp_size, ep_size=split.ep_size, dp_size=split.attn_dp_size
+    )
+    return replace(sized, enable_dp_attention=split.attn_dp_size > 1)
 
 
 def layouts_that_fit(options: Options, shape: ModelConfig, memory: float) -> Iterator[str]:
@@ -57,9 +66,9 @@ def layouts_that_fit(options: Options, shape: ModelConfig, memory: float) -> Ite
         packed = Quantization("nvfp4", 16, ("self_attn",))
         choices[", with a 4-bit export (NVFP4 or AWQ)"] = replace(shape, quantization=packed)
     for flag, stored in choices.items():
-        for split in working_splits(stored):
+        for split in suggested_parallel_configs(stored):
             if estimate_fit(with_split(options, split), stored, memory).pool_tokens:
-                nodes = f" --nnodes {-(-split.tp // 8)}" if split.tp > 8 else ""
+                nodes = f" --nnodes {-(-split.tp_size // 8)}" if split.tp_size > 8 else ""
                 yield split.flags() + nodes + flag
                 break
 

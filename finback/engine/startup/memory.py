@@ -61,7 +61,7 @@ def _cpu_bytes(options: Options, weight_bytes: int) -> int:
 
 def pool_pages(runner: Runner, options: Options, graphs: bool, weight_bytes: int) -> int:
     """The least that any rank has room for. The runner still has its one-page cache."""
-    page_bytes, limits = runner.cache.nbytes, runner.limits
+    page_bytes, limits = runner.cache.bytes_per_page, runner.limits
     if runner.device.type == "cuda":
         room = _gpu_bytes(runner, options.mem_fraction_static, graphs)
     else:
@@ -71,7 +71,7 @@ def pool_pages(runner: Runner, options: Options, graphs: bool, weight_bytes: int
         if options.max_total_tokens // PAGE > pages:
             log.warning("--max-total-tokens is more than memory holds: using less")
         pages = min(pages, options.max_total_tokens // PAGE)
-    pages = -runner.model.groups.all.most([-pages], runner.device)[0]
+    pages = runner.model.groups.tp.all_reduce_min([pages], runner.device)[0]
     if pages * PAGE <= limits.spare_slots:
         raise StartupError(
             f"no room for a KV page of {PAGE} tokens: raise --mem-fraction-static, "

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from finback.config import StartupError, model_folder
-from finback.distributed.groups import ALONE, PATIENCE, Groups, nccl_warning
+from finback.distributed.groups import ALONE, TIMEOUT, Groups, nccl_warning
 from finback.engine.cluster.launcher import Placement
 from finback.engine.cluster.roll_call import Stage, connection_advice, leave_mark
 
@@ -29,7 +29,7 @@ def _connect(place: Placement, process: int, device: torch.device) -> Groups:
         log.warning(warning)
     leave_mark(Path(place.folder), process, Stage.ARRIVED)
     try:
-        groups = Groups.join(options.parallel, rank, device, _open_store(place, replica, rank))
+        groups = Groups.connect(options.parallel, rank, device, _open_store(place, replica, rank))
         groups.check_all_reduce(device)
     except RuntimeError as error:
         cause = " ".join(str(error).partition("Exception raised from")[0].split())
@@ -44,9 +44,9 @@ def _open_store(place: Placement, replica: int, rank: int) -> dist.Store:
     size = place.options.tp_size
     if place.store:
         listener = None if rank else place.store_socket
-        return dist.TCPStore(*place.store, size, rank == 0, PATIENCE, master_listen_fd=listener)
+        return dist.TCPStore(*place.store, size, rank == 0, TIMEOUT, master_listen_fd=listener)
     store = dist.FileStore(f"{place.folder}/group{replica}", size)  # no other machine can reach it
-    store.set_timeout(PATIENCE)  # its own five minutes would cut --dist-timeout short
+    store.set_timeout(TIMEOUT)  # its own five minutes would cut --dist-timeout short
     return store
 
 

@@ -15,7 +15,7 @@ from finback.config import PAGE, ModelConfig, Options, StartupError
 from finback.config.options import NO_MTP
 from finback.config.roofline import GIB
 from finback.distributed.groups import ALONE, Groups
-from finback.distributed.symmetric import symmetric_sum
+from finback.distributed.symmetric import symmetric_all_reduce
 from finback.engine.runner.runner import Runner
 from finback.engine.startup import warmup
 from finback.engine.startup.defaults import (
@@ -29,7 +29,7 @@ from finback.engine.startup.defaults import (
 from finback.engine.startup.estimate import check_cpu_fit, check_fit
 from finback.engine.startup.memory import pool_pages
 from finback.kernels.device import runs_triton
-from finback.models import build_model
+from finback.models.decoder import Decoder
 from finback.weights.checkpoint import load_checkpoint, open_checkpoint
 from finback.weights.dummy import load_random
 from finback.weights.store import WeightStore
@@ -58,8 +58,9 @@ def _load_weights(loading: Iterator[None], weights: WeightStore) -> None:
 def _allocate(options: Options, shape: ModelConfig, weights: WeightStore, groups: Groups) -> Runner:
     memory = torch.cuda.mem_get_info()[1] if weights.device.type == "cuda" else 0
     try:
-        model = build_model(shape, weights, groups)
-        return Runner(model, choose_limits(options, shape, memory), cache_dtype(options))
+        model = Decoder(shape, weights, groups)
+        limits = choose_limits(options, shape, memory)
+        return Runner(model, limits, cache_dtype(options), options.attention_backend)
     except torch.OutOfMemoryError as error:
         raise StartupError("the weights do not fit in the GPU's free memory: raise --tp") from error
 
@@ -70,12 +71,14 @@ def _load(options: Options, shape: ModelConfig, weights: WeightStore, groups: Gr
         parts = load_random(weights)
         if options.load_format != "dummy":
             weights.names = shards = open_checkpoint(options.folder(weights=True), files)
-            if shape.mtp and f"model.layers.{shape.layers}.enorm.weight" not in shards:
+            names = shape.tensor_names
+            if (
+                shape.mtp_layer
+                and names.in_layer(len(shape.layers), names.mtp_marker) not in shards
+            ):
                 raise StartupError(NO_MTP)
-            parts = load_checkpoint(shards, weights, shape, spread=options.ep_size > 1)
+            parts = load_checkpoint(shards, weights, shape, expert_parallel=options.ep_size > 1)
         runner = _allocate(options, shape, weights, groups)
-        if options.attention_backend == "flashinfer":
-            runner.use_flashinfer()
         _describe(options, shape, runner)
         loading = pool.submit(_load_weights, parts, weights)
         if runner.on_triton:
@@ -121,16 +124,16 @@ def start_rank(
         log.warning(warning)
     if runs_triton(device, dtype):
         check_tileable(options, shape)
-    elif options.attention_backend == "flashinfer":
-        raise StartupError("--attention-backend flashinfer needs a GPU and a 16-bit --dtype")
+    elif (backend := options.attention_backend) != "triton":
+        raise StartupError(f"--attention-backend {backend} needs a GPU and a 16-bit --dtype")
     if device.type == "cuda":
         check_fit(options, shape, torch.cuda.mem_get_info()[1])
     elif process == options.processes[0]:  # it judges for the whole node
         check_cpu_fit(options, shape)
     groups = join(device)
     if options.enable_symm_mem:
-        symmetric = symmetric_sum(groups.attention.handle, device, dtype)
-        groups = groups._replace(attention=replace(groups.attention, symmetric=symmetric))
+        symmetric = symmetric_all_reduce(groups.attn_tp.handle, device, dtype)
+        groups = groups._replace(attn_tp=replace(groups.attn_tp, symmetric=symmetric))
     weights = WeightStore(device, dtype, shape.quantization)
     runner = _load(options, shape, weights, groups)
     _make_ready(options, runner, weights.nbytes)

@@ -80,9 +80,9 @@ def largest_layout(runner: Runner) -> BatchShape:
 
 @contextmanager
 def _only_distinct_layers(runner: Runner) -> Iterator[None]:
-    """Layers whose weights have the same forms use the same kernels."""
+    """Layers with the same config and weight formats use the same kernels."""
     layers = runner.model.layers
-    runner.model.layers = list({layer.forms: layer for layer in layers}.values())
+    runner.model.layers = list({layer.kernel_key: layer for layer in layers}.values())
     try:
         yield
     finally:

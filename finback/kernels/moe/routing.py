@@ -21,20 +21,22 @@ def route_reference(
     logits: Tensor, bias: Tensor | None, slots: Tensor, rule: Routing, held: range
 ) -> tuple[Tensor, Tensor]:
     """Return expert ids and float32 weights, each [tokens, top_k + shared]."""
-    scores = logits.sigmoid() if rule.sigmoid else logits.softmax(-1)
-    choice = (scores if bias is None else scores + bias).unflatten(-1, (rule.groups, -1))
-    group_scores = choice.topk(2 if rule.sigmoid else 1).values.sum(-1)
+    scores = logits.sigmoid() if rule.scoring == "sigmoid" else logits.softmax(-1)
+    choice = (scores if bias is None else scores + bias).unflatten(-1, (rule.num_groups, -1))
+    group_scores = choice.topk(2 if rule.group_score == "top2_sum" else 1).values.sum(-1)
     kept = torch.zeros_like(group_scores, dtype=torch.bool)
-    kept.scatter_(1, group_scores.topk(rule.kept_groups).indices, True)
+    kept.scatter_(1, group_scores.topk(rule.topk_groups).indices, True)
     ids = choice.masked_fill(~kept[..., None], -torch.inf).flatten(1).topk(rule.top_k).indices
     weights = scores.gather(1, ids)
-    if rule.normalise:
+    if rule.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
     ids = torch.where((ids >= held.start) & (ids < held.stop), ids - held.start, -1)
-    shared = (len(held) + torch.arange(rule.shared, device=ids.device)).expand(len(ids), -1)
+    shared = (len(held) + torch.arange(rule.num_shared_experts, device=ids.device)).expand(
+        len(ids), -1
+    )
     ids = torch.cat([ids, shared], 1).int()
     ids[slots < 0] = -1
-    return ids, torch.cat([weights * rule.scale, torch.ones_like(shared)], 1)
+    return ids, torch.cat([weights * rule.scaling_factor, torch.ones_like(shared)], 1)
 
 
 @triton.jit
@@ -66,7 +68,7 @@ def _ranks(choice: tl.tensor, real: tl.tensor, expert: tl.tensor, TOP_K: tl.cons
 @triton.jit
 def _route(logits: tl.tensor, bias: tl.tensor, slots: tl.tensor, ids: tl.tensor,
            weights: tl.tensor, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr,
-           GROUPS: tl.constexpr, KEPT: tl.constexpr, SIGMOID: tl.constexpr,
+           GROUPS: tl.constexpr, KEPT: tl.constexpr, SIGMOID: tl.constexpr, TWO_BEST: tl.constexpr,
            NORMALISE: tl.constexpr, SCALE: tl.constexpr, FIRST: tl.constexpr, HELD: tl.constexpr,
            BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr, HOPPER: tl.constexpr
            ) -> None:  # fmt: skip
@@ -84,7 +86,7 @@ def _route(logits: tl.tensor, bias: tl.tensor, slots: tl.tensor, ids: tl.tensor,
         scores /= tl.sum(scores)
     choice = tl.where(real, scores + offsets, -float("inf"))
     if KEPT < GROUPS:
-        choice = _drop_groups(tl.reshape(choice, (BLOCK_G, BLOCK_E)), KEPT, SIGMOID)
+        choice = _drop_groups(tl.reshape(choice, (BLOCK_G, BLOCK_E)), KEPT, TWO_BEST)
         choice = tl.reshape(choice, lane.shape)
     ranks = _ranks(choice, real, expert, TOP_K)
     if NORMALISE:
@@ -101,11 +103,18 @@ def _route(logits: tl.tensor, bias: tl.tensor, slots: tl.tensor, ids: tl.tensor,
 def route_triton(
     logits: Tensor, bias: Tensor | None, slots: Tensor, rule: Routing, held: range
 ) -> tuple[Tensor, Tensor]:
-    weights = logits.new_empty(len(logits), rule.top_k + rule.shared)
+    weights = logits.new_empty(len(logits), rule.top_k + rule.num_shared_experts)
     ids = torch.empty_like(weights, dtype=torch.int32)
-    sizes = (rule.experts, rule.top_k, rule.shared, rule.groups, rule.kept_groups)
-    blocks = map(triton.next_power_of_2, (rule.groups, rule.experts // rule.groups))
-    constants = (*sizes, rule.sigmoid, rule.normalise, rule.scale, held.start, len(held), *blocks)
+    sizes = (
+        rule.num_experts,
+        rule.top_k,
+        rule.num_shared_experts,
+        rule.num_groups,
+        rule.topk_groups,
+    )
+    blocks = map(triton.next_power_of_2, (rule.num_groups, rule.num_experts // rule.num_groups))
+    scoring = (rule.scoring == "sigmoid", rule.group_score == "top2_sum", rule.renormalize)
+    constants = (*sizes, *scoring, rule.scaling_factor, held.start, len(held), *blocks)
     tensors = (logits, bias, slots, ids, weights)
     device.launch(_route, (len(logits),), *tensors, *constants, num_warps=1)
     return ids, weights

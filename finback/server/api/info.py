@@ -31,8 +31,8 @@ def model_info(service: Service) -> Json:
         "tokenizer_path": options.tokenizer_path or options.model_path,
         "served_model_name": service.name,
         "is_generation": True,
-        "model_type": service.config.get("model_type"),
-        "architectures": service.config.get("architectures"),
+        "model_type": service.config.model_type,
+        "architectures": service.config.architectures,
     }
 
 

@@ -1,0 +1,68 @@
+"""The kinds of attention. Both answer the same questions, so no caller asks which it has."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from finback.config.partition import Partition
+
+
+@dataclass(frozen=True)
+class GQAConfig:
+    """Grouped-query attention, which includes multi-head and multi-query attention."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    qkv_bias: bool = False
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.head_dim
+
+    @property
+    def tiled_dims(self) -> tuple[int, ...]:
+        """The widths that a GPU kernel takes as one side of a tile."""
+        return (self.head_dim,)
+
+    @property
+    def pair_flops(self) -> int:
+        """For one query and one key of a prompt, over all heads: the score, then the value."""
+        return 2 * self.num_heads * 2 * self.head_dim
+
+    def partitions(self, tp_size: int) -> Iterator[Partition]:
+        yield Partition("attention heads", self.num_heads, tp_size)
+        if tp_size % self.num_kv_heads:  # otherwise each rank holds a copy of one KV head
+            yield Partition("KV heads", self.num_kv_heads, tp_size)
+        yield Partition("attention channels", self.num_heads * self.head_dim, tp_size, "o_proj")
+
+
+@dataclass(frozen=True)
+class MLAConfig:
+    """Multi-head latent attention. Every rank caches the whole latent, which all heads share."""
+
+    num_heads: int
+    q_lora_rank: int | None  # None: the queries come from one projection
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    rotary_dim: int  # qk_rope_head_dim in config.json
+    v_head_dim: int
+
+    @property
+    def qk_head_dim(self) -> int:
+        return self.qk_nope_head_dim + self.rotary_dim
+
+    @property
+    def tiled_dims(self) -> tuple[int, ...]:
+        return (self.rotary_dim, self.kv_lora_rank, self.qk_nope_head_dim, self.v_head_dim)
+
+    @property
+    def pair_flops(self) -> int:
+        """Prompts attend to expanded keys and values, not to the latent."""
+        return 2 * self.num_heads * (self.qk_head_dim + self.v_head_dim)
+
+    def partitions(self, tp_size: int) -> Iterator[Partition]:
+        yield Partition("attention heads", self.num_heads, tp_size)
+        yield Partition("attention channels", self.num_heads * self.v_head_dim, tp_size, "o_proj")
+
+
+AttentionConfig = GQAConfig | MLAConfig

@@ -1,0 +1,13 @@
+"""One reader for each family of checkpoints, by the `model_type` in its config.json."""
+
+from finback.config.families.base import Family
+from finback.config.families.deepseek import DeepSeekV2, DeepSeekV3
+from finback.config.families.llama import Llama
+from finback.config.families.qwen2 import Qwen2
+
+FAMILIES: dict[str, type[Family]] = {
+    "llama": Llama,
+    "qwen2": Qwen2,
+    "deepseek_v2": DeepSeekV2,
+    "deepseek_v3": DeepSeekV3,
+}

@@ -1,0 +1,60 @@
+"""The kinds of MLP: dense, and a mixture of experts. Both are gated, with SiLU."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from finback.config.partition import Partition
+
+
+@dataclass(frozen=True)
+class DenseConfig:
+    intermediate_size: int
+
+    def partitions(self, tp_size: int, ep_size: int) -> Iterator[Partition]:
+        yield Partition("MLP channels", self.intermediate_size, tp_size, "down_proj")
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a router's logits choose a token's experts, and weigh them."""
+
+    num_experts: int  # the routed ones
+    top_k: int
+    num_shared_experts: int  # which every token uses, with a weight of 1
+    # Experts lie in equal groups, and a token's experts come from its `topk_groups` best.
+    num_groups: int = 1
+    topk_groups: int = 1
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    has_bias: bool = False  # it is added to the scores to choose experts, but not to weigh them
+    group_score: Literal["max", "top2_sum"] = "max"  # of the scores of a group's experts
+    renormalize: bool = False  # the chosen experts' weights, to a sum of 1
+    scaling_factor: float = 1.0  # of those weights
+
+    @property
+    def active_fraction(self) -> float:
+        """Of the routed experts, that one token uses."""
+        return self.top_k / self.num_experts
+
+
+@dataclass(frozen=True)
+class MoEConfig:
+    routing: Routing
+    intermediate_size: int  # of one expert
+
+    @property
+    def shared_intermediate_size(self) -> int:
+        """Checkpoints store all shared experts as one MLP."""
+        return self.routing.num_shared_experts * self.intermediate_size
+
+    def partitions(self, tp_size: int, ep_size: int) -> Iterator[Partition]:
+        yield Partition("experts", self.routing.num_experts, ep_size)
+        yield Partition(
+            "expert channels", self.intermediate_size, tp_size // ep_size, "experts.0.down_proj"
+        )
+        yield Partition(
+            "shared channels", self.shared_intermediate_size, tp_size, "shared_experts.down_proj"
+        )
+
+
+MLPConfig = DenseConfig | MoEConfig

@@ -1,0 +1,35 @@
+"""Where a family's checkpoints keep each block. A block names its own projections."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class TensorNames:
+    """The defaults are transformers' usual names."""
+
+    embedding: str = "model.embed_tokens.weight"
+    head: str = "lm_head.weight"
+    final_norm: str = "model.norm"
+    layers: str = "model.layers"
+    # Within a layer:
+    attention_norm: str = "input_layernorm"
+    attention: str = "self_attn"
+    mlp_norm: str = "post_attention_layernorm"
+    mlp: str = "mlp"
+    mtp_marker: str = "enorm.weight"  # a tensor that only an MTP layer has
+    # Within an MLP:
+    experts: str = "experts"
+
+    def in_layer(self, index: int, name: str) -> str:
+        return f"{self.layers}.{index}.{name}"
+
+    def layer_of(self, tensor: str) -> int | None:
+        """The index of the layer that a tensor belongs to, if any."""
+        found = re.match(rf"{re.escape(self.layers)}\.(\d+)\.", tensor)
+        return int(found[1]) if found else None
+
+    def expert_of(self, tensor: str) -> int | None:
+        """The index of the routed expert that a tensor belongs to, if any."""
+        found = re.search(rf"\.{re.escape(self.experts)}\.(\d+)\.", tensor)
+        return int(found[1]) if found else None

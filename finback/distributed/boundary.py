@@ -1,0 +1,65 @@
+"""The communication between a layer's blocks.
+
+A block (the embedding, attention or an MLP) returns this rank's partial sum. The boundary that
+follows adds up the ranks' sums, adds the total to the residual in place, and normalises that for
+the next block.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from torch import Tensor
+
+from finback.distributed.groups import Groups
+
+Normed = TypeVar("Normed")
+# Takes the input, the residual and the next block's `act_quant_group`, as `RMSNorm` does.
+Norm = Callable[[Tensor, Tensor | None, int], Normed]
+
+
+class Boundary:
+    """For tensor parallelism, where every rank has every token."""
+
+    def __init__(self, groups: Groups) -> None:
+        self._attn_tp = groups.attn_tp
+        self._dp = groups.dp
+
+    def reduce_norm(
+        self, x: Tensor, residual: Tensor | None, norm: Norm[Normed], act_quant_group: int = 0
+    ) -> Normed:
+        return norm(self._attn_tp.all_reduce(x), residual, act_quant_group)
+
+    def enter_mlp(
+        self, x: Tensor, residual: Tensor, norm: Norm[Normed], act_quant_group: int
+    ) -> Normed | Tensor:
+        """`reduce_norm`, giving all the tokens that this rank's MLP serves."""
+        return self.reduce_norm(x, residual, norm, act_quant_group)
+
+    def leave_mlp(self, x: Tensor) -> Tensor:
+        """From the MLP's output, the partial sum for this attention group's tokens."""
+        return x
+
+    def mlp_slots(self, slots: Tensor) -> Tensor:
+        """The KV slots of the tokens that `enter_mlp` gives, by which an MLP knows padding."""
+        return slots
+
+
+class DPAttentionBoundary(Boundary):
+    """For DP attention: each attention group has its own tokens, and every MLP serves them all."""
+
+    def enter_mlp(
+        self, x: Tensor, residual: Tensor, norm: Norm[Normed], act_quant_group: int
+    ) -> Normed | Tensor:
+        normed = self.reduce_norm(x, residual, norm)  # the MLP quantises after the gather
+        assert isinstance(normed, Tensor)
+        return self._dp.all_gather(normed)
+
+    def leave_mlp(self, x: Tensor) -> Tensor:
+        return self._dp.reduce_scatter(x)
+
+    def mlp_slots(self, slots: Tensor) -> Tensor:
+        return self._dp.all_gather(slots)
+
+
+def boundary_for(groups: Groups) -> Boundary:
+    return DPAttentionBoundary(groups) if groups.dp.size > 1 else Boundary(groups)

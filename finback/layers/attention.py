@@ -1,0 +1,37 @@
+"""What the rest of finback knows of an attention layer, and the one place that tells the kinds."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from finback.config import LayerConfig
+from finback.config.attention import MLAConfig
+from finback.kernels.attention.batch import Batch
+from finback.kernels.attention.tiling import Heads
+from finback.kernels.quant.fp8 import Activations
+from finback.layers.cache import CacheSpec, LayerCache
+from finback.layers.gqa import GQA
+from finback.layers.mla import MLA
+from finback.weights.store import WeightStore
+
+
+class Attention(Protocol):
+    heads: Heads
+    scale: float  # of the scores
+    act_quant_group: int  # in which it wants its input quantised; 0 for not at all
+
+    def cache_specs(self, dtype: torch.dtype) -> tuple[CacheSpec, ...]:
+        """What it caches, if the server keeps keys and values in `dtype`."""
+
+    def __call__(self, x: Activations, batch: Batch, cache: LayerCache) -> Tensor:
+        """Cache the batch's tokens and attend. Returns this rank's partial sum."""
+
+
+def build_attention(
+    weights: WeightStore, name: str, hidden_size: int, layer: LayerConfig, angles: Tensor
+) -> Attention:
+    """`angles` is the layer's table from `rotary_angles`."""
+    if isinstance(layer.attention, MLAConfig):
+        return MLA(weights, name, hidden_size, layer.attention, layer.rope, angles)
+    return GQA(weights, name, hidden_size, layer.attention, angles)

@@ -1,0 +1,23 @@
+"""How an attention layer asks for its KV cache."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# One layer's tensors by their specs' names, each [pages, heads, PAGE, width].
+LayerCache = Mapping[str, Tensor]
+
+
+class CacheSpec(NamedTuple):
+    """One tensor that a layer keeps on this rank, with an entry for each token."""
+
+    name: str
+    heads: int
+    width: int
+    dtype: torch.dtype
+
+    @property
+    def bytes_per_token(self) -> int:
+        return self.heads * self.width * self.dtype.itemsize

@@ -1,0 +1,118 @@
+"""A pre-norm transformer layer, and the state that passes from one layer to the next."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from finback.config import LayerConfig, ModelConfig, MoEConfig, Rope
+from finback.distributed.boundary import Boundary, boundary_for
+from finback.distributed.groups import Groups
+from finback.kernels.attention.batch import Batch
+from finback.kernels.quant.fp8 import Activations, plain
+from finback.layers.attention import build_attention
+from finback.layers.cache import LayerCache
+from finback.layers.mlp import MLP
+from finback.layers.moe import Experts
+from finback.layers.norm import RMSNorm
+from finback.layers.rotary import rotary_angles
+from finback.weights.store import WeightStore
+
+
+class ForwardContext(NamedTuple):
+    """What every layer of one forward pass may read."""
+
+    tokens: Tensor  # their ids, with no placeholders left
+    batch: Batch
+    cache: Sequence[LayerCache]  # by the layers' indices
+    mlp_slots: Tensor  # see `Boundary.mlp_slots`
+
+
+class LayerState(NamedTuple):
+    """A block's output is added to the residual only by the next norm, which saves a kernel."""
+
+    hidden: Tensor  # the last block's output: this rank's partial sum
+    residual: Tensor
+
+    @staticmethod
+    def from_embedding(hidden: Tensor) -> "LayerState":
+        return LayerState(hidden, torch.zeros_like(hidden))
+
+    def finish(self, boundary: Boundary, norm: RMSNorm) -> Tensor:
+        """The final hidden states, after the last layer."""
+        return plain(boundary.reduce_norm(self.hidden, self.residual, norm))
+
+
+class FeedForward(Protocol):
+    """A dense MLP or a mixture of experts."""
+
+    act_quant_group: int  # in which it wants its input quantised; 0 for not at all
+
+    def __call__(self, x: Activations, slots: Tensor) -> Tensor:
+        """This rank's partial sum. Tokens with a negative slot are padding."""
+
+
+class RotaryTables:
+    """A model's tables of rotary angles. Layers that rotate alike share one."""
+
+    def __init__(self, context_length: int, device: torch.device) -> None:
+        self._context_length = context_length
+        self._device = device
+        self._tables: dict[tuple[Rope, int], Tensor] = {}
+
+    def for_layer(self, layer: LayerConfig) -> Tensor:
+        key = (layer.rope, layer.attention.rotary_dim)
+        if key not in self._tables:
+            self._tables[key] = rotary_angles(*key, self._context_length, self._device)
+        return self._tables[key]
+
+
+class DecoderLayer:
+    """Attention and then an MLP, each after a norm. `index` names its tensors and its cache."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        layer: LayerConfig,
+        index: int,
+        weights: WeightStore,
+        groups: Groups,
+        rotary_tables: RotaryTables,
+    ) -> None:
+        names = config.tensor_names
+        hidden_size = config.hidden_size
+
+        def norm(name: str) -> RMSNorm:
+            return RMSNorm(weights, names.in_layer(index, name), hidden_size, config.rms_norm_eps)
+
+        self.index = index
+        self.boundary = boundary_for(groups)
+        self.mlp: FeedForward
+        mlp_name = names.in_layer(index, names.mlp)
+        if isinstance(layer.mlp, MoEConfig):
+            self.mlp = Experts(weights, groups, mlp_name, hidden_size, layer.mlp)
+        else:
+            intermediate_size = layer.mlp.intermediate_size
+            self.mlp = MLP(weights.over(groups.tp), mlp_name, hidden_size, intermediate_size)
+        self.attention = build_attention(
+            weights.over(groups.attn_tp),
+            names.in_layer(index, names.attention),
+            hidden_size,
+            layer,
+            rotary_tables.for_layer(layer),
+        )
+        self.attention_norm = norm(names.attention_norm)
+        self.mlp_norm = norm(names.mlp_norm)
+        # Layers with the same config and the same formats of weights launch the same kernels.
+        self.kernel_key = (layer, weights.take_forms())
+
+    def __call__(self, state: LayerState, context: ForwardContext) -> LayerState:
+        hidden, residual = state
+        boundary = self.boundary
+        attention = self.attention
+        x = boundary.reduce_norm(hidden, residual, self.attention_norm, attention.act_quant_group)
+        hidden = attention(x, context.batch, context.cache[self.index])
+        x = boundary.enter_mlp(hidden, residual, self.mlp_norm, self.mlp.act_quant_group)
+        hidden = boundary.leave_mlp(self.mlp(x, context.mlp_slots))
+        return LayerState(hidden, residual)
