@@ -25,7 +25,7 @@ KERNELS = {
     "_head_linear", "_rms_norm", "_rope_and_cache", "_rope_and_cache_latent",
     "_scan", "_pick", "_apply_token_bitmask", "_ngram", "_combine", "_vector", "_pairs",
     "_merge_up",
-    "_penalise",
+    "_apply_penalties",
 }  # fmt: skip
 HOPPERS = {"wide_decode", "_busy", "_round"}
 

@@ -10,29 +10,29 @@ from transformers import (
 
 from finback.arrays import starts_of
 from finback.config import PAGE
-from finback.kernels.sampling import bitmask as forbid
-from finback.kernels.sampling import ngram, penalties
-from finback.kernels.sampling.sample import _gumbel_reference, sample_reference, sample_triton
+from finback.kernels.sampling import bitmask, ngram, penalties
+from finback.kernels.sampling.gumbel import gumbel_noise_reference
+from finback.kernels.sampling.sample import sample_reference, sample_triton
 from tests.kernels.inputs import DEVICE, GPU, ints, paged, randn
 
 OFF = 2.0**30
-SETTINGS = [
+PARAMS = [
     (0, OFF, 1, 0), (1, OFF, 1, 0), (0.7, OFF, 0.9, 0), (1.3, 40, 1, 0),
     (1, OFF, 1, 0.1), (2, 1, 1, 0), (0.8, 500, 0.5, 0.01), (2, OFF, 1e-6, 0),
     (0.7, 20, 0.8, 0), (1.5, 50, 0.95, 0),
 ]  # fmt: skip
 
 
-def inputs(settings):
-    keys = torch.randint(-(2**31), 2**31, (len(settings), 2), device=DEVICE).int()
-    return torch.tensor(settings, dtype=torch.float32, device=DEVICE), keys
+def inputs(params):
+    keys = torch.randint(-(2**31), 2**31, (len(params), 2), device=DEVICE).int()
+    return torch.tensor(params, dtype=torch.float32, device=DEVICE), keys
 
 
 def test_kernel_draws_the_tokens_of_the_sorting_reference():
     repeats, vocab = (128, 128256) if GPU else (3, 9000)
-    logits = randn(repeats * len(SETTINGS), vocab, scale=2, dtype=torch.float32)
+    logits = randn(repeats * len(PARAMS), vocab, scale=2, dtype=torch.float32)
     logits[:, 100:5000] = -torch.inf
-    arguments = (logits, *inputs(SETTINGS * repeats))
+    arguments = (logits, *inputs(PARAMS * repeats))
     assert torch.equal(sample_triton(*arguments), sample_reference(*arguments))
 
 
@@ -49,18 +49,19 @@ def warped(logits, temperature, top_k, top_p, min_p):
 
 
 @pytest.mark.parametrize(
-    "setting",
+    "params",
     [(0.7, 20, 0.8, 0), (1, 50, 0.95, 0), (3, 4, 0.6, 0), (1.5, 3000, 0.5, 0), (1, 30, 0.9, 0.2)],
 )
-def test_the_filters_keep_what_transformers_keeps(setting):
+def test_the_filters_keep_what_transformers_keeps(params):
     rows, vocab = (256, 151936) if GPU else (12, 5000)
     logits = randn(rows, vocab, dtype=torch.float32)
     logits[::2] *= 3
     logits[::3, 10:] = -torch.inf  # fewer than k are left, as under a grammar
-    settings, keys = inputs([setting] * rows)
-    wanted = (warped(logits, *setting) + _gumbel_reference(keys, vocab)).argmax(1).int()
-    assert torch.equal(sample_reference(logits, settings, keys), wanted)
-    assert torch.equal(sample_triton(logits, settings, keys), wanted)
+    arguments = inputs([params] * rows)
+    noise = gumbel_noise_reference(arguments[1], vocab)
+    wanted = (warped(logits, *params) + noise).argmax(1).int()
+    assert torch.equal(sample_reference(logits, *arguments), wanted)
+    assert torch.equal(sample_triton(logits, *arguments), wanted)
 
 
 @pytest.mark.parametrize(("top_p", "kept"), [(0.5, 2), (0.65, 3), (0.72, 6)])
@@ -75,15 +76,15 @@ def test_tokens_that_tie_for_kth_place_all_count_for_top_p(top_p, kept):
 
 
 @pytest.mark.parametrize(
-    ("setting", "kept"),
+    ("params", "kept"),
     [((1, OFF, 1, 0), 6), ((0.5, 3, 1, 0), 3), ((1, OFF, 0.8, 0), 4), ((1, OFF, 1, 0.6), 2),
      ((1, 4, 0.8, 0), 3)],
 )  # fmt: skip
-def test_draws_follow_the_filtered_distribution(setting, kept):
+def test_draws_follow_the_filtered_distribution(params, kept):
     draws, p = 40_000, torch.tensor([0.35, 0.25, 0.15, 0.12, 0.08, 0.05], device=DEVICE)
     sample = sample_triton if GPU else sample_reference
-    tokens = sample(p.log().repeat(draws, 1), *inputs([setting] * draws))
-    counts, wanted = tokens.bincount(minlength=6), p[:kept] ** (1 / setting[0])
+    tokens = sample(p.log().repeat(draws, 1), *inputs([params] * draws))
+    counts, wanted = tokens.bincount(minlength=6), p[:kept] ** (1 / params[0])
     wanted *= draws / wanted.sum()
     assert counts[kept:].sum() == 0
     assert ((counts[:kept] - wanted) ** 2 / wanted).sum() < 20.5  # chi-squared, 5 df, p = 0.001
@@ -92,29 +93,31 @@ def test_draws_follow_the_filtered_distribution(setting, kept):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_logits_that_are_not_finite_give_no_token(value):
-    logits, rows = randn(3 * len(SETTINGS), 5000, dtype=torch.float32), len(SETTINGS)
+    logits, rows = randn(3 * len(PARAMS), 5000, dtype=torch.float32), len(PARAMS)
     logits[:rows], logits[rows : 2 * rows, 4500] = value, value
     for sample in (sample_triton, sample_reference):
-        failed = (sample(logits, *inputs(SETTINGS * 3)) == -1).tolist()
+        failed = (sample(logits, *inputs(PARAMS * 3)) == -1).tolist()
         assert failed == [True] * rows + [value != -torch.inf] * rows + [False] * rows
 
 
-def test_forbid():
+def test_apply_token_bitmask():
     logits, rows = randn(4, 5001, dtype=torch.float32), ints([3, 1])
     allowed, wanted = torch.randint(-(2**31), 2**31, (2, 157), device=DEVICE).int(), logits.clone()
-    forbid.apply_token_bitmask_reference(wanted, rows, allowed)
-    forbid.apply_token_bitmask_triton(logits, rows, allowed)
+    bitmask.apply_token_bitmask_reference(wanted, rows, allowed)
+    bitmask.apply_token_bitmask_triton(logits, rows, allowed)
     assert torch.equal(logits, wanted) and 4500 < logits.isinf().sum() < 5500
 
 
-@pytest.mark.parametrize("penalise", [penalties.penalise_triton, penalties.penalise_reference])
+@pytest.mark.parametrize(
+    "apply", [penalties.apply_penalties_triton, penalties.apply_penalties_reference]
+)
 @pytest.mark.parametrize("vocab", [5001, 4096 + 160])
-def test_penalties_count_confirmed_tokens_for_good_and_drafts_for_later_samples(penalise, vocab):
-    last, most = vocab - 1, penalties.MOST_SEEN
+def test_penalties_count_confirmed_tokens_for_good_and_drafts_for_later_samples(apply, vocab):
+    last = vocab - 1
     seen = torch.randint(-20, 4, (4, vocab), device=DEVICE).clamp(min=0).short()
     seen[3, [0, 7, 8, last]] = ints([0, 1, 0, 3]).short()
-    seen[1, 9] = most
-    sequences = penalties.Penalised(
+    seen[1, 9] = penalties.MAX_SEEN
+    sequences = penalties.PenaltyInputs(
         rows=ints([3, 1, 0]),
         first_samples=ints([2, 0, 0]),
         sample_counts=ints([3, 1, 0]),
@@ -136,7 +139,7 @@ def test_penalties_count_confirmed_tokens_for_good_and_drafts_for_later_samples(
         x *= sequences.repetition[sequence] ** (-x.sign() * (entries > 0))
         x -= sequences.presence[sequence] * (entries > 1)
         x -= sequences.frequency[sequence] * (entries - 1).clamp(min=0)
-    penalise(logits, seen, sequences)
+    apply(logits, seen, sequences)
     assert torch.equal(seen, wanted_seen)
     torch.testing.assert_close(logits, wanted)
 
@@ -152,13 +155,13 @@ def test_ngram_drafts(draft):
     ]
     sequences = paged([(len(tokens) - 2, 1) for tokens, _ in cases])
     history = ints([-7] * PAGE * (len(sequences.pages) + 3))
-    bases = starts_of(sequences.page_counts)
-    carry, rows = ints([[0] * 4] * 9), [8, 0, 3, 2, 5]
-    for (tokens, _), base, row in zip(cases, bases, rows, strict=True):
+    page_offsets = starts_of(sequences.page_counts)
+    future_tokens = ints([[0] * 4] * 9)
+    rows = [8, 0, 3, 2, 5]
+    for (tokens, _), offset, row in zip(cases, page_offsets, rows, strict=True):
         at = np.arange(len(tokens) - 1)
-        history[sequences.pages[base + at // PAGE] * PAGE + at % PAGE] = ints(tokens[:-1])
-        carry[row, 0] = tokens[-1]
-    draft(
-        history, ints(sequences.pages), ints(bases), ints(sequences.starts + 1), ints(rows), carry
-    )
-    assert carry[rows, 1:].tolist() == [drafts for _, drafts in cases]
+        history[sequences.pages[offset + at // PAGE] * PAGE + at % PAGE] = ints(tokens[:-1])
+        future_tokens[row, 0] = tokens[-1]
+    lengths = ints(sequences.starts + 1)
+    draft(history, ints(sequences.pages), ints(page_offsets), lengths, ints(rows), future_tokens)
+    assert future_tokens[rows, 1:].tolist() == [drafts for _, drafts in cases]

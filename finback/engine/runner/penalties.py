@@ -9,7 +9,7 @@ from torch import Tensor
 from finback.engine.limits import Limits
 from finback.engine.runner.transfer import stage, upload, views_like
 from finback.engine.step import Histories, Penalties
-from finback.kernels.sampling.penalties import MOST_SEEN, Penalised, penalise
+from finback.kernels.sampling.penalties import MAX_SEEN, PenaltyInputs, apply_penalties
 
 
 class Penaliser:
@@ -35,8 +35,8 @@ class Penaliser:
             drafts=np.zeros((size, self._width), np.int32),
         )
 
-    def _views(self, size: int) -> Penalised:
-        return Penalised(*views_like(self._buffer, *self._blank(size)))
+    def _views(self, size: int) -> PenaltyInputs:
+        return PenaltyInputs(*views_like(self._buffer, *self._blank(size)))
 
     def restart_rows(self, histories: Histories) -> None:
         rows, lengths, prompts, output_rows, outputs, counts = upload(self._device, *histories)
@@ -44,7 +44,7 @@ class Penaliser:
         # Torch waits for the device if it must find the size, or is given a Python number to put.
         prompt_rows = rows.repeat_interleave(lengths, output_size=len(prompts))
         self._seen[prompt_rows, prompts] = self._seen.new_ones(1)
-        self._seen[output_rows, outputs] = (counts + 1).clamp(max=MOST_SEEN).to(torch.int16)
+        self._seen[output_rows, outputs] = (counts + 1).clamp(max=MAX_SEEN).to(torch.int16)
 
     def load(self, penalties: Penalties, size: int) -> None:
         """For a draw that is padded to `size` samples."""
@@ -56,4 +56,4 @@ class Penaliser:
 
     def apply(self, logits: Tensor) -> None:
         """Once for each `load`, as it also enters the confirmed tokens."""
-        penalise(logits, self._seen, self._inputs(len(logits)))
+        apply_penalties(logits, self._seen, self._inputs(len(logits)))

@@ -1,8 +1,16 @@
-"""Drafts from a sequence's own past: what followed the last place that ends as it now does.
+"""N-gram drafts (prompt lookup): what followed when the sequence last ended as it does now.
 
-`history` holds each slot's token. A sequence has `lengths` tokens at `pages[bases:]`, and then
-its newest in `carry[rows, 0]`; the drafts go after that. The longest match wins, and of those the
-latest. A run that reaches the present repeats, and with no match the newest token does.
+The longest match wins, up to `MAX_NGRAM` tokens, and of those the latest. If the tokens that
+followed it reach the present, they repeat. With no match, the newest token repeats.
+
+    history        [slots]              the token in each slot of the KV cache
+    pages          [pages]              page tables, end to end
+    page_offsets   [sequences]          where each sequence's table begins
+    lengths        [sequences]          its tokens in `history`
+    rows           [sequences]          its row of `future_tokens`
+    future_tokens  [rows, 1 + drafts]   the newest token, then the drafts, which are the output
+
+One program reads all of a sequence's history, so the longest context sets the time.
 """
 
 import torch
@@ -14,66 +22,85 @@ from finback.config import PAGE
 from finback.kernels import device
 from finback.kernels.device import pdl_launch_and_wait
 
-LONGEST, BLOCK = 4, 2048
+MAX_NGRAM = 4
+BLOCK = 2048
+DRAFT_BLOCK = tl.constexpr(16)  # a power of two that no count of drafts exceeds
+# A candidate's score is an int32, with its match's length above these bits and its position below.
+POSITION_BITS = tl.constexpr(28)
 
 
 def ngram_drafts_reference(
-    history: Tensor, pages: Tensor, bases: Tensor, lengths: Tensor, rows: Tensor, carry: Tensor
-) -> None:
-    lengths, newest = lengths[:, None].long(), carry[rows, :1]
+    history: Tensor, pages: Tensor, page_offsets: Tensor, lengths: Tensor,
+    rows: Tensor, future_tokens: Tensor,
+) -> None:  # fmt: skip
+    lengths = lengths[:, None].long()
+    newest = future_tokens[rows, :1]
 
-    def tokens(positions: Tensor) -> Tensor:
+    def tokens_at(positions: Tensor) -> Tensor:
         stored = (positions >= 0) & (positions < lengths)
-        page = pages[(bases[:, None] + positions // PAGE) * stored] * stored
-        return (
-            history[page * PAGE + positions % PAGE].where(stored, newest).where(positions >= 0, -1)
-        )
+        page = pages[(page_offsets[:, None] + positions // PAGE).where(stored, 0)].where(stored, 0)
+        tokens = history[page * PAGE + positions % PAGE]
+        return tokens.where(stored, newest).where(positions >= 0, -1)
 
-    ends = torch.arange(max(int(lengths.max()), 1), device=carry.device)[None]
-    same = torch.stack([tokens(ends - i) == tokens(lengths - i) for i in range(LONGEST)])
-    scores = (same.cumprod(0).sum(0) * 2**32 + ends).where(ends < lengths, 0)
+    ends = torch.arange(max(int(lengths.max()), 1), device=history.device)[None]
+    same = [tokens_at(ends - back) == tokens_at(lengths - back) for back in range(MAX_NGRAM)]
+    match_lengths = torch.stack(same).cumprod(0).sum(0)
+    scores = (match_lengths * 2**32 + ends).where(ends < lengths, 0)
     first = scores.argmax(1, keepdim=True) + 1
-    steps = torch.arange(carry.shape[1] - 1, device=carry.device)
-    carry[rows, 1:] = tokens(first + steps % (lengths + 1 - first).clamp(min=1))
+    period = (lengths + 1 - first).clamp(min=1)
+    draft = torch.arange(future_tokens.shape[1] - 1, device=history.device)
+    future_tokens[rows, 1:] = tokens_at(first + draft % period)
 
 
 @triton.jit
-def _tokens(history: tl.tensor, pages: tl.tensor, positions: tl.tensor, length: tl.tensor,
-            newest: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:  # fmt: skip
+def _tokens_at(
+    history: tl.tensor, pages: tl.tensor, positions: tl.tensor, length: tl.tensor,
+    newest: tl.tensor, PAGE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """One sequence's tokens: -1 before its start, and `newest` at `length`."""
     stored = (positions >= 0) & (positions < length)
     slots = tl.load(pages + positions // PAGE, stored, 0) * PAGE + positions % PAGE
     return tl.where(positions < length, tl.load(history + slots, stored, -1), newest)
 
 
 @triton.jit
-def _ngram(history: tl.tensor, pages: tl.tensor, bases: tl.tensor, lengths: tl.tensor,
-           rows: tl.tensor, carry: tl.tensor, WIDTH: tl.constexpr, LONGEST: tl.constexpr,
-           PAGE: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+def _ngram(
+    history: tl.tensor, pages: tl.tensor, page_offsets: tl.tensor, lengths: tl.tensor,
+    rows: tl.tensor, future_tokens: tl.tensor,
+    WIDTH: tl.constexpr, MAX_NGRAM: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program scores each position of one sequence as the end of a match, and drafts."""
     pdl_launch_and_wait(HOPPER)
-    pages += tl.load(bases + tl.program_id(0))
+    pages += tl.load(page_offsets + tl.program_id(0))
     length = tl.load(lengths + tl.program_id(0))
-    own = carry + tl.load(rows + tl.program_id(0)) * WIDTH
-    newest, best = tl.load(own), tl.zeros((BLOCK,), tl.int32)
+    row = future_tokens + tl.load(rows + tl.program_id(0)) * WIDTH
+    newest = tl.load(row)
+    best = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, length, BLOCK):
         ends = start + tl.arange(0, BLOCK)
-        same, score = ends < length, ends
-        for i in tl.static_range(LONGEST):
-            then = _tokens(history, pages, ends - i, length, newest, PAGE)
-            same &= then == _tokens(history, pages, length - i, length, newest, PAGE)
-            score += same.to(tl.int32) << 28
+        same = ends < length
+        score = ends
+        for back in tl.static_range(MAX_NGRAM):
+            earlier = _tokens_at(history, pages, ends - back, length, newest, PAGE)
+            same &= earlier == _tokens_at(history, pages, length - back, length, newest, PAGE)
+            score += same.to(tl.int32) << POSITION_BITS
         best = tl.maximum(best, tl.where(ends < length, score, 0))
-    first, step = tl.max(best) % 2**28 + 1, tl.arange(0, 16)
-    positions = first + step % tl.maximum(length + 1 - first, 1)
-    tl.store(
-        own + 1 + step, _tokens(history, pages, positions, length, newest, PAGE), step < WIDTH - 1
-    )
+    first = tl.max(best) % 2**POSITION_BITS + 1
+    draft = tl.arange(0, DRAFT_BLOCK)
+    positions = first + draft % tl.maximum(length + 1 - first, 1)
+    target = row + 1 + draft
+    tl.store(target, _tokens_at(history, pages, positions, length, newest, PAGE), draft < WIDTH - 1)
 
 
 def ngram_drafts_triton(
-    history: Tensor, pages: Tensor, bases: Tensor, lengths: Tensor, rows: Tensor, carry: Tensor
-) -> None:
-    tensors, sizes = (history, pages, bases, lengths, rows, carry), (LONGEST, PAGE, BLOCK)
-    device.launch(_ngram, (len(rows),), *tensors, carry.shape[1], *sizes, num_warps=16)
+    history: Tensor, pages: Tensor, page_offsets: Tensor, lengths: Tensor,
+    rows: Tensor, future_tokens: Tensor,
+) -> None:  # fmt: skip
+    device.launch(
+        _ngram, (len(rows),), history, pages, page_offsets, lengths, rows, future_tokens,
+        WIDTH=future_tokens.shape[1], MAX_NGRAM=MAX_NGRAM, PAGE=PAGE, BLOCK=BLOCK, num_warps=16,
+    )  # fmt: skip
 
 
 ngram_drafts = device.dispatch(ngram_drafts_triton, ngram_drafts_reference, float32=True)

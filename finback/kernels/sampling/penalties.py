@@ -3,11 +3,11 @@
 `seen` is int16 [rows, vocab]. An entry is 0 for a token that the row's sequence does not have, and
 otherwise 1 more than the token's count in the output. So 1 stands for "only in the prompt".
 
-One launch enters each sequence's newly confirmed tokens and penalises its logits. A draft counts
-for the samples after it but is never entered, so a rejected one leaves nothing to undo.
+One launch records each sequence's newly confirmed tokens and penalises its logits. A draft counts
+for the samples after it but is never recorded, so a rejected one leaves nothing to undo.
 
-The work is the same at any context. It reads two bytes of `seen` for each token of the vocabulary,
-half of what sampling reads, and touches only the logits of tokens that were seen.
+The work is the same at any context length, and is bound by reading `seen`: two bytes for each token
+of the vocabulary, half of what sampling reads. Only the logits of tokens that were seen are read.
 """
 
 from typing import NamedTuple
@@ -17,14 +17,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from finback.arrays import cdiv
 from finback.kernels import device
 from finback.kernels.device import pdl_launch_and_wait
 
 BLOCK = 1024  # 256 rows of 152k take 104 µs on an H100, against 124 with 2,048
-MOST_SEEN = torch.iinfo(torch.int16).max  # an entry stops here
+MAX_SEEN = torch.iinfo(torch.int16).max  # an entry saturates here
 
 
-class Penalised(NamedTuple):
+class PenaltyInputs(NamedTuple):
     """For each sequence with a penalty. Padding has no samples, and is skipped."""
 
     rows: Tensor  # in `seen`
@@ -37,44 +38,47 @@ class Penalised(NamedTuple):
     drafts: Tensor  # [sequences, width]: the token between each sample and the next
 
 
-def _one_more(entries: Tensor) -> Tensor:
-    return entries.clamp(1, MOST_SEEN - 1) + 1
+def _increment_reference(entries: Tensor) -> Tensor:
+    return entries.clamp(1, MAX_SEEN - 1) + 1
 
 
-def penalise_reference(logits: Tensor, seen: Tensor, sequences: Penalised) -> None:
-    """Changes both the float32 logits and `seen` in place."""
-    for index in sequences.sample_counts.nonzero()[:, 0].tolist():
-        entries = seen[int(sequences.rows[index])]
-        for token in sequences.confirmed[index].tolist():
+def apply_penalties_reference(logits: Tensor, seen: Tensor, inputs: PenaltyInputs) -> None:
+    """Changes both the float32 logits, [samples, vocab], and `seen` in place."""
+    for sequence in inputs.sample_counts.nonzero()[:, 0].tolist():
+        entries = seen[int(inputs.rows[sequence])]
+        for token in inputs.confirmed[sequence].tolist():
             if token >= 0:
-                entries[token] = _one_more(entries[token])
+                entries[token] = _increment_reference(entries[token])
         entries = entries.clone()
-        repetition = sequences.repetition[index]
-        for place in range(int(sequences.sample_counts[index])):
-            if place:
-                draft = int(sequences.drafts[index, place - 1])
-                entries[draft] = _one_more(entries[draft])
+        repetition = inputs.repetition[sequence]
+        for sample in range(int(inputs.sample_counts[sequence])):
+            if sample > 0:
+                draft = int(inputs.drafts[sequence, sample - 1])
+                entries[draft] = _increment_reference(entries[draft])
             (tokens,) = entries.nonzero(as_tuple=True)
             counts = entries[tokens] - 1
-            sample = logits[int(sequences.first_samples[index]) + place]
-            x = sample[tokens]
+            sample_logits = logits[int(inputs.first_samples[sequence]) + sample]
+            x = sample_logits[tokens]
             x = torch.where(x > 0, x / repetition, x * repetition)
-            penalty = sequences.presence[index] + sequences.frequency[index] * counts
-            sample[tokens] = torch.where(counts > 0, x - penalty, x)
+            penalty = inputs.presence[sequence] + inputs.frequency[sequence] * counts
+            sample_logits[tokens] = torch.where(counts > 0, x - penalty, x)
 
 
 @triton.jit
-def _enter(entries: tl.tensor, found: tl.tensor, MOST_SEEN: tl.constexpr) -> tl.tensor:
-    return tl.where(found, tl.minimum(tl.maximum(entries, 1) + 1, MOST_SEEN), entries)
+def _increment(entries: tl.tensor, found: tl.tensor, MAX_SEEN: tl.constexpr) -> tl.tensor:
+    """Count one more occurrence in the output, for the entries that are `found`."""
+    return tl.where(found, tl.minimum(tl.maximum(entries, 1) + 1, MAX_SEEN), entries)
 
 
 @triton.jit
-def _penalise(logits: tl.tensor, seen: tl.tensor, rows: tl.tensor, first_samples: tl.tensor,
-              sample_counts: tl.tensor, repetitions: tl.tensor, presences: tl.tensor,
-              frequencies: tl.tensor, confirmed: tl.tensor, drafts: tl.tensor,
-              VOCAB: tl.constexpr, WIDTH: tl.constexpr, MOST_SEEN: tl.constexpr,
-              BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
-    """One block of the vocabulary for one sequence. No other program touches it, so no atomics."""
+def _apply_penalties(
+    logits: tl.tensor, seen: tl.tensor, rows: tl.tensor, first_samples: tl.tensor,
+    sample_counts: tl.tensor, repetitions: tl.tensor, presences: tl.tensor, frequencies: tl.tensor,
+    confirmed: tl.tensor, drafts: tl.tensor,
+    VOCAB: tl.constexpr, WIDTH: tl.constexpr, MAX_SEEN: tl.constexpr, BLOCK: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program has one block of one sequence's vocabulary to itself, so it needs no atomics."""
     pdl_launch_and_wait(HOPPER)
     sequence = tl.program_id(0)
     sample_count = tl.load(sample_counts + sequence)
@@ -85,30 +89,30 @@ def _penalise(logits: tl.tensor, seen: tl.tensor, rows: tl.tensor, first_samples
         entries = stored
         for index in tl.static_range(WIDTH):
             newest = tl.load(confirmed + sequence * WIDTH + index)
-            entries = _enter(entries, token == newest, MOST_SEEN)
+            entries = _increment(entries, token == newest, MAX_SEEN)
         tl.store(stored_at, entries.to(tl.int16), entries != stored)
 
         repetition = tl.load(repetitions + sequence)
         presence = tl.load(presences + sequence)
         frequency = tl.load(frequencies + sequence)
         first_sample = tl.load(first_samples + sequence).to(tl.int64)
-        for place in range(sample_count):
-            logit_at = logits + (first_sample + place) * VOCAB + token
+        for sample in range(sample_count):
+            logit_at = logits + (first_sample + sample) * VOCAB + token
             x = tl.load(logit_at, entries > 0, 0.0)
             x = tl.where(x > 0, x / repetition, x * repetition)
             penalty = presence + frequency * (entries - 1).to(tl.float32)
             tl.store(logit_at, tl.where(entries > 1, x - penalty, x), entries > 0)
-            draft = tl.load(drafts + sequence * WIDTH + place)
-            entries = _enter(entries, token == draft, MOST_SEEN)
+            draft = tl.load(drafts + sequence * WIDTH + sample)
+            entries = _increment(entries, token == draft, MAX_SEEN)
 
 
-def penalise_triton(logits: Tensor, seen: Tensor, sequences: Penalised) -> None:
+def apply_penalties_triton(logits: Tensor, seen: Tensor, inputs: PenaltyInputs) -> None:
     vocab = logits.shape[1]
-    count, width = sequences.confirmed.shape
+    sequences, width = inputs.confirmed.shape
     device.launch(
-        _penalise, (count, triton.cdiv(vocab, BLOCK)), logits, seen, *sequences,
-        VOCAB=vocab, WIDTH=width, MOST_SEEN=MOST_SEEN, BLOCK=BLOCK, num_warps=8,
+        _apply_penalties, (sequences, cdiv(vocab, BLOCK)), logits, seen, *inputs,
+        VOCAB=vocab, WIDTH=width, MAX_SEEN=MAX_SEEN, BLOCK=BLOCK, num_warps=8,
     )  # fmt: skip
 
 
-penalise = device.dispatch(penalise_triton, penalise_reference, float32=True)
+apply_penalties = device.dispatch(apply_penalties_triton, apply_penalties_reference, float32=True)
