@@ -12,12 +12,16 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from finback.arrays import cdiv
 from finback.config import PAGE, Options
 from finback.engine.startup.start import start_rank
 from finback.engine.step import ForwardStep
 from finback.server.flags import parse_options
 
-CONTEXTS, SCORED, TOGETHER, CHUNK = (256, 32768), 256, 16, 2048
+CONTEXTS = (256, 32768)
+SCORED = 256
+TOGETHER = 16
+CHUNK = 2048
 TOKENS = np.random.default_rng(0).integers(10, 32_000, CONTEXTS[-1] + SCORED)
 
 
@@ -25,11 +29,13 @@ def logprobs(options: Options) -> list[torch.Tensor]:
     gc.unfreeze()
     gc.collect()
     torch.cuda.empty_cache()
-    runner, done, found = start_rank(options), 0, []
+    runner = start_rank(options)
+    done = 0
+    found = []
 
     def run(count: int) -> torch.Tensor:
         nonlocal done
-        pages = np.arange(-(-(done + count) // PAGE))
+        pages = np.arange(cdiv(done + count, PAGE))
         runner.forward(
             ForwardStep(np.array([done]), np.array([count]), pages, TOKENS[done:][:count])
         )

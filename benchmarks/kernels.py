@@ -14,19 +14,22 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from finback.arrays import cdiv
 from finback.config import PAGE, Routing
-from finback.kernels.attention.batch import Batch, BatchShape, Sequences
+from finback.engine.step import ForwardStep
+from finback.kernels.attention.batch import BatchShape
 from finback.kernels.attention.decode import decode_attention
 from finback.kernels.attention.mla_expand import expand
+from finback.kernels.attention.plan import AttentionPlan, prefill_pages
 from finback.kernels.attention.prefill import prefill_attention
-from finback.kernels.attention.tiling import Heads, attention_tiling
+from finback.kernels.attention.tiling import Heads, choose_tiling
 from finback.kernels.gemm.linear import linear
 from finback.kernels.moe.combine import combine
 from finback.kernels.moe.experts import experts
 from finback.kernels.moe.routing import route_triton
-from finback.kernels.quant.fp8 import act_quant_group, round_triton
+from finback.kernels.quant.fp8 import act_quant_group, quantize_triton
 from finback.kernels.quant.weight import FP8, Weight
-from finback.weights.dummy import randomise
+from finback.weights.dummy import randomize
 from finback.weights.formats import Format, Fp8Blocks, Nvfp4
 
 DECODES = [(1, 7288), (32, 4096), (128, 4096), (256, 512)]
@@ -64,14 +67,16 @@ def microseconds(calls: list[Callable[[], object]]) -> float:
     """The median of nine replays."""
     calls[0]()
     calls = calls * max(1, 20 // len(calls))
-    graph, times = torch.cuda.CUDAGraph(), []
+    graph = torch.cuda.CUDAGraph()
+    times = []
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
         for call in calls:
             call()
         graph.capture_end()
     for _ in range(9):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
         start.record()
         graph.replay()
         end.record()
@@ -80,93 +85,102 @@ def microseconds(calls: list[Callable[[], object]]) -> float:
     return sorted(times)[4]
 
 
-def shuffled_batch(count: int, cached: int, new: int, heads: Heads, item_bytes: int = 2) -> Batch:
-    tiling = attention_tiling(heads, item_bytes=item_bytes)
-    pages = np.random.default_rng(0).permutation(count * -(-(cached + new) // PAGE))
-    sequences = Sequences(np.full(count, cached), np.full(count, new), pages)
-    layout = BatchShape(count * new, sequences.prefill_pages(tiling), tiling)
-    buffer = np.zeros(layout.size(len(pages)), np.int32)
-    layout.write(buffer, np.zeros(count * new), sequences)
-    return layout.view(torch.tensor(buffer))
+def shuffled_plan(
+    count: int, cached: int, new: int, heads: Heads, item_bytes: int = 2
+) -> AttentionPlan:
+    tiling = choose_tiling(heads, item_bytes=item_bytes)
+    pages = np.random.default_rng(0).permutation(count * cdiv(cached + new, PAGE))
+    step = ForwardStep(np.full(count, cached), np.full(count, new), pages, np.zeros(count * new))
+    shape = BatchShape(count * new, prefill_pages(step, tiling), (tiling,))
+    buffer = np.zeros(shape.pages_start + len(pages), np.int32)
+    shape.write(buffer, step)
+    return shape.view(torch.tensor(buffer)).plans[heads]
 
 
-def cold_caches(batch: Batch, heads: int, width: int) -> torch.Tensor:
-    shape = (len(batch.pages), heads, PAGE, width)
+def cold_caches(plan: AttentionPlan, heads: int, width: int) -> torch.Tensor:
+    shape = (len(plan.pages), heads, PAGE, width)
     return randn(1 + int(COLD_BYTES / (2 * np.prod(shape))), *shape)
 
 
 def mla_case(heads: int, count: int, length: int, dtype: torch.dtype = torch.bfloat16) -> Case:
-    batch = shuffled_batch(count, length - 1, 1, Heads(heads, 1, 576, 256), dtype.itemsize)
+    plan = shuffled_plan(count, length - 1, 1, Heads(heads, 1, 576, 256), dtype.itemsize)
     q, rope, out = (randn(count, heads, width) for width in (512, 64, 512))
-    caches = cold_caches(batch, 1, 576).to(dtype)
-    calls = [partial(decode_attention, q, rope, cache, None, out, batch, 0.1) for cache in caches]
-    name, tokens = f"MLA decode, {heads} heads, {count} x {length}", count * length
+    caches = cold_caches(plan, 1, 576).to(dtype)
+    calls = [partial(decode_attention, q, rope, cache, None, out, plan, 0.1) for cache in caches]
+    name = f"MLA decode, {heads} heads, {count} x {length}"
+    tokens = count * length
     return Case(
         name + ", FP8" * (dtype == FP8), calls, tokens * 576 * dtype.itemsize, tokens * heads * 2176
     )
 
 
 def gqa_case(count: int, length: int) -> Case:
-    batch = shuffled_batch(count, length - 1, 1, Heads(32, 8, 128))
+    plan = shuffled_plan(count, length - 1, 1, Heads(32, 8, 128))
     q, out = randn(2, count, 32, 128)
-    pairs = zip(cold_caches(batch, 8, 128), cold_caches(batch, 8, 128), strict=True)
-    calls = [partial(decode_attention, q, None, k, v, out, batch, 0.1) for k, v in pairs]
+    pairs = zip(cold_caches(plan, 8, 128), cold_caches(plan, 8, 128), strict=True)
+    calls = [partial(decode_attention, q, None, k, v, out, plan, 0.1) for k, v in pairs]
     return Case(f"GQA decode, 32 over 8, {count} x {length}", calls, count * length * 4096)
 
 
 def gqa_prefill_case(count: int, length: int) -> Case:
-    batch = shuffled_batch(count, 0, length, Heads(32, 8, 128))
-    (q, out), (k, v) = randn(2, count * length, 32, 128), randn(2, len(batch.pages), 8, PAGE, 128)
-    call = partial(prefill_attention, q, k, v, None, out, batch, 0.1)
+    plan = shuffled_plan(count, 0, length, Heads(32, 8, 128))
+    q, out = randn(2, count * length, 32, 128)
+    k, v = randn(2, len(plan.pages), 8, PAGE, 128)
+    call = partial(prefill_attention, q, k, v, None, out, plan, 0.1)
     return Case(f"GQA prefill, {count} x {length}", [call], flops=count * length**2 * 32 * 256)
 
 
 def mla_prefill_case(count: int, length: int) -> Case:
-    batch = shuffled_batch(count, 0, length, Heads(16, 1, 576, 256))
-    q, out = randn(count * length, 16, 192), randn(count * length, 16, 128)
-    cache, weight = randn(len(batch.pages), 1, PAGE, 576), randn(16, 256, 512) / 512**0.5
+    plan = shuffled_plan(count, 0, length, Heads(16, 1, 576, 256))
+    q = randn(count * length, 16, 192)
+    out = randn(count * length, 16, 128)
+    cache = randn(len(plan.pages), 1, PAGE, 576)
+    weight = randn(16, 256, 512) / 512**0.5
 
     def call() -> None:
-        prefill_attention(q, *expand(cache, weight, batch).chunk(2, 3), cache, out, batch, 0.1)
+        prefill_attention(q, *expand(cache, weight, plan).chunk(2, 3), cache, out, plan, 0.1)
 
     flops = count * length * 16 * (length * 320 + 2 * 256 * 512)
     return Case(f"MLA expansion and prefill, {count} x {length}", [call], flops=flops)
 
 
 def routing_case(tokens: int) -> Case:
-    logits, slots = torch.randn(tokens, 256), torch.zeros(tokens, dtype=torch.int32)
+    logits = torch.randn(tokens, 256)
+    slots = torch.zeros(tokens, dtype=torch.int32)
     call = partial(route_triton, logits, 0.1 * torch.randn(256), slots, V3, range(256))
     return Case(f"V3 routing, {tokens}", [call])
 
 
-def random_matrix(stored: Format, rows: int, depth: int) -> Weight:
+def random_weight(stored: Format, rows: int, k: int) -> Weight:
     if stored == Format():
-        return Weight.plain(randn(rows, depth) * depth**-0.5)
-    matrix = stored.allocate([rows], depth, torch.empty)
-    randomise(matrix, depth**-0.5, torch.Generator("cuda"))
-    return matrix
+        return Weight.plain(randn(rows, k) * k**-0.5)
+    weight = stored.allocate([rows], k, torch.empty)
+    randomize(weight, k**-0.5, torch.Generator("cuda"))
+    return weight
 
 
 def experts_case(name: str, tokens: int) -> Case:
-    """With the rounding of the input, and the sum over each token's experts."""
-    stored, count, hidden, inner, top = EXPERTS[name]
-    x, gate_up = randn(tokens, hidden), random_matrix(stored, count * 2 * inner, hidden)
-    down = random_matrix(stored, count * hidden, inner)
+    """With the quantisation of the input, and the sum over each token's experts."""
+    stored, count, hidden, intermediate, top = EXPERTS[name]
+    x = randn(tokens, hidden)
+    gate_up = random_weight(stored, count * 2 * intermediate, hidden)
+    down = random_weight(stored, count * hidden, intermediate)
     picks = np.random.default_rng(0).random((10, tokens, count)).argsort()[..., :top]
-    weights, used = torch.rand(tokens, top), np.mean([len(np.unique(ids)) for ids in picks])
+    weights = torch.rand(tokens, top)
+    used = np.mean([len(np.unique(ids)) for ids in picks])
     calls = [
-        lambda ids=ids: combine(experts(x, gate_up, down, ids, weights), ids, None)
+        lambda ids=ids: combine(experts(x, (gate_up, down), ids, weights), ids, None)
         for ids in (torch.tensor(each, dtype=torch.int32) for each in picks)
     ]
     size = used / count * sum(each.nbytes for each in gate_up.tensors + down.tensors)
-    return Case(f"{name}, {tokens}", calls, size, 6 * tokens * top * hidden * inner)
+    return Case(f"{name}, {tokens}", calls, size, 6 * tokens * top * hidden * intermediate)
 
 
-def dense_case(rows: int, depth: int, tokens: int = 4096) -> Case:
-    """The input is rounded beforehand, as the kernel that makes it does that."""
-    weight = random_matrix(Fp8Blocks(), rows, depth)
-    call = partial(linear, round_triton(randn(tokens, depth), act_quant_group(weight)), weight)
-    return Case(f"Block FP8, {tokens} x {rows} x {depth}", [call], flops=2 * tokens * rows * depth)
+def dense_case(rows: int, k: int, tokens: int = 4096) -> Case:
+    """The input is quantised beforehand, as the kernel that makes it does that."""
+    weight = random_weight(Fp8Blocks(), rows, k)
+    call = partial(linear, quantize_triton(randn(tokens, k), act_quant_group(weight)), weight)
+    return Case(f"Block FP8, {tokens} x {rows} x {k}", [call], flops=2 * tokens * rows * k)
 
 
 def quantised_cases() -> Iterator[Case]:

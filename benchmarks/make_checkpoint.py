@@ -29,13 +29,16 @@ def mlp(prefix: str, hidden: int, inner: int) -> Shapes:
 
 
 def attention(c: dict) -> Shapes:
-    hidden, heads = c["hidden_size"], c["num_attention_heads"]
+    hidden = c["hidden_size"]
+    heads = c["num_attention_heads"]
     if "kv_lora_rank" not in c:
         kv = hidden // heads * c["num_key_value_heads"]
         yield from {"q_proj": (hidden, hidden), "k_proj": (kv, hidden),
                     "v_proj": (kv, hidden), "o_proj": (hidden, hidden)}.items()  # fmt: skip
         return
-    rank, nope, rope = c["kv_lora_rank"], c["qk_nope_head_dim"], c["qk_rope_head_dim"]
+    rank = c["kv_lora_rank"]
+    nope = c["qk_nope_head_dim"]
+    rope = c["qk_rope_head_dim"]
     if q_rank := c["q_lora_rank"]:
         yield "q_a_proj", (q_rank, hidden)
         yield "q_a_layernorm", (q_rank,)
@@ -90,7 +93,8 @@ def weight(name: str, shape: tuple[int, ...]) -> torch.Tensor:
 def write_tokenizer(c: dict, out: Path) -> None:
     words = {f"▁t{i}": i for i in range(c["vocab_size"])}
     tokenizer = Tokenizer(models.WordLevel(words, unk_token="▁t0"))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.decoder = decoders.Metaspace()
     tokenizer.save(str(out / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "▁t1"}
     (out / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -110,7 +114,8 @@ def main(source: Path, out: Path, overrides: str = "{}") -> None:
     (out / "config.json").write_text(json.dumps(config))
     write_tokenizer(config, out)
     torch.manual_seed(0)
-    index, writes = {}, []
+    index = {}
+    writes = []
     with ThreadPoolExecutor(4) as pool:
         for number, shapes in enumerate(shards(config)):
             file = f"model-{number:05}.safetensors"

@@ -18,7 +18,9 @@ from pathlib import Path
 
 import aiohttp
 
-POOL, CLIENTS, ROUTE = 1024, 48, "/v1/completions"
+POOL = 1024
+CLIENTS = 48
+ROUTE = "/v1/completions"
 MISTAKES = [{"prompt": [-1]}, {"prompt": [5] * POOL}, {"top_p": 7}, {"n": 0}, {"stop": 3}]
 
 
@@ -40,7 +42,8 @@ def request_body(variant: int) -> dict:
 
 
 async def one_request(http: aiohttp.ClientSession, rng: random.Random, answers: dict) -> str:
-    variant, chance = rng.randrange(500), rng.random()
+    variant = rng.randrange(500)
+    chance = rng.random()
     body = request_body(variant)
     if chance < 0.1:
         async with http.post(ROUTE, json=body | rng.choice(MISTAKES)) as reply:
@@ -57,7 +60,9 @@ async def one_request(http: aiohttp.ClientSession, rng: random.Random, answers: 
 
 
 async def soak(url: str, pid: int, requests: int) -> bool:
-    rng, answers, outcomes = random.Random(0), {}, Counter()
+    rng = random.Random(0)
+    answers = {}
+    outcomes = Counter()
     async with aiohttp.ClientSession(url) as http:
 
         async def client(until: int) -> None:

@@ -21,22 +21,25 @@ from finback.config import PAGE, Options
 from finback.config.roofline import GPUS, known_gpu
 from finback.distributed.groups import Groups
 from finback.engine.messages import Sampling, Submit
-from finback.engine.runner.graphs import Graphs
-from finback.engine.runner.profiling import start_profiler, stop_profiler
+from finback.engine.runner.graphs import Graphs, Job
+from finback.engine.runner.profiling import Profiler
 from finback.engine.runner.runner import Runner
-from finback.engine.runner.transfer import Pending
-from finback.engine.scheduler.forward_step import write_plan
-from finback.engine.scheduler.sample_step import write_draw
-from finback.engine.scheduler.table import Request, RequestTable
+from finback.engine.runner.transfer import PendingOutput
+from finback.engine.scheduler.forward_step import build_forward_plan
+from finback.engine.scheduler.kv_manager import KVManager
+from finback.engine.scheduler.request import Request
+from finback.engine.scheduler.sample_step import build_sample_plan
+from finback.engine.scheduler.table import RequestTable
 from finback.engine.startup import start as startup
 from finback.engine.startup.defaults import cache_dtype, choose_device
 from finback.engine.step import ForwardStep, SampleStep
-from finback.layers import moe as experts
+from finback.layers import moe
 from finback.models.decoder import Decoder
 from finback.models.footprint import rank_costs
 from finback.server.flags import parse_options
 
-MOST_STEPS, SECONDS = 100, 0.25
+MAX_STEPS = 100
+SECONDS = 0.25
 RNG = np.random.default_rng(0)
 
 
@@ -53,7 +56,7 @@ def start(options: Options) -> Runner:
     alone = choose_device(Options(options.model_path), 0)
     with mock.patch.multiple(startup, Decoder=builder, choose_device=lambda *_: alone):
         runner = startup.start_rank(options, 0, lambda _: Groups.unconnected(options.parallel))
-    # Real values draw more power than zeros, which lowers the clock.
+    # Real values sample_step more power than zeros, which lowers the clock.
     for tensor in runner.cache.tensors:
         for piece in tensor.view(-1).split(2**27):
             piece.copy_(torch.empty_like(piece, dtype=runner.dtype).normal_(std=0.5))
@@ -64,32 +67,44 @@ def make_step(
     runner: Runner, sampling: Sampling, count: int, cached: int, new: int, drafts: int
 ) -> tuple[ForwardStep, SampleStep]:
     limits = replace(runner.limits, running=count, max_length=cached + new + drafts + 1)
-    table, rows, each = RequestTable(limits), np.arange(count), limits.sequence_pages
-    for pages in RNG.permutation(runner.cache.num_pages)[: count * each].reshape(count, each):
+    table = RequestTable(limits)
+    kv = KVManager(table, limits, runner.cache.num_pages)
+    kv.page_table[:] = RNG.choice(runner.cache.num_pages, kv.page_table.shape, replace=False)
+    for index in range(count):
         prompt = RNG.integers(limits.vocab, size=cached + new).tolist()
-        request = Request(Submit(0, prompt, sampling), 0, None)
-        table.add(request, pages.tolist(), cached + new + drafts)
-    counts, depths = np.full(count, new + drafts), np.full(count, drafts)
-    plan = write_plan(table, limits, rows, counts, depths, max(drafts, 1))
-    return plan.step, write_draw(table, limits, plan).draw
+        request = Request(Submit(index, prompt, sampling), index, None)
+        table.add(request, num_computed=cached + new + drafts)
+    plan = build_forward_plan(
+        table,
+        kv,
+        limits,
+        rows=np.arange(count),
+        counts=np.full(count, new + drafts),
+        num_drafts=np.full(count, drafts),
+        num_next_drafts=max(drafts, 1),
+    )
+    return plan.step, build_sample_plan(table, kv, limits, plan).step
 
 
-def launch(runner: Runner, step: ForwardStep, draw: SampleStep) -> Pending:
+def launch(runner: Runner, step: ForwardStep, sample_step: SampleStep) -> PendingOutput:
     step.tokens = RNG.integers(runner.limits.vocab, size=len(step.tokens))
     runner.forward(step)
-    pending = runner.draw(draw)
-    draw.histories = None  # only a request's first draw has them
+    pending = runner.sample(sample_step)
+    sample_step.histories = None  # only a request's first sample step has them
     return pending
 
 
-def milliseconds(runner: Runner, step: ForwardStep, draw: SampleStep) -> float:
+def milliseconds(runner: Runner, step: ForwardStep, sample_step: SampleStep) -> float:
     """The mean over steps that are launched one ahead, from the end of the first."""
-    launch(runner, step, draw).result()
-    previous, pending = launch(runner, step, draw), launch(runner, step, draw)
+    launch(runner, step, sample_step).result()
+    previous = launch(runner, step, sample_step)
+    pending = launch(runner, step, sample_step)
     previous.result()
-    start, count = time.perf_counter(), 1
+    start = time.perf_counter()
+    count = 1
     while time.perf_counter() < start + SECONDS:
-        previous, pending = pending, launch(runner, step, draw)
+        previous = pending
+        pending = launch(runner, step, sample_step)
         previous.result()
         count += 1
     pending.result()
@@ -98,20 +113,23 @@ def milliseconds(runner: Runner, step: ForwardStep, draw: SampleStep) -> float:
 
 def experts_hit(runner: Runner, step: ForwardStep) -> float:
     """The share of this rank's routed experts that a layer uses, over 100 steps of new tokens."""
-    route, hits = experts.route, []
+    route = moe.route
+    hits = []
 
-    def noting(logits, bias, slots, rule, held):
-        ids, weights = route(logits, bias, slots, rule, held)
+    def noting(logits, bias, slots, routing, held):
+        ids, weights = route(logits, bias, slots, routing, held)
         used = torch.zeros(len(held) + 1, device=ids.device)
-        hits.append(used.index_fill_(0, ids[:, : rule.top_k].flatten().long() + 1, 1)[1:].mean())
+        hits.append(used.index_fill_(0, ids[:, : routing.top_k].flatten().long() + 1, 1)[1:].mean())
         return ids, weights
 
-    loaded, graph, shares = runner.batches.load(step), Graphs(), []
-    with mock.patch.object(experts, "route", noting), torch.inference_mode():
-        graph.capture([(0, lambda: hits.clear() or runner._forward(loaded))])
-        for _ in range(MOST_STEPS):
+    forward = runner.forward_job(runner.inputs.stage(step))
+    graph = Graphs()
+    shares = []
+    with mock.patch.object(moe, "route", noting), torch.inference_mode():
+        graph.capture([Job(0, lambda: hits.clear() or forward.run())])
+        for _ in range(MAX_STEPS):
             step.tokens = RNG.integers(runner.limits.vocab, size=len(step.tokens))
-            runner.batches.load(step)
+            runner.inputs.stage(step)
             graph.captured[0].replay()
             shares.append(torch.stack(hits).mean())
     return float(torch.stack(shares).mean())
@@ -120,21 +138,21 @@ def experts_hit(runner: Runner, step: ForwardStep) -> float:
 def floor_seconds(
     options: Options, runner: Runner, size: tuple[int, ...], hit: float | None
 ) -> float:
-    (count, cached, new, drafts), shape = size, options.model_config()
+    count, cached, new, drafts = size
+    config = options.model_config()
     gpu = known_gpu(torch.cuda.get_device_name()) or GPUS["h100"]
 
     def costs(**changes):
-        changed = replace(shape, mtp_layer=None, **changes)
+        changed = replace(config, mtp_layer=None, **changes)
         return rank_costs(changed, options.parallel, runner.dtype, cache_dtype(options))
 
     if new > 1:
         longer, shorter = (costs().prefill_seconds(gpu, n, count) for n in (cached + new, cached))
         return max(longer - shorter, costs().decode_seconds(gpu, count * new, count * cached))
     seconds = costs().decode_seconds(gpu, count * (1 + drafts), count * cached, hit)
-    if (
-        shape.mtp_layer
-    ):  # each pass is one layer and the head; the first takes all of the step's tokens
-        layer = costs(layers=(shape.mtp_layer,))
+    if config.mtp_layer:
+        # Each pass is one layer and the head. The first takes all of the step's tokens.
+        layer = costs(layers=(config.mtp_layer,))
         seconds += layer.decode_seconds(gpu, count * (1 + drafts), count * cached)
         seconds += max(drafts - 1, 0) * layer.decode_seconds(gpu, count, count * cached)
     return seconds
@@ -145,8 +163,8 @@ def report(
 ) -> None:
     count, cached, new, drafts = re.fullmatch(r"(\d+)x(\d+)(?:\+(\d+))?(?:~(\d+))?", text).groups()
     size = (int(count), int(cached), int(new or 1), int(drafts or 0))
-    step, draw = make_step(runner, sampling, *size)
-    spent = milliseconds(runner, step, draw)
+    step, sample_step = make_step(runner, sampling, *size)
+    spent = milliseconds(runner, step, sample_step)
     line = f"{text:16} {spent:8.3f} ms"
     if floors:
         hit = (
@@ -158,10 +176,11 @@ def report(
         )
     print(line, flush=True)
     if profile:
-        start_profiler()
-        for pending in [launch(runner, step, draw) for _ in range(3)]:
+        profiler = Profiler()
+        profiler.start()
+        for pending in [launch(runner, step, sample_step) for _ in range(3)]:
             pending.result()
-        stop_profiler()
+        profiler.stop()
 
 
 if __name__ == "__main__":

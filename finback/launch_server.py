@@ -9,12 +9,13 @@ from finback.server.flags import parse_options
 
 
 def _run_first_node(options: Options) -> str | None:
-    shape, failure = options.model_config(), None
+    config = options.model_config()
+    failure = None
     ranks = Ranks(options)
     try:
         from finback.server.http.serve import serve  # imported while the ranks import torch
 
-        failure = serve(options, shape, ranks)
+        failure = serve(options, config, ranks)
     except BaseException as error:
         failure = str(error) or "interrupted while starting"
         raise

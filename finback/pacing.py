@@ -7,6 +7,8 @@ TURN_SECONDS = 0.005
 
 
 class Pacer:
+    """Long work asks `due` as it goes, and awaits `pause` when it is."""
+
     def __init__(self) -> None:
         self.restart()
 

@@ -57,7 +57,7 @@ def generate(runner, prompts, temperature):
 
     def submit(length):
         sampling = Sampling(NEW, seed=length, temperature=temperature)
-        return Submit(length, by_length[length], sampling, TOP, score_from=1)
+        return Submit(length, by_length[length], sampling, TOP, prompt_logprobs_from=1)
 
     arrivals = {step: list(map(submit, lengths)) for step, lengths in ARRIVALS.items()}
     results = run(pipeline_of(runner, reuse=False), arrivals)
@@ -97,7 +97,7 @@ def oracle_for(folder, dtype, prompts, results):
 
 def ours_at(result, ids, vocab):
     """A token that is not among our best is charged the logprob of a uniform guess."""
-    found = result.scores + result.logprobs
+    found = result.prompt_logprobs + result.logprobs
     tokens = np.array([each.top_tokens for each in found])
     values = np.array([each.top_values for each in found])
     match = tokens[:, None, :] == ids[:, :, None]

@@ -63,7 +63,7 @@ VARIANTS = {
 def write_checkpoint(name, folder):
     source, changes = (ARCHITECTURES | VARIANTS)[name]
     config = json.loads((CONFIGS / source / "config.json").read_text()) | SMALL | changes
-    for key in ("quantization_config", "auto_map", *(k for k in changes if changes[k] is None)):
+    for key in ("quantization_config", *(k for k in changes if changes[k] is None)):
         config.pop(key, None)
     (folder / "config.json").write_text(json.dumps(config))
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))

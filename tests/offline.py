@@ -20,7 +20,9 @@ def pipeline_of(runner, reuse=True):
 
 def run(pipeline, arrivals):
     """`arrivals` maps a step's number to the requests that come before it. Results are by id."""
-    results = defaultdict(lambda: SimpleNamespace(tokens=[], logprobs=[], scores=[], lengths=[]))
+    results = defaultdict(
+        lambda: SimpleNamespace(tokens=[], logprobs=[], prompt_logprobs=[], lengths=[])
+    )
     step = 0
     while step <= max(arrivals) or not pipeline.idle:
         for submit in arrivals.get(step, []):
@@ -32,8 +34,8 @@ def run(pipeline, arrivals):
             results[request].lengths.append(len(results[request].tokens))
         for request, logprobs in update.logprobs.items():
             results[request].logprobs += logprobs
-        for request, scores in update.prompt_logprobs.items():
-            results[request].scores += scores
+        for request, logprobs in update.prompt_logprobs.items():
+            results[request].prompt_logprobs += logprobs
         for request, cached in update.cached_tokens.items():
             results[request].cached = cached
         for request, reason in update.finished.items():

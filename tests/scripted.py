@@ -45,9 +45,9 @@ class ScriptedEngine:
         if not (output := self.open.get(submit.id)) or not self.group:
             return
         script = script[: submit.sampling.max_tokens]
-        if submit.score_from and not output.tokens:
+        if submit.prompt_logprobs_from and not output.tokens:
             output.prompt_logprobs = [
-                _logprob(submit, t) for t in submit.prompt[submit.score_from :]
+                _logprob(submit, t) for t in submit.prompt[submit.prompt_logprobs_from :]
             ]
         for token in script[len(output.tokens) :][: self.group]:
             output.tokens.append(token)

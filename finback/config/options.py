@@ -1,9 +1,9 @@
-"""The server's options. Each field is the flag of the same name; None means "work it out"."""
+"""The server's options."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar, get_origin
 
 from finback.config.files import StartupError
 from finback.config.hub import model_folder
@@ -14,13 +14,19 @@ from finback.config.reader import read_config
 
 NO_MTP = "this checkpoint has no MTP layer to draft with: try --speculative-algorithm NGRAM"
 
+T = TypeVar("T")
+# For what may differ between nodes: where files and ports are, and what only node 0 uses.
+PerNode = Annotated[T, "per node"]
+
 
 @dataclass(frozen=True)
 class Options:
-    model_path: str
-    tokenizer_path: str | None = None
+    """Each field is the flag of the same name, with its default. None means "work it out"."""
+
+    model_path: PerNode[str]
+    tokenizer_path: PerNode[str | None] = None
     revision: str | None = None
-    download_dir: str | None = None
+    download_dir: PerNode[str | None] = None
     json_model_override_args: dict[str, Any] = field(default_factory=dict)
     load_format: str = "auto"
     dtype: str = "auto"
@@ -34,28 +40,28 @@ class Options:
     enable_symm_mem: bool = False
     enable_nccl_nvls: bool = False
     nnodes: int = 1
-    node_rank: int = 0
-    dist_init_addr: str | None = None
-    dist_timeout: float = 600.0
-    base_gpu_id: int = 0
+    node_rank: PerNode[int] = 0
+    dist_init_addr: PerNode[str | None] = None
+    dist_timeout: PerNode[float] = 600.0
+    base_gpu_id: PerNode[int] = 0
     attention_backend: str = "triton"
 
-    host: str = "127.0.0.1"
-    port: int = 30000
-    served_model_name: str | None = None
-    chat_template: str | None = None
-    tool_call_parser: str = "auto"
-    reasoning_parser: str = "auto"
-    enable_cache_report: bool = False
-    api_key: tuple[str, ...] = field(default=(), repr=False)
-    log_requests: bool = False
-    sampling_defaults: str = "model"
-    allow_auto_truncate: bool = False
-    stream_interval: int = 1
-    log_level: str = "info"
-    log_level_http: str | None = None
-    decode_log_interval: int | None = None
-    metrics_prefix: str = "finback"
+    host: PerNode[str] = "127.0.0.1"
+    port: PerNode[int] = 30000
+    served_model_name: PerNode[str | None] = None
+    chat_template: PerNode[str | None] = None
+    tool_call_parser: PerNode[str] = "auto"
+    reasoning_parser: PerNode[str] = "auto"
+    enable_cache_report: PerNode[bool] = False
+    api_key: PerNode[tuple[str, ...]] = field(default=(), repr=False)
+    log_requests: PerNode[bool] = False
+    sampling_defaults: PerNode[str] = "model"
+    allow_auto_truncate: PerNode[bool] = False
+    stream_interval: PerNode[int] = 1
+    log_level: PerNode[str] = "info"
+    log_level_http: PerNode[str | None] = None
+    decode_log_interval: PerNode[int | None] = None
+    metrics_prefix: PerNode[str] = "finback"
 
     context_length: int | None = None
     max_total_tokens: int | None = None
@@ -63,15 +69,20 @@ class Options:
     chunked_prefill_size: int | None = None
     max_prefill_tokens: int = 16384
     max_running_requests: int = 2048
-    max_queued_requests: int | None = 65_536  # None: no bound
+    max_queued_requests: PerNode[int | None] = 65_536  # None: no bound
     schedule_conservativeness: float = 1.0
     disable_radix_cache: bool = False
     disable_cuda_graph: bool = False
-    watchdog_timeout: float = 300.0
-    random_seed: int | None = None
+    watchdog_timeout: PerNode[float] = 300.0
+    random_seed: PerNode[int | None] = None
 
     speculative_algorithm: str | None = None
     speculative_num_steps: int = 3
+
+    def shared_by_nodes(self) -> dict[str, Any]:
+        """The fields on which all nodes must agree."""
+        shared = (each.name for each in fields(self) if get_origin(each.type) is not Annotated)
+        return {name: getattr(self, name) for name in shared}
 
     def folder(self, weights: bool = False) -> Path:
         return model_folder(self.model_path, self.revision, self.download_dir, weights)

@@ -54,7 +54,8 @@ def _fp8(settings: Settings, block_key: str) -> tuple[FormatName, int]:
 
 
 def _compressed_tensors(settings: Settings) -> tuple[FormatName, int]:
-    groups, found = settings.section("config_groups"), set()
+    groups = settings.section("config_groups")
+    found = set()
     for name in groups.values:
         weights = groups.section(name).section("weights")
         weights.require("type", "float")

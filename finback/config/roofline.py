@@ -29,6 +29,8 @@ def known_gpu(name: str) -> Gpu | None:
 
 @dataclass(frozen=True)
 class Costs:
+    """The roofline of one rank: bytes and FLOPs, summed over its layers."""
+
     weight_bytes: float = 0
     always_bytes: float = 0  # that every step reads
     expert_bytes: float = 0  # of the routed experts

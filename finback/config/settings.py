@@ -8,6 +8,8 @@ from finback.config.files import StartupError
 
 
 class Settings:
+    """A JSON object's values, read by type. A null counts as missing, and errors name the file."""
+
     def __init__(self, values: dict[str, Any], source: str = "config.json") -> None:
         self.source = source
         self.values = {key: value for key, value in values.items() if value is not None}

@@ -14,6 +14,8 @@ SIZES = (2, 4, 8)  # of the groups that torch's kernels are specialised for
 
 
 class SymmetricAllReduce:
+    """One buffer that every rank maps. It uses NVLink's multicast where there is one."""
+
     def __init__(self, handle: Any, device: torch.device) -> None:
         from torch.distributed import _symmetric_memory as symmetric
 
@@ -36,10 +38,12 @@ def symmetric_all_reduce(
     handle: Any, device: torch.device, dtype: torch.dtype
 ) -> SymmetricAllReduce | None:
     """None, with a line in the log, unless every rank can use it."""
-    found, cause = None, "it needs bfloat16 on 2, 4 or 8 GPUs of one node"
+    found = None
+    cause = "it needs bfloat16 on 2, 4 or 8 GPUs of one node"
     if handle and device.type == "cuda" and dtype == torch.bfloat16 and handle.size() in SIZES:
         try:
-            found, cause = SymmetricAllReduce(handle, device), "another rank cannot use it"
+            found = SymmetricAllReduce(handle, device)
+            cause = "another rank cannot use it"
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
         everywhere = torch.tensor(int(found is not None), device=device)

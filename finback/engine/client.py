@@ -1,9 +1,10 @@
 """The frontend's end of the engine: submit token ids, and have the results delivered."""
 
 import asyncio
+import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import msgspec
@@ -14,14 +15,18 @@ from finback.engine.cluster import network
 from finback.engine.cluster.launcher import WATCH_SECONDS, Ranks
 from finback.engine.messages import (
     Abort,
+    Command,
+    Control,
+    ControlReply,
     Failed,
     Finish,
-    Flush,
+    FlushCache,
     FromEngine,
     Load,
     Logprob,
-    Profile,
     Ready,
+    StartProfile,
+    StopProfile,
     Submit,
     ToEngine,
     Update,
@@ -56,12 +61,13 @@ class Output:
 
 @dataclass
 class Link:
-    """To one scheduler."""
+    """The connection to one scheduler, and what is known of its state."""
 
     socket: zmq.Socket[bytes]
     ready: Ready
     load: Load = field(default_factory=Load)
-    open: int = 0
+    num_open: int = 0  # requests
+    unanswered: set[int] = field(default_factory=set)  # ids of control calls
     # Since when it has had work and said nothing. Aborts are work too, so callers who give up
     # do not hide a hang.
     silent_since: float | None = None
@@ -69,15 +75,28 @@ class Link:
     def silence(self) -> float:
         return 0.0 if self.silent_since is None else time.monotonic() - self.silent_since
 
+    def heard(self, now: float) -> None:
+        """The scheduler has said something. It owes more only while it has work."""
+        has_work = self.num_open or self.unanswered or self.load.running or self.load.waiting
+        self.silent_since = now if has_work else None
+
 
 class EngineClient:
+    """Routes requests to the schedulers, and gathers what they send back. `run` must be running.
+
+    There is one scheduler for each data-parallel replica or attention group.
+    """
+
     def __init__(self, ranks: Ranks) -> None:
-        self.ranks, self._options = ranks, ranks.placement.options
+        self.ranks = ranks
+        self._options = ranks.placement.options
         self.ready: Ready | None = None  # all the pools together, and the least of the limits
         self.failure: str | None = None
         self.open: dict[int, Output] = {}
         self.on_first_token: Callable[[Output], None] = lambda _: None
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, Link] = {}  # by scheduler
+        self._control_ids = itertools.count()
+        self._controls: dict[int, asyncio.Future[None]] = {}  # those that are not yet answered
         self._context = zmq.asyncio.Context()
         self._updates = self._context.socket(zmq.PULL)
         network.bind(self._updates, ranks.placement.updates)
@@ -103,25 +122,56 @@ class EngineClient:
         # A stalled scheduler looks idle once its callers have given up.
         handicaps = [STALLED_LOAD if link.silence() >= STALL_SECONDS else 0 for link in links]
         for submit, output in requests:
-            busy = [link.open + more for link, more in zip(links, handicaps, strict=True)]
-            output.scheduler = self._router.choose(submit, busy)
-            links[output.scheduler].open += 1
+            num_open = [
+                link.num_open + handicap for link, handicap in zip(links, handicaps, strict=True)
+            ]
+            output.scheduler = self._router.choose(submit, num_open)
+            links[output.scheduler].num_open += 1
             self.open[submit.id] = output
             batches[output.scheduler].append(submit)
         self._send(batches)
 
     def abort(self, ids: list[int]) -> None:
         batches = defaultdict[int, ToEngine](list)
-        for each in ids:
-            if output := self._close(each):
-                batches[output.scheduler].append(Abort(each))
+        for request_id in ids:
+            if output := self._close(request_id):
+                batches[output.scheduler].append(Abort(request_id))
         self._send(batches)
 
-    def flush(self) -> None:
-        self._send({scheduler: [Flush()] for scheduler in self._links})
+    def flush(self) -> asyncio.Future[None]:
+        """Have every scheduler forget its cached prefixes."""
+        return self.control(FlushCache(), self._links)
 
-    def profile(self, trace: str | None = None) -> None:
-        self._send({0: [Profile(trace)]})
+    def profile(self, trace: str | None = None) -> asyncio.Future[None]:
+        """Start profiling the first rank or, given a path, stop and write the trace there."""
+        return self.control(StopProfile(trace) if trace else StartProfile(), [0])
+
+    def control(
+        self, command: Command, schedulers: Iterable[int], all_ranks: bool = False
+    ) -> asyncio.Future[None]:
+        """Send a command at once, in order with the requests. The result need not be awaited.
+
+        It is done when all those schedulers have answered, or the engine has stopped: `failure`
+        tells which.
+        """
+        control = Control(next(self._control_ids), command, all_ranks)
+        batches: dict[int, ToEngine] = {scheduler: [control] for scheduler in schedulers}
+        self._send(batches)
+        for scheduler in batches:
+            self._links[scheduler].unanswered.add(control.id)
+        done = asyncio.get_running_loop().create_future()
+        self._controls[control.id] = done
+        self._finish_control(control.id)
+        return done
+
+    def _finish_control(self, control_id: int) -> None:
+        """End the wait for a control call, unless an answer to it can still come."""
+        owed = any(control_id in link.unanswered for link in self._links.values())
+        if owed and not self.failure:
+            return
+        done = self._controls.pop(control_id)
+        if not done.cancelled():
+            done.set_result(None)
 
     def _send(self, batches: dict[int, ToEngine]) -> None:
         for scheduler, messages in batches.items():
@@ -131,7 +181,7 @@ class EngineClient:
 
     def _close(self, request: int) -> Output | None:
         if output := self.open.pop(request, None):
-            self._links[output.scheduler].open -= 1
+            self._links[output.scheduler].num_open -= 1
         return output
 
     def _connect(self, ready: Ready) -> None:
@@ -140,9 +190,11 @@ class EngineClient:
         network.connect(socket, ready.inbox)
         self._links[ready.scheduler] = Link(socket, ready)
         if len(self._links) == self._options.dp_size:
-            each = [self._links[index].ready for index in sorted(self._links)]
-            self._router = Router(pools := [one.pool_tokens for one in each])
-            self.ready = Ready(sum(pools), min(one.max_length for one in each), gpu=ready.gpu)
+            all_ready = [self._links[index].ready for index in sorted(self._links)]
+            pool_tokens = [each.pool_tokens for each in all_ready]
+            max_length = min(each.max_length for each in all_ready)
+            self._router = Router(pool_tokens)
+            self.ready = Ready(sum(pool_tokens), max_length, gpu=ready.gpu)
 
     async def run(self, on_ready: Callable[[], None], on_update: Callable[[Update], None]) -> None:
         """Deliver results until the engine fails."""
@@ -160,6 +212,11 @@ class EngineClient:
                     self._connect(message)
                     if self.ready:
                         on_ready()
+                elif isinstance(message, ControlReply):
+                    link = self._links[message.scheduler]
+                    link.unanswered.remove(message.id)
+                    link.heard(start)
+                    self._finish_control(message.id)
                 else:
                     self._deliver(message)
                     on_update(message)
@@ -173,6 +230,8 @@ class EngineClient:
             for output in self.open.values():
                 output.wake.set()
             self.open.clear()
+            for control_id in list(self._controls):
+                self._finish_control(control_id)
             for link in self._links.values():
                 link.socket.close(linger=0)
             self._context.destroy(linger=0)
@@ -185,21 +244,24 @@ class EngineClient:
         self._updates.close()  # cancels the wait in `run`
 
     def _hang(self) -> str | None:
-        patience = self._options.watchdog_timeout
-        if self.silence() > patience:
-            return f"a step took more than {patience:g} s (--watchdog-timeout)"
+        timeout = self._options.watchdog_timeout
+        if self.silence() > timeout:
+            return f"a step took more than {timeout:g} s (--watchdog-timeout)"
         return None
 
     def _deliver(self, update: Update) -> None:
         """Results for an aborted request may still arrive."""
-        link, find, now = self._links[update.scheduler], self.open.get, time.monotonic()
+        link = self._links[update.scheduler]
+        find = self.open.get
+        now = time.monotonic()
         link.load = update.load
         for request, count in update.cached_tokens.items():
             if output := find(request):
-                output.cached_tokens, output.admitted_at = count, now
-        for request, scores in update.prompt_logprobs.items():
+                output.cached_tokens = count
+                output.admitted_at = now
+        for request, logprobs in update.prompt_logprobs.items():
             if output := find(request):
-                output.prompt_logprobs += scores
+                output.prompt_logprobs += logprobs
         for request, logprobs in update.logprobs.items():
             if output := find(request):
                 output.logprobs += logprobs
@@ -216,5 +278,4 @@ class EngineClient:
             if output := self._close(request):
                 output.finish = reason
                 output.wake.set()
-        has_work = link.open or link.load.running or link.load.waiting
-        link.silent_since = now if has_work else None
+        link.heard(now)

@@ -2,43 +2,50 @@
 
 from dataclasses import dataclass
 
-from finback.arrays import Array
+from finback.arrays import Array, cdiv
 from finback.config import PAGE
 
-MOST_DRAFTS = 512  # in one step
+MAX_STEP_DRAFTS = 512  # of all sequences together
 
 
 @dataclass(frozen=True)
 class Limits:
+    """What the scheduler and the runner agree on at start-up."""
+
     vocab: int
     max_length: int  # of a prompt and its output: no more than the pool holds
-    running: int
+    running: int  # requests at one time, so rows of the request table
     chunk_tokens: int  # a step's budget; decodes that exceed it get further ones
-    drafts: int = 0  # for one sequence
-    draft_layer: bool = False
+    drafts: int = 0  # for one sequence in one step
+    draft_layer: bool = False  # whether an MTP layer makes them, and not n-gram lookup
 
     @property
     def step_tokens(self) -> int:
-        return -(-self.running // self.chunk_tokens) * self.chunk_tokens
+        return cdiv(self.running, self.chunk_tokens) * self.chunk_tokens
 
     @property
     def samples(self) -> int:
-        return min(self.running + min(self.running * self.drafts, MOST_DRAFTS), self.step_tokens)
+        """In one step: one for each sequence, and one for each draft."""
+        drafts = min(self.running * self.drafts, MAX_STEP_DRAFTS)
+        return min(self.running + drafts, self.step_tokens)
 
     @property
     def spare_slots(self) -> int:
-        """Past a sequence's end: for its drafts, and for the draft layer's run beyond those."""
-        return self.drafts * (1 + self.draft_layer)
+        """Past a sequence's end: for its drafts, and for the MTP layer's passes beyond those."""
+        return 2 * self.drafts if self.draft_layer else self.drafts
 
     @property
     def sequence_pages(self) -> int:
-        return -(-(self.max_length + self.spare_slots) // PAGE)
+        return cdiv(self.max_length + self.spare_slots, PAGE)
 
     @property
     def chunk_pages(self) -> int:
         """Pages that a step's chunks may attend to: it bounds their time and scratch memory."""
         return max(self.sequence_pages, 4096)
 
-    def code(self, rows: Array, places: Array | int) -> Array:
-        """Stands for a row's last sample, at place 0, or for one of its drafts."""
-        return self.vocab + rows * (self.drafts + 1) + places
+    def placeholder(self, rows: Array, columns: Array | int) -> Array:
+        """An id past the vocabulary, for a token that only the device has: see `FutureTokens`.
+
+        Column 0 stands for a row's newest sample, and the columns after it for its drafts.
+        """
+        return self.vocab + rows * (self.drafts + 1) + columns

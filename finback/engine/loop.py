@@ -1,138 +1,230 @@
-"""What a rank does. The first of each attention group schedules; the others only run its steps."""
+"""What a rank does. The first of each attention group schedules, and the others follow it."""
 
 import gc
 from functools import partial
+from typing import assert_never
 
 import msgspec
 import numpy as np
 import torch
 import zmq
 
-from finback.config import PAGE, Options
+from finback.config import Options
 from finback.config.roofline import GPUS, known_gpu
 from finback.engine.cluster import network
 from finback.engine.cluster.launcher import Placement
-from finback.engine.messages import Abort, Finish, Profile, Ready, Submit, ToEngine, decode_batch
-from finback.engine.runner.profiling import start_profiler, stop_profiler
+from finback.engine.messages import (
+    Abort,
+    Command,
+    Control,
+    ControlReply,
+    Finish,
+    FlushCache,
+    FromEngine,
+    Ready,
+    StartProfile,
+    StopProfile,
+    Submit,
+    ToEngine,
+    decode_batch,
+)
+from finback.engine.runner.profiling import Profiler
 from finback.engine.runner.runner import Runner
-from finback.engine.runner.transfer import Pending
-from finback.engine.scheduler.forward_step import Plan
-from finback.engine.scheduler.grammar import Compiler
+from finback.engine.runner.transfer import PendingOutput
+from finback.engine.scheduler.draft_length import StepSeconds
+from finback.engine.scheduler.forward_step import ForwardPlan
+from finback.engine.scheduler.grammar import GrammarCompiler
 from finback.engine.scheduler.overlap import OverlapLoop
 from finback.engine.scheduler.scheduler import Scheduler
 from finback.engine.startup.rendezvous import join_ranks
 from finback.engine.startup.start import start_rank
-from finback.engine.step import ForwardStep, SampleStep, decode_step, encode_step
+from finback.engine.step import (
+    Extent,
+    ForwardStep,
+    SampleStep,
+    ToFollower,
+    decode_step,
+    encode_step,
+)
 from finback.models.footprint import rank_costs
 
 IDLE_MILLISECONDS = 2  # between looks at compiling grammars, or at other attention groups
 
 
-class Leader:
-    """A runner that first passes each half of a step to the other ranks of its group."""
+def _run_command(command: Command, profiler: Profiler, scheduler: Scheduler | None) -> None:
+    match command:
+        case FlushCache():
+            if scheduler:  # a follower has no record of pages
+                scheduler.kv.flush()
+        case StartProfile():
+            profiler.start()
+        case StopProfile():
+            profiler.stop(command.trace)
+        case _:
+            assert_never(command)
+
+
+def _follow(runner: Runner, inbox: zmq.Socket) -> None:
+    profiler = Profiler()
+    while True:
+        message = decode_step(inbox.recv())
+        if isinstance(message, ForwardStep):
+            runner.forward(message)
+        elif isinstance(message, SampleStep):
+            runner.sample(message)
+        else:
+            _run_command(message.command, profiler, scheduler=None)
+
+
+class GroupRunner:
+    """Runs each half of a step on every rank of an attention group."""
 
     def __init__(self, runner: Runner, followers: list[zmq.Socket]) -> None:
-        self._runner, self._followers = runner, followers
+        self._runner = runner
+        self._followers = followers
 
-    def _tell(self, half: ForwardStep | SampleStep) -> None:
-        message = encode_step(half) if self._followers else b""
-        for follower in self._followers:
-            follower.send(message)
+    def tell_followers(self, message: ToFollower) -> None:
+        if self._followers:
+            data = encode_step(message)
+            for follower in self._followers:
+                follower.send(data)
 
     def forward(self, step: ForwardStep) -> None:
-        self._tell(step)
+        self.tell_followers(step)
         self._runner.forward(step)
 
-    def draw(self, draw: SampleStep) -> Pending:
-        self._tell(draw)
-        return self._runner.draw(draw)
+    def sample(self, step: SampleStep) -> PendingOutput:
+        self.tell_followers(step)
+        return self._runner.sample(step)
 
-    def agree(self, plan: Plan) -> bool:
-        """Attention groups meet in every MLP, so all run the same shapes, or none runs."""
-        own = [*self._runner.batches.extent(plan.step), plan.passes, plan.sequences]
-        if (dp_cpu := self._runner.model.groups.dp_cpu).size > 1:
-            own = dp_cpu.all_reduce_max(own)
-        plan.step.padded_to, (plan.passes, plan.sequences) = own[:2], own[2:]
-        return own[0] > 0
+    def should_run(self, plan: ForwardPlan) -> bool:
+        """With DP attention the groups meet in every MLP, so all run the same shapes, or none."""
+        extent = self._runner.inputs.extent(plan.step)
+        schedulers = self._runner.model.groups.dp_cpu
+        if schedulers.size > 1:
+            own = [*extent, plan.num_next_drafts, plan.draft_batch_size]
+            tokens, prefill_pages, num_next_drafts, draft_batch_size = schedulers.all_reduce_max(
+                own
+            )
+            extent = Extent(tokens, prefill_pages)
+            plan.num_next_drafts = num_next_drafts
+            plan.draft_batch_size = draft_batch_size
+        plan.step.padded_to = extent
+        return extent.tokens > 0
 
 
-def _scheduler(options: Options, runner: Runner) -> Scheduler:
-    pages, reuse = runner.cache.num_pages, not options.disable_radix_cache
-    scheduler = partial(Scheduler, runner.limits, pages, options.schedule_conservativeness, reuse)
+def _step_seconds(options: Options, runner: Runner) -> StepSeconds:
+    """What drafts are weighed against: a step's time, by its tokens."""
     if not runner.limits.drafts:
-        return scheduler()
+        return np.ones_like
     costs = rank_costs(options.model_config(), options.parallel, torch.bfloat16)
-    gpu = known_gpu(runner.device_name)
+    gpu = known_gpu(runner.device_name) or GPUS["h100"]
     # The sum and not the larger, as kernels overlap reading and arithmetic only in part.
-    return scheduler(lambda tokens: np.add(*costs.times(gpu or GPUS["h100"], tokens)))
+    return lambda tokens: np.add(*costs.times(gpu, tokens))
 
 
-def _take(messages: ToEngine, scheduler: Scheduler, compiler: Compiler) -> None:
-    for message in messages:
-        if isinstance(message, Submit):
-            (compiler.add if message.grammar else scheduler.submit)(message)
-        elif isinstance(message, Abort):
-            compiler.abort(message.id)
-            scheduler.abort(message.id)
-        elif isinstance(message, Profile):
-            stop_profiler(message.trace) if message.trace else start_profiler()
-        else:
-            scheduler.pool.flush()
+class Leader:
+    """Takes the frontend's messages between steps, and sends it an update after each."""
 
+    def __init__(
+        self,
+        options: Options,
+        runner: Runner,
+        followers: list[zmq.Socket],
+        frontend: zmq.Socket,
+        index: int,
+    ) -> None:
+        """`index` is its scheduler's, among all of the server's."""
+        self.scheduler = Scheduler(
+            runner.limits,
+            runner.cache.num_pages,
+            options.schedule_conservativeness,
+            prefix_caching=not options.disable_radix_cache,
+            step_seconds=_step_seconds(options, runner),
+        )
+        self._group = GroupRunner(runner, followers)
+        self._loop = OverlapLoop(self.scheduler, self._group, self._group.should_run)
+        self._compiler = GrammarCompiler(options.tokenizer_folder(), runner.limits.vocab)
+        self._profiler = Profiler()
+        self._in_lockstep = options.parallel.attn_dp_size > 1
+        self._frontend = frontend
+        self._index = index
+        self._encode = msgspec.msgpack.Encoder().encode
 
-def _admit_compiled(scheduler: Scheduler, compiler: Compiler) -> dict[int, Finish]:
-    """Returns the requests that end here."""
-    failed: dict[int, Finish] = {}
-    for submit, matcher in compiler.finished():
-        if matcher:
-            scheduler.submit(submit, matcher)
-        else:
-            failed[submit.id] = "grammar failed"
-    return failed
+    def send(self, message: FromEngine) -> None:
+        self._frontend.send(self._encode(message))
 
+    def serve(self, inbox: zmq.Socket) -> None:
+        while True:
+            if self._loop.idle:
+                must_look = self._in_lockstep or self._compiler.pending
+                inbox.poll(IDLE_MILLISECONDS if must_look else None)
+            has_news = not self.scheduler.idle
+            while inbox.poll(0):
+                has_news = True
+                self._receive(decode_batch(inbox.recv()))
+            failed = self._submit_compiled()
+            update = self._loop.advance()
+            if has_news or failed or not self.scheduler.idle:
+                update.scheduler = self._index
+                update.finished = update.finished | failed
+                update.load.waiting += len(self._compiler.pending)
+                update.load.waiting_tokens += self._compiler.prompt_tokens
+                self.send(update)
 
-def _serve(
-    pipeline: OverlapLoop, compiler: Compiler, inbox: zmq.Socket, frontend: zmq.Socket,
-    number: int, lockstep: bool,
-) -> None:  # fmt: skip
-    encode = msgspec.msgpack.Encoder().encode
-    scheduler = pipeline.scheduler
-    while True:
-        if pipeline.idle:
-            inbox.poll(IDLE_MILLISECONDS if lockstep or compiler.pending else None)
-        news = not scheduler.idle
-        while inbox.poll(0):
-            news = True
-            _take(decode_batch(inbox.recv()), scheduler, compiler)
-        failed = _admit_compiled(scheduler, compiler)
-        update = pipeline.advance()
-        if news or failed or not scheduler.idle:
-            update.load.waiting += len(compiler.pending)
-            update.load.waiting_tokens += compiler.prompt_tokens
-            update.scheduler, update.finished = number, update.finished | failed
-            frontend.send(encode(update))
+    def _receive(self, messages: ToEngine) -> None:
+        for message in messages:
+            match message:
+                case Submit(grammar=None):
+                    self.scheduler.submit(message)
+                case Submit():
+                    self._compiler.add(message)
+                case Abort():
+                    self._compiler.abort(message.id)
+                    self.scheduler.abort(message.id)
+                case Control():
+                    if message.all_ranks:
+                        self._group.tell_followers(message)
+                    _run_command(message.command, self._profiler, self.scheduler)
+                    self.send(ControlReply(message.id, self._index))
+                case _:
+                    assert_never(message)
+
+    def _submit_compiled(self) -> dict[int, Finish]:
+        """Pass on the requests whose grammars are ready. Returns those whose grammars failed."""
+        failed: dict[int, Finish] = {}
+        for submit, matcher in self._compiler.finished():
+            if matcher:
+                self.scheduler.submit(submit, matcher)
+            else:
+                failed[submit.id] = "grammar failed"
+        return failed
 
 
 def run_rank(place: Placement, process: int, frontend: zmq.Socket) -> None:
-    options, inbox = place.options, frontend.context.socket(zmq.PULL)
-    address = network.endpoint(place.host) if place.host else f"ipc://{place.folder}/rank{process}"
-    address = network.bind(inbox, address)
-    runner = start_rank(options, process, partial(join_ranks, place, process))
+    """It never returns."""
+    inbox = frontend.context.socket(zmq.PULL)
+    endpoint = network.endpoint(place.host) if place.host else f"ipc://{place.folder}/rank{process}"
+    address = network.bind(inbox, endpoint)
+    runner = start_rank(place.options, process, partial(join_ranks, place, process))
     gc.enable()
     group = runner.model.groups.attn_tp
     addresses = group.all_gather_text(address, runner.device)
-    while group.rank > 0:
-        if isinstance(half := decode_step(inbox.recv()), ForwardStep):
-            runner.forward(half)
-        else:
-            runner.draw(half)
-    followers = [frontend.context.socket(zmq.PUSH) for _ in addresses[1:]]
-    for follower, other in zip(followers, addresses[1:], strict=True):
-        network.connect(follower, other)
-    leader, scheduler = Leader(runner, followers), _scheduler(options, runner)
-    compiler = Compiler(options.tokenizer_folder(), runner.limits.vocab)
-    number, pool = process // group.size, scheduler.pool.size * PAGE
-    ready = Ready(pool, runner.limits.max_length, number, address, runner.device_name)
-    frontend.send(msgspec.msgpack.encode(ready))
-    pipeline = OverlapLoop(scheduler, leader, leader.agree)
-    _serve(pipeline, compiler, inbox, frontend, number, lockstep=options.parallel.attn_dp_size > 1)
+    if group.rank > 0:
+        _follow(runner, inbox)
+
+    followers = []
+    for follower_address in addresses[1:]:
+        followers.append(frontend.context.socket(zmq.PUSH))
+        network.connect(followers[-1], follower_address)
+    index = process // group.size
+    leader = Leader(place.options, runner, followers, frontend, index)
+    ready = Ready(
+        pool_tokens=leader.scheduler.kv.pool_tokens,
+        max_length=runner.limits.max_length,
+        scheduler=index,
+        inbox=address,
+        gpu=runner.device_name,
+    )
+    leader.send(ready)
+    leader.serve(inbox)

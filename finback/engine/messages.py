@@ -11,6 +11,8 @@ MAX_TOP_LOGPROBS = 20
 
 
 class Sampling(Struct, omit_defaults=True, frozen=True):
+    """How one sequence is sampled, and when it ends."""
+
     max_tokens: int
     min_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
@@ -32,11 +34,13 @@ class Grammar(Struct, frozen=True):
 
 
 class Submit(Struct, tag=True, omit_defaults=True):
+    """One sequence to generate. A request for several choices sends one for each."""
+
     id: int
     prompt: list[int]
     sampling: Sampling
     top_logprobs: int | None = None  # None asks for no logprobs at all
-    score_from: int | None = None  # the first prompt token to get a logprob: 1 or more
+    prompt_logprobs_from: int | None = None  # the first prompt token to get a logprob: 1 or more
     cache_salt: str = ""
     priority: int = 0
     grammar: Grammar | None = None
@@ -46,12 +50,39 @@ class Abort(Struct, tag=True):
     id: int
 
 
-class Flush(Struct, tag=True):
+class FlushCache(Struct, tag=True):
     """Forget the cached prefixes."""
 
 
-class Profile(Struct, tag=True):
-    trace: str | None = None  # None starts; a path stops, and writes the trace there
+class StartProfile(Struct, tag=True):
+    """Start torch's profiler."""
+
+
+class StopProfile(Struct, tag=True):
+    """Stop the profiler, and write its trace."""
+
+    trace: str  # a path
+
+
+Command = FlushCache | StartProfile | StopProfile
+
+
+class Control(Struct, tag=True):
+    """A command that a scheduler's rank runs between steps, and answers with a `ControlReply`."""
+
+    id: int
+    command: Command
+    all_ranks: bool = False  # whether the other ranks of its attention group run it too
+
+
+class ControlReply(Struct, tag=True):
+    """The scheduler's rank has run the command. Its other ranks do before they run anything else.
+
+    A command that raises an error stops the engine, as a step that does so would.
+    """
+
+    id: int
+    scheduler: int
 
 
 class Logprob(Struct, array_like=True, gc=False):
@@ -61,6 +92,8 @@ class Logprob(Struct, array_like=True, gc=False):
 
 
 class Load(Struct):
+    """How busy a scheduler is."""
+
     running: int = 0
     waiting: int = 0  # for a row, or for a grammar to compile
     used_tokens: int = 0
@@ -88,6 +121,8 @@ class Update(Struct, tag=True):
 
 
 class Ready(Struct, tag=True):
+    """A scheduler has started, and takes messages at `inbox`."""
+
     pool_tokens: int
     max_length: int  # of a prompt and its output together
     scheduler: int = 0
@@ -96,11 +131,13 @@ class Ready(Struct, tag=True):
 
 
 class Failed(Struct, tag=True):
+    """A rank's last message."""
+
     cause: str
 
 
-ToEngine = list[Submit | Abort | Flush | Profile]
-FromEngine = Update | Ready | Failed
+ToEngine = list[Submit | Abort | Control]
+FromEngine = Update | ControlReply | Ready | Failed
 
 
 class _Packed(Struct, tag=True):
@@ -115,7 +152,9 @@ class _Packed(Struct, tag=True):
 
 
 class _Batch(Struct, array_like=True):
-    messages: list[_Packed | Abort | Flush | Profile]
+    """`ToEngine` as it is sent."""
+
+    messages: list[_Packed | Abort | Control]
     prompts: list[list[int]]
     grammars: list[Grammar | None]
     stop_tokens: list[frozenset[int]]
@@ -139,7 +178,9 @@ class _Distinct(Generic[T]):
 
 def encode_batch(messages: ToEngine) -> bytes:
     """An object that several `Submit`s share, as a request's choices do, is written once."""
-    batch = _Batch([], [], [], [], [], [])
+    batch = _Batch(
+        messages=[], prompts=[], grammars=[], stop_tokens=[], logit_biases=[], allowed_tokens=[]
+    )
     prompts = _Distinct(batch.prompts)
     grammars = _Distinct(batch.grammars)
     stop_tokens = _Distinct(batch.stop_tokens)

@@ -1,7 +1,10 @@
 """A step, as plain data that tells a runner all it needs. Further ranks get it over ZMQ.
 
-It comes in two halves. A `ForwardStep` runs the network, and is planned before the previous step's
-results are known. Its `SampleStep` samples, and is written after they are.
+It comes in two halves. A `ForwardStep` runs the model, and is planned before the previous step's
+output is known. Its `SampleStep` samples, verifies and drafts, and is planned after that is known.
+
+A sequence is a request's part in one step, and a row is the index that the request keeps while it
+runs. A sample is one position at which a token is sampled: a sequence with k drafts has k + 1.
 """
 
 from typing import Any, NamedTuple
@@ -11,6 +14,29 @@ import numpy as np
 from msgspec import Struct
 
 from finback.arrays import Array
+from finback.engine.messages import Control
+
+NUM_SAMPLING_PARAMS = 4  # temperature, top-k, top-p and min-p, in that order
+MASK_WORD_BITS = 32
+NO_DRAFT = -1
+
+
+class Extent(NamedTuple):
+    """What decides the shape that a forward step is padded to."""
+
+    tokens: int
+    prefill_pages: int  # that its long chunks attend to
+
+
+class ForwardStep(Struct, tag=True):
+    """A batch for the model. Sequences with few new tokens come first."""
+
+    starts: Array  # for each sequence, its tokens that have KV already
+    counts: Array  # and its new ones
+    pages: Array  # the sequences' page tables, end to end
+    tokens: Array  # ids, or placeholders for those that only the device has: see `FutureTokens`
+    next_tokens: Array | None = None  # for the MTP layer: each token's successor, or 0 if unknown
+    padded_to: Extent | None = None  # the largest among the data-parallel attention groups
 
 
 class LogitEdits(NamedTuple):
@@ -22,12 +48,14 @@ class LogitEdits(NamedTuple):
 
 
 class Masks(NamedTuple):
+    """The tokens that some samples are confined to."""
+
     samples: Array
     allowed: Array  # for each of those, int32 words with a bit for each token
 
 
 class Histories(NamedTuple):
-    """Rows of the penalties' table to start afresh, at the first draw after an admission."""
+    """Rows of the penalty table to start afresh, at their first sample after an admission."""
 
     rows: Array
     prompt_lengths: Array
@@ -39,7 +67,7 @@ class Histories(NamedTuple):
 
 
 class Penalties(NamedTuple):
-    """For each sampled sequence that has a penalty. `kernels.penalties` explains the fields."""
+    """For each sampled sequence that has a penalty. `kernels.sampling.penalties` explains them."""
 
     rows: Array
     first_samples: Array
@@ -51,42 +79,41 @@ class Penalties(NamedTuple):
     drafts: Array
 
 
-class ForwardStep(Struct, tag=True):
-    # For each sequence, short chunks first: tokens that have KV, and new ones.
-    starts: Array
-    counts: Array
-    pages: Array
-    tokens: Array  # ids, or codes for those that only the device has yet: see `FutureTokens`
-    following: Array | None = None  # for a draft layer: each token's successor, where it is known
-    padded_to: list[int] | None = None  # the largest `Batches.extent` among the attention groups
-
-
 class VerifyInputs(NamedTuple):
-    """For each sequence that is sampled."""
+    """For each sampled sequence, what it takes to verify its drafts and to make the next ones.
 
-    samples: Array  # [sequences, drafts + 1]: its samples, the last repeated to fill the row
-    wanted: Array  # beside each, the draft that it must equal for the next to count, or -1
-    bases: Array  # where it begins in `Step.pages`
-    lengths: Array  # its tokens before the first sample
-    further: list[ForwardStep]  # a draft layer's steps after the first
+    With up to three drafts a sequence, one that has the drafts a and b and one that has none give:
+
+        sample_indices = [[0, 1, 2, 2],      drafts = [[ a,  b, -1, -1],
+                          [3, 3, 3, 3]]                [-1, -1, -1, -1]]
+    """
+
+    sample_indices: Array  # its samples, with the last repeated to fill the width
+    drafts: Array  # beside each sample, the token that it must be for the next to count
+    page_offsets: Array  # where its page table begins in `ForwardStep.pages`
+    num_confirmed: Array  # its tokens before the first sample
+    mtp_steps: list[ForwardStep]  # the MTP layer's passes after the first
 
 
 class SampleStep(Struct, tag=True):
-    rows: Array  # of the sequences that are sampled
-    at: Array  # for each sample, an index into `Step.tokens`
-    settings: Array  # see `kernels.sampling`
-    keys: Array
-    logprob_samples: Array
+    """What to do with the hidden states of the `ForwardStep` before it."""
 
-    score_at: Array  # indices into `Step.tokens`, whose next tokens get prompt logprobs
-    score_tokens: Array
-    top_logprobs: int = 0
+    rows: Array  # of the sequences that are sampled
+    # For each sample:
+    token_indices: Array  # into `ForwardStep.tokens`: the one whose logits it uses
+    sampling_params: Array  # [samples, NUM_SAMPLING_PARAMS]
+    noise_keys: Array  # [samples, 2], from the request's seed and the position
+
+    logprob_samples: Array  # the samples that get logprobs
+    prompt_logprob_indices: Array  # into `ForwardStep.tokens`: those whose successors get logprobs
+    prompt_logprob_tokens: Array  # the successors
+    top_logprobs: int = 0  # the most alternatives that any sequence asks for
 
     histories: Histories | None = None
     penalties: Penalties | None = None
-    additions: LogitEdits | None = None
+    logit_edits: LogitEdits | None = None
     masks: Masks | None = None
-    drafting: VerifyInputs | None = None
+    verify: VerifyInputs | None = None  # whenever speculation is on
 
 
 class Logprobs(NamedTuple):
@@ -96,11 +123,17 @@ class Logprobs(NamedTuple):
 
 
 class StepOutput(NamedTuple):
-    tokens: Array  # -1 where the logits were not finite
+    """What a `SampleStep` gives back to the host."""
+
+    tokens: Array  # for each sample; -1 where the logits were not finite
     logprobs: Logprobs | None = None
-    scores: Logprobs | None = None
-    accepted: Array | None = None  # of each sequence's drafts
+    prompt_logprobs: Logprobs | None = None
+    num_accepted: Array | None = None  # of each sequence's drafts
     drafts: Array | None = None  # for the next step
+
+
+# What a group's first rank sends to the others, which must act on each in order.
+ToFollower = ForwardStep | SampleStep | Control
 
 
 def _pack_array(array: Array) -> tuple[str, tuple[int, ...], bytes]:
@@ -113,4 +146,4 @@ def _unpack_array(_: type, packed: Any) -> Array:
 
 
 encode_step = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
-decode_step = msgspec.msgpack.Decoder(ForwardStep | SampleStep, dec_hook=_unpack_array).decode
+decode_step = msgspec.msgpack.Decoder(ToFollower, dec_hook=_unpack_array).decode

@@ -39,8 +39,10 @@ def _report(rank: int, error: Exception) -> str:
 
 
 def main() -> None:
-    rank, place = int(sys.argv[1]), msgspec.json.decode(sys.stdin.buffer.readline(), type=Placement)
-    options, folder = place.options, Path(place.folder)
+    rank = int(sys.argv[1])
+    place = msgspec.json.decode(sys.stdin.buffer.readline(), type=Placement)
+    options = place.options
+    folder = Path(place.folder)
     threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)  # the frontend drains first, then ends the ranks

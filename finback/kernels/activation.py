@@ -1,19 +1,33 @@
-"""silu(gate) * up, for products too large for the kernel that fuses it."""
+"""The gated activation of every MLP: SwiGLU, which is silu(gate) * up.
+
+Our GEMM kernels apply `gated_activation` in their epilogues. The kernel here follows cuBLAS, and
+is bound by memory. It takes [tokens, 2 * width], the gate first, and gives [tokens, width].
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from finback.arrays import cdiv
 from finback.kernels import device
 from finback.kernels.device import pdl_launch_and_wait
-from finback.kernels.quant.fp8 import Activations, QuantizedActivations, row_block, store_rounded
+from finback.kernels.quant.fp8 import (
+    Activations,
+    QuantizedActivations,
+    choose_row_block,
+    store_quantized,
+)
 
 
 def swiglu_reference(x: Tensor) -> Tensor:
-    """`x` is [tokens, 2 * width]: the gate, then the up projection."""
     gate, up = x.float().chunk(2, dim=-1)
     return (torch.nn.functional.silu(gate) * up).to(x.dtype)
+
+
+@triton.jit
+def gated_activation(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    return gate * tl.sigmoid(gate) * up
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -24,18 +38,29 @@ def _swiglu(x: tl.tensor, out: tl.tensor, scales: tl.tensor, tokens: tl.tensor, 
     first = tl.program_id(0) % tl.cdiv(N, BLOCK) * BLOCK
     n = first + tl.arange(0, BLOCK)
     gate = tl.load(x + token * 2 * N + n, n < N, 0.0).to(tl.float32)
-    y = gate * tl.sigmoid(gate) * tl.load(x + token * 2 * N + N + n, n < N, 0.0).to(tl.float32)
+    up = tl.load(x + token * 2 * N + N + n, n < N, 0.0).to(tl.float32)
+    y = gated_activation(gate, up)
     if GROUP:
-        store_rounded(out, scales, y, token, tokens, first, N, GROUP, HOPPER)
+        store_quantized(out, scales, y, token, tokens, first, N, GROUP, HOPPER)
     else:
         tl.store(out + token * N + n, y, n < N)
 
 
-def swiglu_triton(x: Tensor, group: int = 0) -> Activations:
-    """With a `group` it writes only the copy in FP8: the plain values are left unset."""
-    tokens, width = x.shape[0], x.shape[1] // 2
-    out, (block, warps) = x.new_empty(tokens, width), row_block(width, group)
-    rounded = QuantizedActivations.room_for(out, group) if group else None
-    arguments = (x, *(rounded.arguments() if rounded else (out, None)), tokens, width, group, block)
-    device.launch(_swiglu, (tokens * triton.cdiv(width, block),), *arguments, num_warps=warps)
-    return rounded or out
+def swiglu_triton(x: Tensor, act_quant_group: int = 0) -> Activations:
+    """With an `act_quant_group` it writes only FP8."""
+    tokens = x.shape[0]
+    width = x.shape[1] // 2
+    out: Activations
+    targets: tuple[Tensor, Tensor | None]
+    if act_quant_group:
+        out = QuantizedActivations.empty(x, (tokens, width), act_quant_group)
+        targets = out.arguments()
+    else:
+        out = x.new_empty(tokens, width)
+        targets = (out, None)
+    block, warps = choose_row_block(width, act_quant_group)
+    device.launch(
+        _swiglu, (tokens * cdiv(width, block),), x, *targets, tokens,
+        N=width, GROUP=act_quant_group, BLOCK=block, num_warps=warps,
+    )  # fmt: skip
+    return out

@@ -23,7 +23,9 @@ os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 @dataclass(frozen=True)
 class GpuInfo:
-    capability: int
+    """What the rules that choose kernels know of a card."""
+
+    capability: int  # 90 for sm_90
     sms: int
     shared_bytes: int
 
@@ -68,7 +70,7 @@ def dispatch(
     """
 
     def operation(*args: P.args, **kwargs: P.kwargs) -> R:
-        x: Any = args[0][0] if isinstance(args[0], tuple) else args[0]
+        x: Any = args[0]
         on_triton = is_gpu(x.device) if float32 else runs_triton(x.device, x.dtype)
         return (fast if on_triton else reference)(*args, **kwargs)
 
@@ -79,8 +81,14 @@ _compiled: list[Any] | None = None
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Launch a kernel, on Hopper while the one before it still runs (see `pdl_launch_and_wait`)."""
-    options |= dict.fromkeys(("HOPPER", "launch_pdl"), card().hopper)
+    """Launch a kernel, and give it the constant `HOPPER`.
+
+    On Hopper it starts while the kernel before it still runs (programmatic dependent launch, or
+    PDL), so it must call `pdl_launch_and_wait` before it reads that kernel's results.
+    """
+    hopper = card().hopper
+    options["HOPPER"] = hopper
+    options["launch_pdl"] = hopper
     if _compiled is None:
         kernel[grid](*args, **options)
     else:
@@ -92,7 +100,8 @@ def compile_only() -> Iterator[list[Any]]:
     """Launches in this block compile, side by side, and run nothing. Yields the kernels."""
     global _compiled
     kernels: list[Any] = []
-    _compiled, collecting = kernels, gc.isenabled()
+    _compiled = kernels
+    collecting = gc.isenabled()
     gc.disable()  # in Python 3.11, a collection can switch threads inside ast.parse and break it
     try:
         with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):

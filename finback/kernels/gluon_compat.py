@@ -5,7 +5,5 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 # Both start a copy to shared memory: from a tensor of pointers, or from a box of a matrix.
-load_rows, load_box = (
-    getattr(module, "async_load", None) or module.async_copy_global_to_shared
-    for module in (async_copy, tma)
-)
+cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared

@@ -24,9 +24,9 @@ class Vocabulary:
 
         def table(name: str) -> Tensor:
             shape = (self.size, config.hidden_size)
-            return weights.stack(Shard(name, shape, 0, self.first_token, num_rows))
+            return weights.tensor(Shard(name, shape, 0, self.first_token, num_rows))
 
-        embedding_name, head_name = table_names(config, weights.names)
+        embedding_name, head_name = table_names(config, weights.source)
         self.embedding = table(embedding_name)
         self.head = self.embedding if head_name == embedding_name else table(head_name)
 
@@ -39,7 +39,7 @@ class Vocabulary:
         return self.embedding.index_select(0, rows) * is_local[:, None]
 
     def _local_logits(self, hidden: Tensor) -> Tensor:
-        return linear(hidden, Weight.plain(self.head), None, torch.float32)
+        return linear(hidden, Weight.plain(self.head), dtype=torch.float32)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocab_size] in float32, on every rank."""

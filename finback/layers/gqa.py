@@ -17,22 +17,29 @@ from finback.weights.store import WeightStore
 
 
 class GQA:
+    """Ranks split the heads. Where there are more ranks than KV heads, several hold each one."""
+
     def __init__(
         self, weights: WeightStore, name: str, hidden_size: int, config: GQAConfig, angles: Tensor
     ) -> None:
-        self.angles = angles
-        group, width = weights.group, config.head_dim
-        kv_shards = min(config.num_kv_heads, group.size)  # further ranks hold copies
-        q = weights.rows(f"{name}.q_proj", config.num_heads * width, hidden_size)
-        size, shard = (
-            (config.num_kv_heads * width, hidden_size),
-            group.rank * kv_shards // group.size,
-        )
-        k, v = (Shard.whole(f"{name}.{x}_proj.weight", *size).split(kv_shards, shard) for x in "kv")
+        group = weights.group
+        head_dim = config.head_dim
+        q_size = config.num_heads * head_dim
+        kv_shards = min(config.num_kv_heads, group.size)
+
+        def kv_shard(module: str) -> Shard:
+            whole = Shard.whole(f"{module}.weight", config.num_kv_heads * head_dim, hidden_size)
+            return whole.split(kv_shards, group.rank * kv_shards // group.size)
+
+        q = weights.column_parallel(f"{name}.q_proj", q_size, hidden_size)
+        k = kv_shard(f"{name}.k_proj")
+        v = kv_shard(f"{name}.v_proj")
         self.qkv = Linear(weights, q, k, v, bias=config.qkv_bias)
-        self.o = Linear(weights, weights.columns(f"{name}.o_proj", hidden_size, q.shape[0]))
-        self.heads = Heads(q.length // width, k.length // width, width)
-        self.scale, self.act_quant_group = width**-0.5, self.qkv.act_quant_group
+        self.o = Linear(weights, weights.row_parallel(f"{name}.o_proj", hidden_size, q_size))
+        self.angles = angles
+        self.heads = Heads(query=q.length // head_dim, kv=k.length // head_dim, width=head_dim)
+        self.scale = head_dim**-0.5
+        self.act_quant_group = self.qkv.act_quant_group
 
     def cache_specs(self, dtype: torch.dtype) -> tuple[CacheSpec, ...]:
         return (
@@ -43,11 +50,12 @@ class GQA:
     def __call__(self, x: Activations, batch: Batch, cache: LayerCache) -> Tensor:
         keys = cache["keys"]
         values = cache["values"]
+        plan = batch.plans[self.heads]
         qkv = self.qkv(x).unflatten(1, (-1, self.heads.width))
         rope_and_cache(qkv, self.angles, batch.positions, batch.slots, keys, values)
         q = qkv[:, : self.heads.query]
         out = q.new_empty(q.shape)
-        decode_attention(q, None, keys, values, out, batch, self.scale)
-        if batch.layout.prefill_pages:
-            prefill_attention(q, keys, values, None, out, batch, self.scale)
+        decode_attention(q, None, keys, values, out, plan, self.scale)
+        if plan.shape.prefill_pages:
+            prefill_attention(q, keys, values, None, out, plan, self.scale)
         return self.o(out.flatten(1))

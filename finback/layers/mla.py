@@ -1,4 +1,22 @@
-"""Multi-head latent attention (MLA)."""
+"""Multi-head latent attention (MLA), from the DeepSeek-V2 paper.
+
+A token is cached as one row that all heads share: a latent c of 512 values, then a rotary key of
+64. Each head's key and value are linear in the latent:
+
+    k = [W_UK c, k_rope]        v = W_UV c
+
+`kv_b_proj` holds W_UK and W_UV. Attention can then be computed in two equal ways.
+
+Expanded: rebuild k and v for the whole context, and run ordinary multi-head attention with keys of
+192 and values of 128. The rebuilding costs the same however many queries there are.
+
+Absorbed: since q . (W_UK c) = (W_UK^T q) . c, project the query instead, and attend to the cache
+itself. That is multi-query attention with keys of 576 and values of 512, and W_UV is applied to
+its result. Nothing is rebuilt, but each query and key cost 3.4 times the arithmetic.
+
+So decodes and short chunks are absorbed, and long chunks are expanded. `Tiling.short_chunk` is the
+boundary, and one step may hold both.
+"""
 
 import torch
 from torch import Tensor
@@ -6,8 +24,9 @@ from torch import Tensor
 from finback.config import Rope
 from finback.config.attention import MLAConfig
 from finback.kernels.attention.batch import Batch
-from finback.kernels.attention.mla_decode import latent_decode
+from finback.kernels.attention.mla_decode import mla_decode
 from finback.kernels.attention.mla_expand import expand
+from finback.kernels.attention.plan import AttentionPlan
 from finback.kernels.attention.prefill import prefill_attention
 from finback.kernels.attention.rope_cache import rope_and_cache_latent
 from finback.kernels.attention.tiling import Heads
@@ -15,7 +34,7 @@ from finback.kernels.quant.fp8 import Activations
 from finback.layers.cache import CacheSpec, LayerCache
 from finback.layers.linear import Linear
 from finback.layers.norm import RMSNorm
-from finback.layers.rotary import yarn_gain
+from finback.layers.rotary import yarn_mscale
 from finback.weights.shards import Shard
 from finback.weights.store import WeightStore
 
@@ -23,7 +42,7 @@ LATENT_EPS = 1e-6  # DeepSeek's own code does not pass rms_norm_eps to the two l
 
 
 class MLA:
-    """A token is cached as one row for all heads: its normed latent, then its rotary key."""
+    """Ranks split the heads. Each computes and caches the whole latent."""
 
     def __init__(
         self,
@@ -34,67 +53,69 @@ class MLA:
         rope: Rope,
         angles: Tensor,
     ) -> None:
-        query, row = config.qk_head_dim, config.kv_lora_rank + config.rotary_dim
+        rank = config.kv_lora_rank
+        q_size = config.num_heads * config.qk_head_dim
         self.config = config
         self.angles = angles
+        self.scale = config.qk_head_dim**-0.5 * yarn_mscale(rope, rope.mscale_all_dim) ** 2
         self.heads = Heads(
-            config.num_heads // weights.group.size,
-            1,
-            row,
-            config.qk_nope_head_dim + config.v_head_dim,
+            query=config.num_heads // weights.group.size,
+            kv=1,
+            width=rank + config.rotary_dim,
+            expanded=config.qk_nope_head_dim + config.v_head_dim,
         )
+
         if config.q_lora_rank:
             q = Shard.whole(f"{name}.q_a_proj.weight", config.q_lora_rank, hidden_size)
-            q_b = weights.rows(f"{name}.q_b_proj", config.num_heads * query, config.q_lora_rank)
+            q_b = weights.column_parallel(f"{name}.q_b_proj", q_size, config.q_lora_rank)
             self.q_norm = RMSNorm(weights, f"{name}.q_a_layernorm", config.q_lora_rank, LATENT_EPS)
             self.q_b = Linear(weights, q_b)
         else:
-            q = weights.rows(f"{name}.q_proj", config.num_heads * query, hidden_size)
-        self.q_kv = Linear(
-            weights, q, Shard.whole(f"{name}.kv_a_proj_with_mqa.weight", row, hidden_size)
-        )
-        self.kv_norm = RMSNorm(weights, f"{name}.kv_a_layernorm", config.kv_lora_rank, LATENT_EPS)
-        expanded = config.num_heads * (config.qk_nope_head_dim + config.v_head_dim)
-        kv_b = weights.dequantised(weights.rows(f"{name}.kv_b_proj", expanded, config.kv_lora_rank))
-        self.kv_b = kv_b.view(self.heads.query, -1, config.kv_lora_rank)
-        o = weights.columns(f"{name}.o_proj", hidden_size, config.num_heads * config.v_head_dim)
-        self.o = Linear(weights, o)
-        self.scale = query**-0.5 * yarn_gain(rope, rope.mscale_all_dim) ** 2
+            q = weights.column_parallel(f"{name}.q_proj", q_size, hidden_size)
+        kv_a = Shard.whole(f"{name}.kv_a_proj_with_mqa.weight", self.heads.width, hidden_size)
+        self.q_kv = Linear(weights, q, kv_a)
         self.act_quant_group = self.q_kv.act_quant_group
+        self.kv_norm = RMSNorm(weights, f"{name}.kv_a_layernorm", rank, LATENT_EPS)
+
+        kv_b_size = config.num_heads * self.heads.expanded
+        kv_b = weights.column_parallel(f"{name}.kv_b_proj", kv_b_size, rank)
+        self.kv_b = weights.dequantized(kv_b).view(self.heads.query, self.heads.expanded, rank)
+        o_size = config.num_heads * config.v_head_dim
+        self.o = Linear(weights, weights.row_parallel(f"{name}.o_proj", hidden_size, o_size))
 
     def cache_specs(self, dtype: torch.dtype) -> tuple[CacheSpec, ...]:
         return (CacheSpec("latent", 1, self.heads.width, dtype),)
 
     def __call__(self, x: Activations, batch: Batch, cache: LayerCache) -> Tensor:
         latent_cache = cache["latent"]
-        row = latent_cache.shape[-1]
-        q_kv = self.q_kv(x)
-        q, kv = q_kv[:, :-row], q_kv[:, -row:]
+        plan = batch.plans[self.heads]
+        q, kv = self.q_kv(x).tensor_split([-self.heads.width], dim=1)
         if self.config.q_lora_rank:
-            q = self.q_b(self.q_norm(q, None, self.q_b.act_quant_group))
+            q = self.q_b(self.q_norm(q, act_quant_group=self.q_b.act_quant_group))
         q = q.unflatten(1, (self.heads.query, -1))
-        q_nope, q_rope = (
-            q[..., : self.config.qk_nope_head_dim],
-            q[..., self.config.qk_nope_head_dim :],
-        )
-        gain, eps = self.kv_norm.weight, self.kv_norm.eps
+        q_nope, q_rope = q.tensor_split([self.config.qk_nope_head_dim], dim=2)
+        norm = self.kv_norm
         rope_and_cache_latent(
-            q_rope, kv, gain, eps, self.angles, batch.positions, batch.slots, latent_cache
+            q_rope,
+            kv,
+            norm.weight,
+            norm.eps,
+            self.angles,
+            batch.positions,
+            batch.slots,
+            latent_cache,
         )
         out = q.new_empty(*q.shape[:2], self.config.v_head_dim)
-        latent_decode(q_nope, q_rope, latent_cache, self.kv_b, out, batch, self.scale)
-        if batch.layout.prefill_pages:
-            self._expanded(q, latent_cache, out, batch)
+        mla_decode(q_nope, q_rope, latent_cache, self.kv_b, out, plan, self.scale)
+        if plan.shape.prefill_pages:
+            self._attend_expanded(q, latent_cache, out, plan)
         return self.o(out.flatten(1))
 
-    def _expanded(self, q: Tensor, cache: Tensor, out: Tensor, batch: Batch) -> None:
-        """Prompt chunks rebuild their context's keys and values, a few heads at a time."""
-        together, widths = (
-            batch.layout.prefill_heads,
-            [self.config.qk_nope_head_dim, self.config.v_head_dim],
-        )
-        for first in range(0, self.heads.query, together):
-            heads = slice(first, first + together)
-            keys, values = expand(cache, self.kv_b[heads], batch).split(widths, 3)
-            prefill_attention(q[:, heads], keys, values, cache, out[:, heads], batch, self.scale)
-            del keys, values
+    def _attend_expanded(self, q: Tensor, cache: Tensor, out: Tensor, plan: AttentionPlan) -> None:
+        """A few heads at a time, which bounds the memory that their keys and values take."""
+        widths = [self.config.qk_nope_head_dim, self.config.v_head_dim]
+        for first in range(0, self.heads.query, plan.shape.prefill_heads):
+            heads = slice(first, first + plan.shape.prefill_heads)
+            keys, values = expand(cache, self.kv_b[heads], plan).split(widths, dim=3)
+            prefill_attention(q[:, heads], keys, values, cache, out[:, heads], plan, self.scale)
+            del keys, values  # before the next are allocated

@@ -2,18 +2,33 @@
 
 from torch import Tensor
 
-from finback.kernels.gemm.linear import gated_linear, linear
+from finback.kernels.gemm.linear import gated_mlp
 from finback.kernels.quant.fp8 import Activations, act_quant_group
+from finback.weights.shards import Shard
 from finback.weights.store import WeightStore
 
 
+def mlp_shards(
+    weights: WeightStore, name: str, hidden_size: int, intermediate_size: int
+) -> tuple[Shard, Shard, Shard]:
+    """This rank's share of the gate, up and down projections."""
+    return (
+        weights.column_parallel(f"{name}.gate_proj", intermediate_size, hidden_size),
+        weights.column_parallel(f"{name}.up_proj", intermediate_size, hidden_size),
+        weights.row_parallel(f"{name}.down_proj", hidden_size, intermediate_size),
+    )
+
+
 class MLP:
-    def __init__(self, weights: WeightStore, name: str, hidden: int, inner: int) -> None:
-        halves = (weights.rows(f"{name}.{half}_proj", inner, hidden) for half in ("gate", "up"))
-        down = weights.columns(f"{name}.down_proj", hidden, inner)
-        self.projections = weights.matrix(*halves), weights.matrix(down)
-        self.act_quant_group = act_quant_group(self.projections[0])
+    """Each rank has a share of the intermediate channels. Gate and up are one GEMM."""
+
+    def __init__(
+        self, weights: WeightStore, name: str, hidden_size: int, intermediate_size: int
+    ) -> None:
+        gate, up, down = mlp_shards(weights, name, hidden_size, intermediate_size)
+        gate_up = weights.weight(gate, up)
+        self.projections = (gate_up, weights.weight(down))
+        self.act_quant_group = act_quant_group(gate_up)
 
     def __call__(self, x: Activations, slots: Tensor) -> Tensor:
-        gate_up, down = self.projections
-        return linear(gated_linear(x, gate_up, act_quant_group(down)), down)
+        return gated_mlp(x, self.projections)

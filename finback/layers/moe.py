@@ -1,92 +1,110 @@
-"""DeepSeek's mixture of experts: a router, routed experts, and a shared MLP."""
+"""A mixture of experts (MoE): a router, routed experts, and perhaps a shared MLP."""
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from finback.config import MoEConfig
 from finback.distributed.groups import Groups
-from finback.kernels.gemm.linear import linear
+from finback.kernels.gemm.linear import Projections, linear
 from finback.kernels.moe.combine import combine
-from finback.kernels.moe.experts import experts, suits_token_experts, token_experts
+from finback.kernels.moe.experts import experts, experts_with_shared_mlp
 from finback.kernels.moe.routing import route
-from finback.kernels.quant.fp8 import Activations, act_quant_group, plain
+from finback.kernels.quant.fp8 import Activations, act_quant_group
 from finback.kernels.quant.weight import Weight
-from finback.kernels.streams import side_by_side
-from finback.layers.mlp import MLP
+from finback.layers.mlp import MLP, mlp_shards
 from finback.weights.shards import Shard
 from finback.weights.store import WeightStore
 
 
-def _can_fold(weights: WeightStore, name: str, inner: int) -> bool:
+class _Expert(NamedTuple):
+    """One of the equal pieces that a stored MLP is cut into. A routed expert is the only one."""
+
+    mlp: str
+    pieces: int = 1
+    piece: int = 0
+
+
+def _can_fuse_shared(weights: WeightStore, name: str, intermediate_size: int) -> bool:
     """Whether the shared MLP can be cut into experts like the routed ones."""
 
     def formats(mlp: str) -> list[object]:
-        parts = (Shard.whole(f"{name}.{mlp}.{each}_proj.weight", 1) for each in ("up", "down"))
-        return list(map(weights.format, parts))
+        modules = (f"{name}.{mlp}.up_proj", f"{name}.{mlp}.down_proj")
+        return [weights.format(Shard.whole(f"{module}.weight", 1)) for module in modules]
 
     block = weights.quantization.group_size if weights.quantization else 1
-    return formats("experts.0") == formats("shared_experts") and inner % block == 0
-
-
-class Experts:
-    """Where it can be, the shared MLP is cut into experts that every token uses."""
-
-    def __init__(
-        self, weights: WeightStore, groups: Groups, name: str, hidden: int, moe: MoEConfig
-    ) -> None:
-        rule, self.spread = moe.routing, groups.ep_size
-        self.router = Weight.plain(
-            weights.stack(Shard.whole(f"{name}.gate.weight", rule.num_experts, hidden))
-        )
-        bias = Shard.whole(f"{name}.gate.e_score_correction_bias", rule.num_experts)
-        self.bias = weights.stack(bias, dtype=torch.float32) if rule.has_bias else None
-        count, number = rule.num_experts // self.spread, groups.ep_rank
-        self.held, self.shared = range(number * count, (number + 1) * count), None
-        if rule.num_shared_experts and not (
-            self.spread == 1 and _can_fold(weights, name, moe.intermediate_size)
-        ):
-            inner, rule = moe.shared_intermediate_size, replace(rule, num_shared_experts=0)
-            self.shared = MLP(weights.over(groups.tp), f"{name}.shared_experts", hidden, inner)
-        mlps = [(f"{name}.experts.{i}", 1, 0) for i in self.held]
-        mlps += [
-            (f"{name}.shared_experts", rule.num_shared_experts, i)
-            for i in range(rule.num_shared_experts)
-        ]
-        self.banks = _banks(weights.over(groups.moe_tp), mlps, hidden, moe.intermediate_size)
-        self.rule, self.act_quant_group = rule, act_quant_group(self.banks[0])
-        self._alone = groups.tp.size == 1
-
-    def __call__(self, x: Activations, slots: Tensor) -> Tensor:
-        logits = linear(x, self.router, None, torch.float32)
-        choose = partial(route, logits, self.bias, slots, self.rule, self.held)
-
-        def routed() -> tuple[Tensor, Tensor]:
-            ids, gains = choose()
-            return experts(x, *self.banks, ids, gains, self.spread), ids
-
-        if not self.shared:
-            pairs, ids = routed()
-            # With no other rank, the next norm sums them as it reads.
-            return pairs if self._alone else combine(pairs, ids, None)
-        both = self.banks, self.shared.projections
-        if len(slots) == 1 and suits_token_experts(self.rule.top_k, self.spread, *both):
-            return token_experts(plain(x), *both, *choose(), self.spread)
-        chosen, shared = side_by_side(slots, routed, partial(self.shared, x, slots))
-        return combine(*chosen, shared)
+    return formats("experts.0") == formats("shared_experts") and intermediate_size % block == 0
 
 
 def _banks(
-    weights: WeightStore, mlps: list[tuple[str, int, int]], hidden: int, inner: int
-) -> tuple[Weight, Weight]:
-    """From each expert's name, the pieces that it is cut into, and which of those it is."""
-    gate_up, down = [], []
-    for mlp, pieces, i in mlps:
-        for half in ("gate", "up"):
-            gate_up.append(
-                weights.rows(f"{mlp}.{half}_proj", pieces * inner, hidden).split(pieces, i)
+    weights: WeightStore, local: list[_Expert], hidden_size: int, intermediate_size: int
+) -> Projections:
+    gate_up = []
+    down = []
+    for expert in local:
+        shards = mlp_shards(weights, expert.mlp, hidden_size, expert.pieces * intermediate_size)
+        own_gate, own_up, own_down = (each.split(expert.pieces, expert.piece) for each in shards)
+        gate_up += [own_gate, own_up]
+        down.append(own_down)
+    return weights.weight(*gate_up), weights.weight(*down)
+
+
+class MoE:
+    """A rank holds a shard of each expert (TP), or of each expert in its own set (EP).
+
+    Every rank routes every token, so there is no all-to-all: the ranks' results are summed.
+    Where it can be, the shared MLP is cut into experts that every token uses.
+    """
+
+    def __init__(
+        self, weights: WeightStore, groups: Groups, name: str, hidden_size: int, config: MoEConfig
+    ) -> None:
+        routing = config.routing
+        self.ep_size = groups.ep_size
+        self._is_alone = groups.tp.size == 1
+        router = Shard.whole(f"{name}.gate.weight", routing.num_experts, hidden_size)
+        self.router = Weight.plain(weights.tensor(router))
+        bias = Shard.whole(f"{name}.gate.e_score_correction_bias", routing.num_experts)
+        self.bias = weights.tensor(bias, dtype=torch.float32) if routing.has_bias else None
+
+        shared_name = f"{name}.shared_experts"
+        fuses = self.ep_size == 1 and _can_fuse_shared(weights, name, config.intermediate_size)
+        self.shared: MLP | None = None
+        if routing.num_shared_experts and not fuses:
+            size = config.shared_intermediate_size
+            self.shared = MLP(weights.split_among(groups.tp), shared_name, hidden_size, size)
+            routing = replace(routing, num_shared_experts=0)
+        self.routing = routing
+
+        num_local = routing.num_experts // self.ep_size
+        self.local_experts = range(groups.ep_rank * num_local, (groups.ep_rank + 1) * num_local)
+        num_shared = routing.num_shared_experts
+        local = [_Expert(f"{name}.experts.{index}") for index in self.local_experts]
+        local += [_Expert(shared_name, num_shared, index) for index in range(num_shared)]
+        moe_weights = weights.split_among(groups.moe_tp)
+        self.banks = _banks(moe_weights, local, hidden_size, config.intermediate_size)
+        self.act_quant_group = act_quant_group(self.banks[0])
+
+    def __call__(self, x: Activations, slots: Tensor) -> Tensor:
+        """[tokens, terms, hidden_size]. The next norm adds the terms up as it reads them."""
+        logits = linear(x, self.router, dtype=torch.float32)
+        route_tokens = partial(route, logits, self.bias, slots, self.routing, self.local_experts)
+        if self.shared:
+            total = experts_with_shared_mlp(
+                x,
+                self.banks,
+                self.shared.projections,
+                route_tokens,
+                self.routing.top_k,
+                self.ep_size,
             )
-        down.append(weights.columns(f"{mlp}.down_proj", hidden, pieces * inner).split(pieces, i))
-    return weights.matrix(*gate_up), weights.matrix(*down)
+            terms = total[:, None]
+        else:
+            ids, weights = route_tokens()
+            terms = experts(x, self.banks, ids, weights, self.ep_size)
+            if not self._is_alone:  # the all-reduce should carry one term
+                terms = combine(terms, ids, None)[:, None]
+        return terms

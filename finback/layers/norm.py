@@ -10,7 +10,7 @@ from finback.weights.store import WeightStore
 
 class RMSNorm:
     def __init__(self, weights: WeightStore, name: str, width: int, eps: float) -> None:
-        self.weight = weights.stack(Shard.whole(f"{name}.weight", width))
+        self.weight = weights.tensor(Shard.whole(f"{name}.weight", width))
         self.eps = eps
 
     def __call__(

@@ -9,6 +9,7 @@ from finback.config import ModelConfig
 from finback.distributed.boundary import boundary_for
 from finback.distributed.groups import ALONE, Groups
 from finback.kernels.attention.batch import Batch
+from finback.layers.attention import Attention
 from finback.layers.cache import CacheSpec, LayerCache
 from finback.layers.embedding import Vocabulary
 from finback.layers.norm import RMSNorm
@@ -22,6 +23,7 @@ class Decoder:
 
     def __init__(self, config: ModelConfig, weights: WeightStore, groups: Groups = ALONE) -> None:
         self.groups = groups
+        self.load_tasks = weights.tasks  # they fill the weights in place, so graphs stay valid
         self._boundary = boundary_for(groups)
         rotary_tables = RotaryTables(config.context_length, weights.device)
         self.layers = [
@@ -29,15 +31,19 @@ class Decoder:
             for index, layer in enumerate(config.layers)
         ]
         self.mtp = MTP(config, weights, groups, rotary_tables) if config.mtp_layer else None
-        self.vocabulary = Vocabulary(weights.over(groups.attn_tp), config)
+        self.vocabulary = Vocabulary(weights.split_among(groups.attn_tp), config)
         self.final_norm = RMSNorm(
             weights, config.tensor_names.final_norm, config.hidden_size, config.rms_norm_eps
         )
 
-    def cache_specs(self, dtype: torch.dtype) -> list[tuple[CacheSpec, ...]]:
-        """What each layer caches, by its index. The MTP layer is the last."""
+    @property
+    def attentions(self) -> list[Attention]:
+        """Each layer's, by its index. The MTP layer is the last."""
         layers = [*self.layers, self.mtp.layer] if self.mtp else self.layers
-        return [layer.attention.cache_specs(dtype) for layer in layers]
+        return [layer.attention for layer in layers]
+
+    def cache_specs(self, dtype: torch.dtype) -> list[tuple[CacheSpec, ...]]:
+        return [attention.cache_specs(dtype) for attention in self.attentions]
 
     def __call__(self, tokens: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
         """The final hidden states, [tokens, hidden_size]. `vocabulary` makes logits of them."""

@@ -69,9 +69,9 @@ class _Footprint:
                     self._config, layer, index, weights, self._groups, self._rotary_tables
                 )
                 modules = [
-                    task.part.module.removeprefix(names.in_layer(index, ""))
-                    for task in weights.fills
-                    if names.expert_of(task.part.name) in (None, 0)  # experts share one format
+                    task.shard.module.removeprefix(names.in_layer(index, ""))
+                    for task in weights.tasks
+                    if names.expert_of(task.shard.name) in (None, 0)  # experts share one format
                 ]
                 known[quantized(index)] = self._layer_costs(layer, built, weights)
             yield known[quantized(index)]
@@ -80,7 +80,7 @@ class _Footprint:
         """A step reads the whole head, and only a few rows of an embedding that is not the head."""
         names = self._config.tensor_names
         head_name = names.embedding if self._config.tie_word_embeddings else names.head
-        head = next(task.part for task in weights.fills if task.part.name == head_name)
+        head = next(task.shard for task in weights.tasks if task.shard.name == head_name)
         head_elements = head.size[0] * head.size[1]
         return Costs(
             weight_bytes=weights.nbytes,
@@ -95,8 +95,8 @@ class _Footprint:
         expert_bytes = 0
         token_flops = 0.0
         token_fp8_flops = 0.0
-        for task in weights.fills:
-            shard = task.part
+        for task in weights.tasks:
+            shard = task.shard
             target = task.target
             tensors = target.tensors if isinstance(target, Weight) else [target]
             nbytes = sum(tensor.nbytes for tensor in tensors)

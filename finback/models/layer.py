@@ -14,7 +14,7 @@ from finback.kernels.quant.fp8 import Activations, plain
 from finback.layers.attention import build_attention
 from finback.layers.cache import LayerCache
 from finback.layers.mlp import MLP
-from finback.layers.moe import Experts
+from finback.layers.moe import MoE
 from finback.layers.norm import RMSNorm
 from finback.layers.rotary import rotary_angles
 from finback.weights.store import WeightStore
@@ -32,7 +32,7 @@ class ForwardContext(NamedTuple):
 class LayerState(NamedTuple):
     """A block's output is added to the residual only by the next norm, which saves a kernel."""
 
-    hidden: Tensor  # the last block's output: this rank's partial sum
+    hidden: Tensor  # the last block's output: this rank's partial sum, as `rms_norm` takes it
     residual: Tensor
 
     @staticmethod
@@ -91,12 +91,12 @@ class DecoderLayer:
         self.mlp: FeedForward
         mlp_name = names.in_layer(index, names.mlp)
         if isinstance(layer.mlp, MoEConfig):
-            self.mlp = Experts(weights, groups, mlp_name, hidden_size, layer.mlp)
+            self.mlp = MoE(weights, groups, mlp_name, hidden_size, layer.mlp)
         else:
             intermediate_size = layer.mlp.intermediate_size
-            self.mlp = MLP(weights.over(groups.tp), mlp_name, hidden_size, intermediate_size)
+            self.mlp = MLP(weights.split_among(groups.tp), mlp_name, hidden_size, intermediate_size)
         self.attention = build_attention(
-            weights.over(groups.attn_tp),
+            weights.split_among(groups.attn_tp),
             names.in_layer(index, names.attention),
             hidden_size,
             layer,
@@ -105,7 +105,7 @@ class DecoderLayer:
         self.attention_norm = norm(names.attention_norm)
         self.mlp_norm = norm(names.mlp_norm)
         # Layers with the same config and the same formats of weights launch the same kernels.
-        self.kernel_key = (layer, weights.take_forms())
+        self.kernel_key = (layer, weights.take_gemms())
 
     def __call__(self, state: LayerState, context: ForwardContext) -> LayerState:
         hidden, residual = state

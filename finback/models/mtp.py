@@ -32,7 +32,7 @@ class MTP:
         self.embedding_norm = norm("enorm")
         self.hidden_norm = norm("hnorm")
         self.final_norm = norm("shared_head.norm")
-        eh_proj = weights.over(groups.attn_tp).columns(
+        eh_proj = weights.split_among(groups.attn_tp).row_parallel(
             names.in_layer(index, "eh_proj"), hidden_size, 2 * hidden_size
         )
         self.eh_proj = Linear(weights, eh_proj)

@@ -9,7 +9,7 @@ from itertools import chain
 
 from finback.config import PAGE, Options
 from finback.engine.client import EngineClient
-from finback.engine.scheduler.scheduler import MOST_RESERVED_TOKENS, RESERVED_SHARE
+from finback.engine.scheduler.scheduler import MAX_RESERVED_TOKENS, RESERVED_SHARE
 from finback.server.errors import ApiError
 from finback.server.generation import Generation
 from finback.server.jobs import Job
@@ -27,7 +27,7 @@ def _count_startable(options: Options, engine: EngineClient, jobs: Iterable[Job]
         prompt = len(job.submit.prompt)
         if job.sample and not options.disable_radix_cache:
             prompt %= PAGE  # the first sample holds the full pages
-        tokens = prompt + share * min(job.submit.sampling.max_tokens, MOST_RESERVED_TOKENS)
+        tokens = prompt + share * min(job.submit.sampling.max_tokens, MAX_RESERVED_TOKENS)
         free_tokens -= math.ceil(tokens / PAGE) * PAGE
         if count == rows or free_tokens < 0:
             break

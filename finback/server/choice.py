@@ -13,7 +13,7 @@ from finback.server.text.stops import StopMatcher
 FinishReason = Literal["stop", "length", "abort"]
 
 DEAD_END = "no token is allowed next: the grammar is too complex, or the constraints contradict"
-MOST_TOKENS_AT_ONCE = 256
+MAX_TOKENS_AT_ONCE = 256
 
 
 class Delta(NamedTuple):
@@ -71,7 +71,7 @@ class Choice:
         if output.finish == "grammar failed":
             raise ApiError(DEAD_END)
         first = self.count
-        end = min(len(output.tokens), first + MOST_TOKENS_AT_ONCE)
+        end = min(len(output.tokens), first + MAX_TOKENS_AT_ONCE)
         text = ""
         while self.count < end and not self.matched:
             text += self._read(self.count + 1 if self._reads_singly() else end)

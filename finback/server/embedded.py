@@ -82,7 +82,8 @@ class Engine:
         if options.node_rank:
             raise ValueError("an Engine is node 0: start the other nodes with `finback serve`")
         with _plain_errors():
-            shape, self._ranks = options.model_config(), Ranks(options)
+            config = options.model_config()
+            self._ranks = Ranks(options)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -90,7 +91,7 @@ class Engine:
         async def start() -> Service:
             client = EngineClient(self._ranks)
             ready = asyncio.Event()
-            service = Service(options, shape, client)
+            service = Service(options, config, client)
             self._results = asyncio.create_task(client.run(ready.set, lambda _: None))
             self._results.add_done_callback(lambda _: ready.set())
             await ready.wait()

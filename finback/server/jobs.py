@@ -147,7 +147,7 @@ class JobFactory:
         params: Sequence[SamplingParams],
         default_max_tokens: int,
         top_logprobs: int | None = None,
-        score_from: int | None = None,
+        prompt_logprobs_from: int | None = None,
         chat: ChatOutput | None = None,
     ) -> list[Job]:
         """`n` jobs for each prompt in turn."""
@@ -176,7 +176,7 @@ class JobFactory:
                         common, max_tokens=max_tokens, min_tokens=min_tokens, seed=seed % 2**64
                     ),
                     top_logprobs=top_logprobs,
-                    score_from=score_from,
+                    prompt_logprobs_from=prompt_logprobs_from,
                     cache_salt=salt,
                     priority=p.priority,
                 )

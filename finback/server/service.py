@@ -24,6 +24,8 @@ class _Owner(NamedTuple):
 
 
 class Service:
+    """What every API's routes share: the model's text side, the engine, and the open requests."""
+
     def __init__(self, options: Options, config: ModelConfig, engine: EngineClient) -> None:
         self.options = options
         self.engine = engine

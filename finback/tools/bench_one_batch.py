@@ -9,6 +9,7 @@ from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
+from finback.arrays import cdiv
 from finback.config import PAGE, Options, StartupError
 from finback.config.roofline import known_gpu
 from finback.engine.client import EngineClient, Output
@@ -17,13 +18,19 @@ from finback.engine.messages import Sampling, Submit, Update
 from finback.server.flags import number_in, parse_options, server_parser
 from finback.tools.records import append_record
 
-SHOWN_STEPS, MOST_CHUNK = 5, 16384
+SHOWN_STEPS = 5
+MAX_CHUNK = 16384
 
 
 class Bench:
+    """Drives an engine as the frontend would, and notes when each step's tokens arrive."""
+
     def __init__(self, options: Options, ranks: Ranks) -> None:
-        self.options, self.shape, self.engine = options, options.model_config(), EngineClient(ranks)
-        self._ids, self._wake = itertools.count(), asyncio.Event()
+        self.options = options
+        self.config = options.model_config()
+        self.engine = EngineClient(ranks)
+        self._ids = itertools.count()
+        self._wake = asyncio.Event()
         self._outputs: list[Output] = []
         self._times: list[float] = []  # at which every sequence had one more token
 
@@ -47,10 +54,11 @@ class Bench:
         """Of the prefill, then of each decode step."""
         # Sequences that start early go on until the last has finished, so the batch stays whole.
         chunks = batch * length * self.options.dp_size // (self.options.chunked_prefill_size or 1)
-        sampling = Sampling(min(new + max(chunks, 0), self.most - length))
-        prompts = (random.choices(range(self.shape.vocab_size), k=length) for _ in range(batch))
+        sampling = Sampling(min(new + max(chunks, 0), self.max_length - length))
+        prompts = (random.choices(range(self.config.vocab_size), k=length) for _ in range(batch))
         submits = [Submit(next(self._ids), prompt, sampling) for prompt in prompts]
-        self._outputs, self._times = [Output(self._wake, 0) for _ in submits], []
+        self._outputs = [Output(self._wake, 0) for _ in submits]
+        self._times = []
         start = time.perf_counter()
         self.engine.submit(list(zip(submits, self._outputs, strict=True)))
         while len(self._times) < new:
@@ -61,7 +69,7 @@ class Bench:
         return [b - a for a, b in itertools.pairwise([start, *self._times[:new]])]
 
     @property
-    def most(self) -> int:
+    def max_length(self) -> int:
         assert self.engine.ready
         return self.engine.ready.max_length
 
@@ -72,8 +80,8 @@ class Bench:
             return 0, 0
         from finback.engine.startup.estimate import estimate_fit
 
-        costs = estimate_fit(self.options, self.shape, gpu.memory).costs
-        own = -(-batch // self.options.dp_size)
+        costs = estimate_fit(self.options, self.config, gpu.memory).costs
+        own = cdiv(batch, self.options.dp_size)
         prefill = costs.first_token_seconds(gpu, length, own)
         return prefill, costs.decode_seconds(gpu, own, own * (length + new // 2))
 
@@ -98,7 +106,8 @@ class Bench:
             )
             result |= {"median_decode_latency": median, "median_decode_throughput": batch / median}
         least = floors[0] + len(steps) * floors[1]
-        total, tokens = prefill + sum(steps), batch * (length + new)
+        total = prefill + sum(steps)
+        tokens = batch * (length + new)
         print(f"Total. latency: {total:6.3f} s, {rate(tokens, total, least)}")
         return result | {"total_latency": total, "overall_throughput": tokens / total}
 
@@ -106,10 +115,11 @@ class Bench:
         print(
             f"Profile of a prefill and {SHOWN_STEPS} decode steps, traced to {trace}:", flush=True
         )
-        self.engine.profile()
-        await self.latencies(batch, length, min(SHOWN_STEPS + 1, self.most - length))
-        self.engine.profile(str(trace.absolute()))
-        await self.latencies(1, 1, 1)  # it is answered once the trace is written
+        await self.engine.profile()
+        await self.latencies(batch, length, min(SHOWN_STEPS + 1, self.max_length - length))
+        await self.engine.profile(str(trace.absolute()))
+        if self.engine.failure:
+            raise StartupError(self.engine.failure)
 
 
 async def _run(bench: Bench, args: Namespace) -> None:
@@ -118,7 +128,7 @@ async def _run(bench: Bench, args: Namespace) -> None:
     sizes = []
     for batch, length, new in itertools.product(args.batch_size, args.input_len, args.output_len):
         slots = batch * (length + new + PAGE)
-        if length + new > bench.most or slots > bench.engine.ready.pool_tokens:
+        if length + new > bench.max_length or slots > bench.engine.ready.pool_tokens:
             print(f"Skipping {batch} x ({length} + {new}) tokens: more than the context or pool")
         else:
             sizes.append((batch, length, new))
@@ -140,7 +150,8 @@ async def _run(bench: Bench, args: Namespace) -> None:
 
 def main(arguments: list[str] | None) -> None:
     parser = server_parser("bench_one_batch")
-    parser.description, add = __doc__, parser.add_argument_group("benchmark").add_argument
+    parser.description = __doc__
+    add = parser.add_argument_group("benchmark").add_argument
     for flag, default in (("--batch-size", 1), ("--input-len", 1024), ("--output-len", 16)):
         add(
             flag,
@@ -152,9 +163,10 @@ def main(arguments: list[str] | None) -> None:
     add("--run-name", default="default")
     add("--result-filename", type=Path, default=Path("result.jsonl"), help="(result.jsonl)")
     add("--profile", action="store_true", default=False, help="write a trace, and list the kernels")
-    options, args = parse_options(arguments, parser), parser.parse_args(arguments)
+    options = parse_options(arguments, parser)
+    args = parser.parse_args(arguments)
     chunk = (
-        min(max(args.batch_size) * max(args.input_len), MOST_CHUNK) * options.parallel.attn_dp_size
+        min(max(args.batch_size) * max(args.input_len), MAX_CHUNK) * options.parallel.attn_dp_size
     )
     running = max(args.batch_size) * options.parallel.attn_dp_size
     options = replace(options, disable_radix_cache=True, max_running_requests=running)

@@ -17,19 +17,19 @@ def _floors(costs: Costs, gpu: Gpu, pool_tokens: int) -> None:
             print(f"{name:36}{1000 * seconds:.2f} ms a step, {batch / seconds:,.0f} tokens/s")
 
 
-def _report(options: Options, shape: ModelConfig, name: str) -> bool:
+def _report(options: Options, config: ModelConfig, name: str) -> bool:
     from finback.engine.startup.defaults import choose_dtype, dtype_warning
     from finback.engine.startup.estimate import estimate_fit, layouts_that_fit
 
-    if warning := dtype_warning(options, shape):
+    if warning := dtype_warning(options, config):
         print(warning, file=sys.stderr)
     gpu = GPUS[name]
-    dtype = str(choose_dtype(options, shape, on_gpu=True)).removeprefix("torch.")
-    stored = shape.quantization.format if shape.quantization else dtype
-    costs, reserve, pool = estimate_fit(options, shape, gpu.memory)
+    dtype = str(choose_dtype(options, config, on_gpu=True)).removeprefix("torch.")
+    stored = config.quantization.format if config.quantization else dtype
+    costs, reserve, pool = estimate_fit(options, config, gpu.memory)
     pools = f" in each of {options.dp_size} pools" if options.dp_size > 1 else ""
     lines = {
-        "Model": f"{shape.model_type} in {stored}, {options.parallel.flags()}, on {name.upper()}",
+        "Model": f"{config.model_type} in {stored}, {options.parallel.flags()}, on {name.upper()}",
         "Weights on each GPU": f"{costs.weight_bytes / GIB:.1f} of {gpu.memory / GIB:.1f} GiB",
         "Reserve (an estimate)": f"{reserve / GIB:.1f} GiB",
         "KV for a token": f"{costs.kv_bytes / 1024:.1f} KiB on each GPU",
@@ -39,7 +39,7 @@ def _report(options: Options, shape: ModelConfig, name: str) -> bool:
         print(f"{label + ':':36}{value}")
     _floors(costs, gpu, pool)
     if not pool:
-        others = list(layouts_that_fit(options, shape, gpu.memory)) or ["none up to --tp 32"]
+        others = list(layouts_that_fit(options, config, gpu.memory)) or ["none up to --tp 32"]
         print("The model does not fit. These do:", *others, sep="\n  ")
     return pool > 0
 

@@ -2,18 +2,24 @@
 
 from typing import NamedTuple
 
+from finback.arrays import cdiv
 from finback.config import StartupError
 
 FLOATS = ("BF16", "F16", "F32")
 
 
-class Stored(NamedTuple):
+class StoredSlice(NamedTuple):
     """A slice of a checkpoint's tensor, and the shapes and types that the tensor may have."""
 
     name: str
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[str, ...] = FLOATS
-    where: tuple[slice, ...] = ()
+    where: tuple[slice, ...] = ()  # if empty, all of it, flattened
+
+    def transposed(self) -> "StoredSlice":
+        """For a matrix that is stored as [inputs, outputs]."""
+        rows, columns = (*self.where, slice(None))[:2]
+        return self._replace(shapes=(self.shapes[0][::-1],), where=(columns, rows))
 
 
 class Shard(NamedTuple):
@@ -27,7 +33,7 @@ class Shard(NamedTuple):
 
     @staticmethod
     def whole(name: str, *shape: int) -> "Shard":
-        return Shard(name, shape, 0, 0, shape[0])
+        return Shard(name, shape, axis=0, start=0, length=shape[0])
 
     @property
     def module(self) -> str:
@@ -35,6 +41,7 @@ class Shard(NamedTuple):
 
     @property
     def size(self) -> tuple[int, ...]:
+        """Its own shape."""
         return (*self.shape[: self.axis], self.length, *self.shape[self.axis + 1 :])
 
     def split(self, pieces: int, index: int) -> "Shard":
@@ -46,18 +53,15 @@ class Shard(NamedTuple):
 
     def stored(
         self, suffix: str = "", dtypes: tuple[str, ...] = FLOATS, per: tuple[int, int] = (1, 1)
-    ) -> Stored:
-        """This part of the module's tensor that has one element `per` so many rows and columns."""
-        step, end = per[self.axis], self.start + self.length
-        if self.start % step or (end % step and end < self.shape[self.axis]):
+    ) -> StoredSlice:
+        """Its part of the module's tensor that has one element `per` so many rows and columns."""
+        block = per[self.axis]
+        end = self.start + self.length
+        if self.start % block or (end % block and end < self.shape[self.axis]):
             raise StartupError(
-                f"a rank's share of {self.module} would cut a block of {step}: lower --tp"
+                f"a rank's share of {self.module} would cut a block of {block}: lower --tp"
             )
-        shape = tuple(-(-size // each) for size, each in zip(self.shape, per, strict=False))
-        index = (*[slice(None)] * self.axis, slice(self.start // step, -(-end // step)))
-        return Stored(f"{self.module}.{suffix}" if suffix else self.name, (shape,), dtypes, index)
-
-
-def transposed(stored: Stored) -> Stored:
-    index = (*stored.where, slice(None))[:2]
-    return stored._replace(shapes=(stored.shapes[0][::-1],), where=index[::-1])
+        name = f"{self.module}.{suffix}" if suffix else self.name
+        shape = tuple(cdiv(size, each) for size, each in zip(self.shape, per, strict=False))
+        where = (*[slice(None)] * self.axis, slice(self.start // block, cdiv(end, block)))
+        return StoredSlice(name, (shape,), dtypes, where)

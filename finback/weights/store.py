@@ -1,10 +1,9 @@
-"""Allocating a rank's weights, and noting which part of which stored weight fills each."""
+"""Allocating a rank's weights, and noting which shard of which stored weight fills each."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,88 +13,102 @@ from finback.distributed.groups import Group
 from finback.kernels.quant.weight import Weight
 from finback.weights.formats import Format, Fp8OnLoad, format_of
 from finback.weights.shards import Shard
+from finback.weights.source import Source
 
 
 class LoadTask(NamedTuple):
-    """A part goes to the rows of `whole` from `first` on. A tensor gets its plain value."""
+    """A shard goes to the rows of `whole` from `first_row` on. A tensor gets it dequantised."""
 
-    part: Shard
+    shard: Shard
     format: Format
     whole: Tensor | Weight
-    first: int
+    first_row: int
 
     @property
     def target(self) -> Tensor | Weight:
+        rows = self.shard.size[0]
         if isinstance(self.whole, Weight):
-            return self.whole.slice(self.first, self.part.size[0])
-        return self.whole[self.first :][: self.part.size[0]]
+            return self.whole.slice(self.first_row, rows)
+        return self.whole[self.first_row : self.first_row + rows]
 
 
 @dataclass
 class WeightStore:
+    """What layers ask for their weights. It gives empty memory, and keeps a task to fill it."""
+
     device: torch.device
     dtype: torch.dtype
     quantization: Quantization | None = None
-    names: Mapping[str, Any] | None = None  # of the checkpoint's tensors, each with its shard
-    group: Group = field(default_factory=Group)
-    fills: list[LoadTask] = field(default_factory=list)
-    tensors: list[Tensor] = field(default_factory=list)
-    forms: list[object] = field(default_factory=list)
-
-    def take_forms(self) -> tuple[object, ...]:
-        """The formats and sizes of the matrices since the last call."""
-        forms, self.forms[:] = tuple(self.forms), []
-        return forms
-
-    def over(self, group: Group) -> "WeightStore":
-        """The same store, for a layer that this group splits."""
-        return replace(self, group=group)
-
-    def rows(self, name: str, rows: int, columns: int) -> Shard:
-        """This rank's share of a projection's outputs."""
-        return Shard.whole(f"{name}.weight", rows, columns).split(self.group.size, self.group.rank)
-
-    def columns(self, name: str, rows: int, columns: int) -> Shard:
-        """This rank's share of a projection's inputs."""
-        part = Shard(f"{name}.weight", (rows, columns), 1, 0, columns)
-        return part.split(self.group.size, self.group.rank)
-
-    def format(self, part: Shard) -> Format:
-        return format_of(part.module, self.quantization, self.names)
-
-    def stack(self, *parts: Shard, dtype: torch.dtype | None = None) -> Tensor:
-        """One tensor that holds the rows of each part in turn. No format quantises them."""
-        size = (sum(part.size[0] for part in parts), *parts[0].size[1:])
-        tensor = self._empty(*size, dtype=dtype or self.dtype)
-        self._note(parts, Format(), tensor)
-        return tensor
-
-    def dequantised(self, part: Shard) -> Tensor:
-        tensor, stored = self._empty(*part.size, dtype=self.dtype), self.format(part)
-        self._note((part,), Format() if isinstance(stored, Fp8OnLoad) else stored, tensor)
-        return tensor
-
-    def matrix(self, *parts: Shard) -> Weight:
-        """The rows of each part in turn, in the checkpoint's format."""
-        stored = self.format(parts[0])
-        if other := next((part for part in parts if self.format(part) != stored), None):
-            raise StartupError(f"{parts[0].module} and {other.module} must have the same format")
-        heights, empty = [part.size[0] for part in parts], partial(self._empty, dtype=self.dtype)
-        matrix = stored.allocate(heights, parts[0].size[1], empty)
-        self.forms.append((stored, matrix.rows, matrix.depth))
-        self._note(parts, stored, matrix.data if stored == Format() else matrix)
-        return matrix
-
-    def _empty(self, *size: int, dtype: torch.dtype) -> Tensor:
-        self.tensors.append(torch.empty(size, dtype=dtype, device=self.device))
-        return self.tensors[-1]
-
-    def _note(self, parts: tuple[Shard, ...], stored: Format, whole: Tensor | Weight) -> None:
-        firsts = accumulate((part.size[0] for part in parts), initial=0)
-        self.fills += (
-            LoadTask(p, stored, whole, first) for p, first in zip(parts, firsts, strict=False)
-        )
+    source: Source | None = None  # its tensors' names tell each module's format
+    group: Group = field(default_factory=Group)  # the ranks that split the layer being built
+    tasks: list[LoadTask] = field(default_factory=list)
+    _tensors: list[Tensor] = field(default_factory=list)
+    _gemms: list[object] = field(default_factory=list)
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors)
+        return sum(tensor.nbytes for tensor in self._tensors)
+
+    def split_among(self, group: Group) -> "WeightStore":
+        """The same store, for a layer that this group splits."""
+        return replace(self, group=group)
+
+    def column_parallel(self, module: str, out_features: int, in_features: int) -> Shard:
+        """This rank's share of a projection's outputs."""
+        whole = Shard.whole(f"{module}.weight", out_features, in_features)
+        return whole.split(self.group.size, self.group.rank)
+
+    def row_parallel(self, module: str, out_features: int, in_features: int) -> Shard:
+        """This rank's share of a projection's inputs. Its result is a partial sum."""
+        shape = (out_features, in_features)
+        whole = Shard(f"{module}.weight", shape, axis=1, start=0, length=in_features)
+        return whole.split(self.group.size, self.group.rank)
+
+    def format(self, shard: Shard) -> Format:
+        return format_of(shard.module, self.quantization, self.source)
+
+    def tensor(self, *shards: Shard, dtype: torch.dtype | None = None) -> Tensor:
+        """The rows of each shard in turn. No format quantises them."""
+        rows = sum(shard.size[0] for shard in shards)
+        tensor = self._empty(rows, *shards[0].size[1:], dtype=dtype or self.dtype)
+        self._add_tasks(shards, Format(), tensor)
+        return tensor
+
+    def dequantized(self, shard: Shard) -> Tensor:
+        """A weight in the model's dtype, however it is stored."""
+        tensor = self._empty(*shard.size, dtype=self.dtype)
+        stored_as = self.format(shard)
+        self._add_tasks(
+            [shard], Format() if isinstance(stored_as, Fp8OnLoad) else stored_as, tensor
+        )
+        return tensor
+
+    def weight(self, *shards: Shard) -> Weight:
+        """The rows of each shard in turn, in the checkpoint's format."""
+        stored_as = self.format(shards[0])
+        if other := next((shard for shard in shards if self.format(shard) != stored_as), None):
+            raise StartupError(f"{shards[0].module} and {other.module} must have the same format")
+        heights = [shard.size[0] for shard in shards]
+        empty = partial(self._empty, dtype=self.dtype)
+        weight = stored_as.allocate(heights, shards[0].size[1], empty)
+        self._gemms.append((stored_as, weight.rows, weight.k))
+        self._add_tasks(shards, stored_as, weight.data if stored_as == Format() else weight)
+        return weight
+
+    def take_gemms(self) -> tuple[object, ...]:
+        """The formats and sizes of each `weight` since the last call."""
+        gemms = tuple(self._gemms)
+        self._gemms.clear()
+        return gemms
+
+    def _empty(self, *size: int, dtype: torch.dtype) -> Tensor:
+        self._tensors.append(torch.empty(size, dtype=dtype, device=self.device))
+        return self._tensors[-1]
+
+    def _add_tasks(
+        self, shards: Sequence[Shard], stored_as: Format, whole: Tensor | Weight
+    ) -> None:
+        first_row = 0
+        for shard in shards:
+            self.tasks.append(LoadTask(shard, stored_as, whole, first_row))
+            first_row += shard.size[0]

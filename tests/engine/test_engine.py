@@ -11,10 +11,10 @@ import pytest
 import torch
 from llguidance import LLMatcher, LLTokenizer
 
-from finback.engine.loop import _serve
+from finback.config import Options
+from finback.engine.loop import Leader
 from finback.engine.messages import Abort, Grammar, Load, Sampling, Submit, Update, encode_batch
-from finback.engine.scheduler.grammar import Compiler
-from finback.kernels.attention import tiling as attention_tiling
+from finback.kernels.attention import tiling
 from tests.checkpoints import VOCAB, byte_tokenizer, oracle, oracle_logprobs, random_prompt
 from tests.offline import pipeline_of, run, start_runner
 
@@ -33,7 +33,13 @@ def submits():
     ]
     prefix = random_prompt(130)
     return [
-        Submit(i, prefix + random_prompt(1 + 20 * i), sampling, 3, score_from=1 if i == 3 else None)
+        Submit(
+            i,
+            prefix + random_prompt(1 + 20 * i),
+            sampling,
+            3,
+            prompt_logprobs_from=1 if i == 3 else None,
+        )
         for i, sampling in enumerate(samplings)
     ]
 
@@ -43,9 +49,7 @@ def test_the_same_answer_alone_batched_chunked_cached_and_retracted(checkpoint, 
     folder = checkpoint(name)
     plain = start(folder, reuse=False)
     alone = {s.id: run(plain, {0: [s]})[s.id] for s in submits()}
-    monkeypatch.setattr(
-        attention_tiling, "EXPANDED_ELEMENTS", 1
-    )  # and with one head expanded at a time
+    monkeypatch.setattr(tiling, "MAX_EXPANDED_ELEMENTS", 1)  # one head at a time
     tight = start(folder, max_total_tokens=640, reuse=False)
     runs = {
         "batched": run(plain, {0: submits()}),
@@ -59,7 +63,7 @@ def test_the_same_answer_alone_batched_chunked_cached_and_retracted(checkpoint, 
         for number, wanted in alone.items():
             assert results[number].tokens == wanted.tokens, way
             found, expected = (
-                [[each.value, *each.top_values] for each in r.scores + r.logprobs]
+                [[each.value, *each.top_values] for each in r.prompt_logprobs + r.logprobs]
                 for r in (results[number], wanted)
             )
             np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=way)
@@ -206,9 +210,7 @@ def test_choices_share_a_matcher_only_while_they_wait(checkpoint):
 
 def test_requests_count_as_waiting_while_their_grammar_compiles(checkpoint, tmp_path):
     byte_tokenizer().save(str(tmp_path / "tokenizer.json"))
-    compiler = Compiler(tmp_path, VOCAB)
     may_compile = threading.Event()
-    compiler._thread.submit(may_compile.wait, 30)
     grammar = Grammar(LLMatcher.grammar_from_regex("a+"), (1,))
     submits = [Submit(n, [3] * n, Sampling(1), grammar=grammar) for n in (5, 7, 9)]
     batches = [encode_batch([*submits, Abort(7)])]
@@ -223,8 +225,10 @@ def test_requests_count_as_waiting_while_their_grammar_compiles(checkpoint, tmp_
         if finished == {5, 9}:
             raise EOFError
 
-    pipeline = start(checkpoint("llama-3"))
+    runner = start_runner(checkpoint("llama-3"), dtype="float32", max_total_tokens=4096)
+    leader = Leader(Options(str(tmp_path)), runner, [], SimpleNamespace(send=receive), index=0)
+    leader._compiler._thread.submit(may_compile.wait, 30)
     with pytest.raises(EOFError):
-        _serve(pipeline, compiler, inbox, SimpleNamespace(send=receive), 0, lockstep=False)
+        leader.serve(inbox)
     assert updates[0].load == Load(waiting=2, waiting_tokens=14)
     assert updates[-1].load == Load()

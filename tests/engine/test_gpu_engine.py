@@ -66,7 +66,7 @@ def test_drafts_inside_graphs(algorithm, heads, frequency_penalty):
         )  # fmt: skip
         graphed, scored = results(runner, None), results(runner, 5)
         with mock.patch(
-            "finback.engine.scheduler.scheduler.choose_depths", lambda _, rows, *rest: 0 * rows
+            "finback.engine.scheduler.scheduler.choose_num_drafts", lambda _, rows, *rest: 0 * rows
         ):
             plain = results(runner, 5)
     for length, wanted in plain.items():
@@ -100,14 +100,14 @@ def test_a_shared_expert_gives_the_same_on_its_own_stream():
         results = run_without_compiling(runner, {0: submits})
         return [[each.top_values for each in results[submit.id].logprobs] for submit in submits]
 
-    with mock.patch("finback.layers.moe._can_fold", return_value=False):
+    with mock.patch("finback.layers.moe._can_fuse_shared", return_value=False):
         runner = start_runner(
             CONFIGS / "DeepSeek-V2-Lite", load_format="dummy", **SMALL,
             json_model_override_args={"num_hidden_layers": 4, "moe_intermediate_size": 128},
         )  # fmt: skip
     found = logprobs()
     runner.graphs.captured.clear()
-    with mock.patch("finback.layers.moe.side_by_side", lambda _, a, b: (a(), b())):
+    with mock.patch("finback.kernels.moe.experts.on_two_streams", lambda _, a, b: (a(), b())):
         assert logprobs() == found
 
 
@@ -124,24 +124,26 @@ def test_a_quantised_checkpoint(checkpoint, tmp_path, model, name, dtype):
 
     def error(**options):
         runner = start_runner(folder, dtype=dtype, **SMALL, **options)
-        found = run_without_compiling(runner, {0: [Submit(0, prompt, Sampling(0), 0, 1)]})[0].scores
+        found = run_without_compiling(runner, {0: [Submit(0, prompt, Sampling(0), 0, 1)]})[
+            0
+        ].prompt_logprobs
         return (torch.tensor([each.value for each in found]) - wanted).abs().median()
 
-    def rounding_input(x, weight):
+    def as_quantized(x, weight):
         return (
-            value_of(fp8.round_reference(x, group)).to(x.dtype)
+            value_of(fp8.quantize_reference(x, group)).to(x.dtype)
             if (group := fp8.act_quant_group(weight))
             else x
         )
 
-    def act_quant_group(x, weight, *rest):
-        return value(rounding_input(x, weight), weight, *rest)
+    def quantizing_linear(x, weight, *rest):
+        return value(as_quantized(x, weight), weight, *rest)
 
     on_gpu = error()
     with (
-        mock.patch.object(linear, "linear_reference", act_quant_group),
-        mock.patch.object(experts, "linear_reference", act_quant_group),
-        mock.patch.object(layers, "linear", act_quant_group),
+        mock.patch.object(linear, "linear_reference", quantizing_linear),
+        mock.patch.object(experts, "linear_reference", quantizing_linear),
+        mock.patch.object(layers, "linear", quantizing_linear),
     ):
         on_cpu = error(device="cpu")
     print(f"\n{name}: median error {on_gpu:.4f}, and {on_cpu:.4f} on the CPU")

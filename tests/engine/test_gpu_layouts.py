@@ -58,7 +58,7 @@ STEP_TOKENS = 256  # of each attention group; start-up runs every size up to it
 NEW = 17
 LENGTHS = [1100, 300, 65, 64, *(1 + index % 12 for index in range(124))]
 PROMPTS = [random_prompt(length, seed, VOCAB) for seed, length in enumerate(LENGTHS)]
-UNSCORED = slice(1, 9)  # these prompts are sent again, for a draw that is a graph
+UNSCORED = slice(1, 9)  # these prompts are sent again, so that their sampling is a graph
 
 
 class Served(NamedTuple):
@@ -79,7 +79,7 @@ def as_result(reply):
     meta = reply["meta_info"]
     tops = meta["input_top_logprobs"][1:] + meta["output_top_logprobs"]
     found = [Logprob(0, [each[1] for each in top], [each[0] for each in top]) for top in tops]
-    return SimpleNamespace(tokens=reply["output_ids"], scores=[], logprobs=found)
+    return SimpleNamespace(tokens=reply["output_ids"], prompt_logprobs=[], logprobs=found)
 
 
 def ask(server):

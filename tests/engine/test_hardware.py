@@ -18,7 +18,7 @@ from finback.engine.startup import host_memory
 from finback.engine.startup.defaults import choose_device, choose_dtype
 from finback.engine.startup.start import start_rank
 from finback.kernels import device
-from finback.kernels.gemm import linear
+from finback.kernels.gemm import tiling
 from finback.tools import check_env, run
 from finback.weights import formats
 from tests.checkpoints import CONFIGS
@@ -123,13 +123,13 @@ def test_a_cpus_pool_stays_within_the_cgroup(cgroups, checkpoint, limit, fractio
 def test_block_fp8_goes_to_cublas_only_from_cuda_12_9(monkeypatch, cuda, takes_blocks):
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(device, "card", lambda: device.GpuInfo(90, 132, 232_448))
-    fresh = importlib.util.module_from_spec(linear.__spec__)
-    linear.__spec__.loader.exec_module(fresh)
+    fresh = importlib.util.module_from_spec(tiling.__spec__)
+    tiling.__spec__.loader.exec_module(fresh)
 
     def goes_to_cublas(stored):
         with torch.device("meta"):
             weight = stored.allocate([4096], 4096, torch.empty)
-            return fresh._suits_cublas(torch.empty(1024, 4096, dtype=torch.bfloat16), weight)
+            return fresh.choose_dense(1024, torch.bfloat16, weight, gated=False) == "cublas"
 
     assert goes_to_cublas(formats.Fp8Blocks()) == takes_blocks
     assert goes_to_cublas(formats.Fp8Rows())

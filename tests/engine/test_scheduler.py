@@ -9,23 +9,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from finback.arrays import ragged_range
+from finback.arrays import cdiv, ragged_range
 from finback.config import PAGE
 from finback.engine.limits import Limits
 from finback.engine.messages import (
     Abort,
-    Flush,
+    Control,
+    FlushCache,
     Grammar,
-    Profile,
     Sampling,
+    StopProfile,
     Submit,
     decode_batch,
     encode_batch,
 )
 from finback.engine.scheduler.overlap import OverlapLoop
 from finback.engine.scheduler.page_pool import PagePool
-from finback.engine.scheduler.scheduler import CAUTION_STEPS, Scheduler
-from finback.engine.step import Logprobs, Penalties, StepOutput, decode_step, encode_step
+from finback.engine.scheduler.scheduler import DECAY_STEPS, Scheduler
+from finback.engine.step import NO_DRAFT, Logprobs, Penalties, StepOutput, decode_step, encode_step
 from tests.offline import run
 
 VOCAB, STOP = 50, 7
@@ -38,29 +39,28 @@ def digest(tokens):
 class Device:
     """A slot's KV is its token, so a wrong, stale or unwritten page changes the next token.
 
-    With a draft layer a slot also holds the token after it. One draft in `wrong_every` is wrong.
-    It keeps the penalties' table as it is told to, and checks that against each sample's context.
+    With an MTP layer a slot also holds the token after it. One draft in `wrong_every` is wrong.
+    It keeps the penalty table as it is told to, and checks that against each sample's context.
     """
 
     def __init__(self, pages, limits, wrong_every):
+        self.limits = limits
         self.wrong_every = wrong_every
         self.seen = np.full((limits.running, VOCAB), -1)
-        self.draw_sizes = []
-        self.cache, self.following = np.full((2, pages, PAGE), -1)
-        self.codes = np.arange(limits.code(limits.running, 0))
-        self.limits, self.moves, self.steps = limits, np.zeros_like(self.codes), []
+        self.cache = np.full((pages, PAGE), -1)
+        self.mtp_cache = np.full((pages, PAGE), -1)
+        # Both by token id or placeholder, as in `FutureTokens`.
+        self.resolved = np.arange(limits.placeholder(limits.running, 0))
+        self.rollback = np.zeros_like(self.resolved)
+        self.steps = []
+        self.sample_step_bytes = []
 
-    def places(self, step):
-        """Each token's pages and position."""
-        tables = np.split(step.pages, (-(-(step.starts + step.counts) // PAGE)).cumsum()[:-1])
-        positions = ragged_range(step.starts, step.counts) - self.moves[step.tokens]
-        where = list(
-            zip(
-                [tables[i] for i in np.arange(len(step.counts)).repeat(step.counts)],
-                positions,
-                strict=True,
-            )
-        )
+    def locate(self, step):
+        """Each token's page table and position, and each token's slot."""
+        tables = np.split(step.pages, cdiv(step.starts + step.counts, PAGE).cumsum()[:-1])
+        positions = ragged_range(step.starts, step.counts) - self.rollback[step.tokens]
+        token_tables = [tables[i] for i in np.arange(len(step.counts)).repeat(step.counts)]
+        where = list(zip(token_tables, positions, strict=True))
         slots = [table[position // PAGE] * PAGE + position % PAGE for table, position in where]
         assert len(set(slots)) == len(slots)
         return where, slots
@@ -70,34 +70,40 @@ class Device:
         return self.cache[table].ravel()[: position + 1].tolist()
 
     def forward(self, step):
-        self.steps.append(step := decode_step(encode_step(step)))  # as the other ranks get it
-        self.where, self.slots = self.places(step)
-        self.cache.flat[self.slots] = self.codes[step.tokens]
+        step = decode_step(encode_step(step))  # as the other ranks get it
+        self.steps.append(step)
+        self.where, self.slots = self.locate(step)
+        self.cache.flat[self.slots] = self.resolved[step.tokens]
 
-    def draw(self, draw):
+    def sample(self, step):
         def digests(indices):
             return np.array([digest(self.context(i)) for i in indices], int)
 
         def logprobs(values):
             return Logprobs(values, *np.zeros((2, len(values), 0)))
 
-        self.draw_sizes.append(len(encode_step(draw)))
-        draw = decode_step(encode_step(draw))
-        if new := draw.histories:
+        self.sample_step_bytes.append(len(encode_step(step)))
+        step = decode_step(encode_step(step))
+        if new := step.histories:
             self.seen[new.rows] = 0
             self.seen[new.rows.repeat(new.prompt_lengths), new.prompts] = 1
             self.seen[new.output_rows, new.output_tokens] = 1 + new.output_counts
-        if draw.penalties:
-            self.check_penalties(draw)
-        sampled, scores = digests(draw.at), logprobs(digests(draw.score_at) + draw.score_tokens)
-        result = StepOutput(sampled % VOCAB, logprobs(sampled[draw.logprob_samples]), scores)
-        if draw.drafting:
-            result = self.draft(draw, result)
+        if step.penalties:
+            self.check_penalties(step)
+        sampled = digests(step.token_indices)
+        prompt_values = digests(step.prompt_logprob_indices) + step.prompt_logprob_tokens
+        output = StepOutput(
+            tokens=sampled % VOCAB,
+            logprobs=logprobs(sampled[step.logprob_samples]),
+            prompt_logprobs=logprobs(prompt_values),
+        )
+        if step.verify:
+            output = self.verify_and_draft(step, output)
         else:
-            self.codes[self.limits.code(draw.rows, 0)] = result.tokens
-        return SimpleNamespace(result=lambda: result)
+            self.resolved[self.limits.placeholder(step.rows, 0)] = output.tokens
+        return SimpleNamespace(result=lambda: output)
 
-    def check_penalties(self, draw):
+    def check_penalties(self, step):
         """A test's request gives its prompt's length as its repetition penalty."""
 
         def enter(entries, tokens):
@@ -105,60 +111,68 @@ class Device:
                 entries[token] = max(entries[token], 1) + 1
             return entries
 
-        for one in map(Penalties._make, zip(*draw.penalties, strict=True)):
+        for one in map(Penalties._make, zip(*step.penalties, strict=True)):
             enter(self.seen[one.rows], one.confirmed[one.confirmed >= 0])
-            for place in range(one.sample_counts):
-                context = self.context(draw.at[one.first_samples + place])
+            for column in range(one.sample_counts):
+                context = self.context(step.token_indices[one.first_samples + column])
                 wanted = np.isin(np.arange(VOCAB), context).astype(int)
                 wanted += np.bincount(context[int(one.repetition) :], minlength=VOCAB)
-                assert (enter(self.seen[one.rows].copy(), one.drafts[:place]) == wanted).all()
+                assert (enter(self.seen[one.rows].copy(), one.drafts[:column]) == wanted).all()
 
-    def draft(self, draw, result):
-        samples, wanted, _, lengths, further = draw.drafting
-        accepted, drafts = (result.tokens[samples] != wanted).argmax(1), []
+    def verify_and_draft(self, step, output):
+        verify = step.verify
+        num_accepted = (output.tokens[verify.sample_indices] != verify.drafts).argmax(1)
+        drafts = []
         if self.limits.draft_layer:
-            self.following.flat[self.slots] = self.steps[-1].following
-            self.following.flat[[self.slots[i] for i in draw.at]] = result.tokens
-        for i, row in enumerate(draw.rows):
-            last = samples[i, accepted[i]]
-            tokens = [*self.context(draw.at[last]), result.tokens[last]]
-            table, position = self.where[draw.at[last]]
-            assert len(tokens) == lengths[i] + accepted[i] + 1
+            self.mtp_cache.flat[self.slots] = self.steps[-1].next_tokens
+            self.mtp_cache.flat[[self.slots[i] for i in step.token_indices]] = output.tokens
+        for i, row in enumerate(step.rows):
+            last = verify.sample_indices[i, num_accepted[i]]
+            tokens = [*self.context(step.token_indices[last]), output.tokens[last]]
+            table, position = self.where[step.token_indices[last]]
+            assert len(tokens) == verify.num_confirmed[i] + num_accepted[i] + 1
             if self.limits.draft_layer:
-                assert self.following[table].ravel()[: position + 1].tolist() == tokens[1:]
+                assert self.mtp_cache[table].ravel()[: position + 1].tolist() == tokens[1:]
             for _ in range(self.limits.drafts):
-                tokens.append((digest(tokens) + (digest(tokens) % self.wrong_every == 0)) % VOCAB)
-            codes = self.limits.code(row, np.arange(self.limits.drafts + 1))
-            self.codes[codes] = tokens[-len(codes) :]
-            self.moves[codes] = (wanted[i] >= 0).sum() - accepted[i]
+                error = 1 if digest(tokens) % self.wrong_every == 0 else 0
+                tokens.append((digest(tokens) + error) % VOCAB)
+            placeholders = self.limits.placeholder(row, np.arange(self.limits.drafts + 1))
+            self.resolved[placeholders] = tokens[-len(placeholders) :]
+            num_drafts = np.count_nonzero(verify.drafts[i] != NO_DRAFT)
+            self.rollback[placeholders] = num_drafts - num_accepted[i]
             drafts.append(tokens[-self.limits.drafts :])
-        for step in further:
-            self.following.flat[self.places(step)[1]] = -1
-        return result._replace(
-            accepted=accepted, drafts=np.reshape(drafts, (-1, self.limits.drafts))
+        for mtp_step in verify.mtp_steps:
+            _, slots = self.locate(mtp_step)
+            self.mtp_cache.flat[slots] = -1
+        return output._replace(
+            num_accepted=num_accepted, drafts=np.reshape(drafts, (-1, self.limits.drafts))
         )
 
 
 def engine(
-    pages=100, running=8, chunk=1000, conservativeness=0.0, reuse=True, drafts=(0, False),
+    pages=100, running=8, chunk=1000, conservativeness=0.0, prefix_caching=True, drafts=(0, False),
     wrong_every=7, **more
 ):  # fmt: skip
     limits = Limits(VOCAB, pages * PAGE - 2 * drafts[0], running, chunk, *drafts)
     device = Device(pages, limits, wrong_every)
-    return OverlapLoop(Scheduler(limits, pages, conservativeness, reuse, **more), device), device
+    return OverlapLoop(
+        Scheduler(limits, pages, conservativeness, prefix_caching, **more), device
+    ), device
 
 
 def alone(submit):
     """The tokens, logprobs and prompt logprobs that a request must get."""
-    tokens, values, prompt = list(submit.prompt), [], submit.prompt
+    prompt = submit.prompt
+    tokens = list(prompt)
+    values = []
     while len(values) < submit.sampling.max_tokens:
         values.append(digest(tokens))
         tokens.append(values[-1] % VOCAB)
         if tokens[-1] in submit.sampling.stop_tokens:
             break
-    first = submit.score_from or len(prompt)
-    scores = [digest(prompt[:i]) + prompt[i] for i in range(first, len(prompt))]
-    return tokens[len(prompt) :], values if submit.top_logprobs is not None else [], scores
+    first = submit.prompt_logprobs_from or len(prompt)
+    prompt_logprobs = [digest(prompt[:i]) + prompt[i] for i in range(first, len(prompt))]
+    return tokens[len(prompt) :], values if submit.top_logprobs is not None else [], prompt_logprobs
 
 
 def prompt_of(family, shared, own=0):
@@ -191,7 +205,7 @@ def requests(draw, max_length):
 
 
 def erratic_seconds(seed):
-    """Costs by which the depth of drafts jumps from step to step."""
+    """Costs by which the number of drafts jumps from step to step."""
     rng = np.random.default_rng(seed)
     return lambda tokens: 1 + tokens * rng.choice([0, 100])
 
@@ -206,12 +220,12 @@ def scenes(draw):
             "running": draw(st.integers(1, 8)),
             "chunk": draw(st.sampled_from([7, 64, 100, 1000])),
             "conservativeness": draw(st.sampled_from([0.0, 0.1, 1.0])),
-            "reuse": draw(st.booleans()),
+            "prefix_caching": draw(st.booleans()),
             "drafts": drafts,
             "wrong_every": draw(st.sampled_from([2, 3, 7])),
             "step_seconds": draw(st.just(np.ones_like) | st.integers(0, 9).map(erratic_seconds)),
         },
-        calm_steps=draw(st.sampled_from([0, CAUTION_STEPS])),
+        steps_since_retraction=draw(st.sampled_from([0, DECAY_STEPS])),
         forget_at=draw(st.none() | st.integers(0, 80)),
         crowded=draw(st.booleans()),
         traffic=draw(st.lists(requests(pages * PAGE - 2 * drafts[0]), min_size=1, max_size=12)),
@@ -221,19 +235,24 @@ def scenes(draw):
 def press_on_the_pool(scheduler, step):
     """Admission errs at the margin, so offer for one step a prompt that is a page too long."""
     scheduler.abort(-step)
-    pages = scheduler.pool.available + 1
-    if step < 150 and pages <= scheduler.pool.size:
+    pages = scheduler.kv.pool.available + 1
+    if step < 150 and pages <= scheduler.kv.pool.size:
         scheduler.submit(Submit(-step - 1, [step % VOCAB] * (pages * PAGE - 20), Sampling(1)))
 
 
 def assert_eviction_takes_leaves(pool):
-    assert {edge: page for page, edge in pool._edges.items()} == pool._children
-    turns = {page: turn for turn, page in enumerate(pool._idle)}
-    for page, (parent, _) in pool._edges.items():
-        assert (page in turns) == (pool._holders[page] == 0)
+    nodes = pool._node_by_page.values()
+    assert {node.edge: node for node in nodes} == pool._node_by_edge
+    assert all(node.page == page for page, node in pool._node_by_page.items())
+    page_of = {node.id: node.page for node in nodes}
+    turns = {page: turn for turn, page in enumerate(pool._evictable)}
+    for node in nodes:
+        assert (node.page in turns) == (pool._ref_counts[node.page] == 0)
+        parent, _ = node.edge
         if isinstance(parent, int):
-            assert parent in pool._edges
-            assert parent not in turns or turns.get(page, pool.size) < turns[parent]
+            assert parent in page_of
+            above = page_of[parent]
+            assert above not in turns or turns.get(node.page, pool.size) < turns[above]
 
 
 def assert_all_cached(pool, submit, output):
@@ -244,11 +263,13 @@ def assert_all_cached(pool, submit, output):
 @settings(derandomize=True, deadline=None, max_examples=400)
 @given(scenes())
 def test_no_answer_changes_and_no_page_is_lost(scene):
-    pipeline, device = engine(**scene.options)
-    scheduler, found, finished = pipeline.scheduler, defaultdict(lambda: ([], [], [])), {}
-    scheduler._calm_steps = scene.calm_steps
+    loop, device = engine(**scene.options)
+    scheduler = loop.scheduler
+    found = defaultdict(lambda: ([], [], []))
+    finished = {}
+    scheduler._steps_since_retraction = scene.steps_since_retraction
     traffic = scene.traffic
-    pages = scheduler.pool.size
+    pages = scheduler.kv.pool.size
     for step in range(5000):
         for number, request in enumerate(traffic):
             request.submit.id = number
@@ -260,26 +281,26 @@ def test_no_answer_changes_and_no_page_is_lost(scene):
         if scene.crowded:
             press_on_the_pool(scheduler, step + 1)
         if scene.forget_at == step:
-            scheduler.pool.forget()
-        update = pipeline.advance()
-        assert_eviction_takes_leaves(scheduler.pool)
+            scheduler.kv.forget()
+        update = loop.advance()
+        assert_eviction_takes_leaves(scheduler.kv.pool)
         assert not finished.keys() & {*update.ids, *update.prompt_logprobs, *update.finished}
         for number, token in zip(update.ids, update.tokens, strict=True):
             found[number][0].append(token)
         for number, logprobs in update.logprobs.items():
             found[number][1].extend(logprob.value for logprob in logprobs)
-        for number, scores in update.prompt_logprobs.items():
-            found[number][2].extend(score.value for score in scores)
+        for number, prompt_logprobs in update.prompt_logprobs.items():
+            found[number][2].extend(logprob.value for logprob in prompt_logprobs)
         for number in update.finished.keys() & range(len(traffic)):
             finished[number] = update.finished[number]
             forgotten = scene.forget_at in range(traffic[number].at, step + 1)
-            if scheduler.reuse and not forgotten:
-                assert_all_cached(scheduler.pool, traffic[number].submit, found[number][0])
-        held = {page for row in scheduler.table.requests for page in scheduler.table.pages_of(row)}
-        assert len(held) + scheduler.pool.available == pages
-        if len(finished) == len(traffic) and pipeline.idle:
+            if scheduler.kv.prefix_caching and not forgotten:
+                assert_all_cached(scheduler.kv.pool, traffic[number].submit, found[number][0])
+        held = {page for row in scheduler.table.requests for page in scheduler.kv.pages_of(row)}
+        assert len(held) + scheduler.kv.pool.available == pages
+        if len(finished) == len(traffic) and loop.idle:
             break
-    assert pipeline.idle and len(finished) == len(traffic)
+    assert loop.idle and len(finished) == len(traffic)
     for number, request in enumerate(traffic):
         wanted = alone(request.submit)
         if finished[number] == "abort":
@@ -289,63 +310,63 @@ def test_no_answer_changes_and_no_page_is_lost(scene):
             assert finished[number] == ("stop" if stopped else "length")
         assert found[number] == wanted
     assert all(len(s.tokens) <= scheduler.limits.step_tokens for s in device.steps)
-    assert sorted(scheduler.pool.allocate(pages)) == list(range(pages))
+    assert sorted(scheduler.kv.pool.allocate(pages)) == list(range(pages))
 
 
 def test_a_full_pool_retracts_the_newest_request():
-    pipeline, _ = engine(pages=4)
+    loop, _ = engine(pages=4)
     submits = [Submit(i, prompt_of(i, 60), Sampling(150)) for i in range(3)]
-    results = run(pipeline, {0: submits})
+    results = run(loop, {0: submits})
     assert [results[s.id].tokens for s in submits] == [alone(s)[0] for s in submits]
-    assert pipeline.scheduler.report().load.retractions > 0
+    assert loop.scheduler.report().load.retractions > 0
 
 
 def test_caution_admits_less_and_retracts_less():
     def retractions(conservativeness):
-        pipeline, _ = engine(pages=8, conservativeness=conservativeness)
-        run(pipeline, {0: [Submit(i, prompt_of(i, 10), Sampling(110)) for i in range(8)]})
-        return pipeline.scheduler.report().load.retractions
+        loop, _ = engine(pages=8, conservativeness=conservativeness)
+        run(loop, {0: [Submit(i, prompt_of(i, 10), Sampling(110)) for i in range(8)]})
+        return loop.scheduler.report().load.retractions
 
     assert retractions(2.0) < retractions(0.0)
 
 
 def test_a_prefix_is_reused_even_within_the_step_that_computes_it():
-    pipeline, device = engine()
+    loop, device = engine()
     submits = [Submit(i, prompt_of(0, 130, own=i + 1), Sampling(1)) for i in range(3)]
-    results = run(pipeline, {0: submits})
+    results = run(loop, {0: submits})
     assert [results[i].cached for i in range(3)] == [0, 128, 128]
     assert len(device.steps) == 1
 
 
 def test_salts_keep_prefixes_apart_and_a_flush_forgets_them():
-    pipeline, _ = engine()
+    loop, _ = engine()
 
     def cached(salt):
         submit = Submit(0, prompt_of(0, 130), Sampling(1), cache_salt=salt)
-        return run(pipeline, {0: [submit]})[0].cached
+        return run(loop, {0: [submit]})[0].cached
 
     assert [cached(salt) for salt in ("a", "", "b", "a")] == [0, 0, 0, 128]
-    pipeline.scheduler.pool.flush()
+    loop.scheduler.kv.flush()
     assert cached("a") == 0
 
 
 def test_output_is_reused_by_the_next_turn():
-    pipeline, _ = engine()
+    loop, _ = engine()
     first = Submit(0, prompt_of(0, 10), Sampling(130))
-    turn = first.prompt + run(pipeline, {0: [first]})[0].tokens
-    assert run(pipeline, {0: [Submit(1, turn, Sampling(1))]})[1].cached == 128
+    turn = first.prompt + run(loop, {0: [first]})[0].tokens
+    assert run(loop, {0: [Submit(1, turn, Sampling(1))]})[1].cached == 128
 
 
 @pytest.mark.parametrize("drafts", [(0, False), (3, False), (3, True)])
-@pytest.mark.parametrize("score_from", [None, 1])
-def test_the_pages_after_a_duplicate_are_cached(drafts, score_from):
+@pytest.mark.parametrize("prompt_logprobs_from", [None, 1])
+def test_the_pages_after_a_duplicate_are_cached(drafts, prompt_logprobs_from):
     """The repeat computes again the prompt's last page, or for its logprobs every page."""
-    pipeline, _ = engine(drafts=drafts)
+    loop, _ = engine(drafts=drafts)
     prompt = prompt_of(0, 128)
-    run(pipeline, {0: [Submit(0, prompt, Sampling(1))]})
-    output = run(pipeline, {0: [Submit(1, prompt, Sampling(600), 0, score_from)]})[1].tokens
+    run(loop, {0: [Submit(0, prompt, Sampling(1))]})
+    output = run(loop, {0: [Submit(1, prompt, Sampling(600), 0, prompt_logprobs_from)]})[1].tokens
     turn = Submit(2, [*prompt, *output, 1, 2], Sampling(5))
-    result = run(pipeline, {0: [turn]})[2]
+    result = run(loop, {0: [turn]})[2]
     assert result.cached == 728 // PAGE * PAGE
     assert result.tokens == alone(turn)[0]
 
@@ -365,15 +386,16 @@ def test_a_forgotten_page_that_is_still_held_goes_below_no_other_page():
 
 
 def test_decodes_go_on_while_a_prompt_is_chunked():
-    pipeline, device = engine(chunk=100)
-    short, long = Submit(0, [1], Sampling(10)), Submit(1, prompt_of(0, 250), Sampling(1))
-    run(pipeline, {0: [short], 1: [long]})
+    loop, device = engine(chunk=100)
+    short = Submit(0, [1], Sampling(10))
+    long = Submit(1, prompt_of(0, 250), Sampling(1))
+    run(loop, {0: [short], 1: [long]})
     assert [step.counts.tolist() for step in device.steps[1:4]] == [[1, 99], [1, 99], [1, 52]]
 
 
 def test_the_next_step_is_launched_before_its_input_is_known():
-    pipeline, device = engine()
-    run(pipeline, {0: [Submit(0, [1], Sampling(3))]})
+    loop, device = engine()
+    run(loop, {0: [Submit(0, [1], Sampling(3))]})
     assert [step.tokens.tolist() for step in device.steps] == [[1], [VOCAB], [VOCAB]]
 
 
@@ -389,50 +411,48 @@ def test_the_least_recently_used_leaf_is_evicted():
 
 
 def test_a_higher_priority_is_admitted_first():
-    pipeline, device = engine(running=1)
+    loop, device = engine(running=1)
     run(
-        pipeline,
+        loop,
         {0: [Submit(i, [i], Sampling(1), priority=p) for i, p in enumerate([0, -1, 5, 0])]},
     )
     assert [step.tokens[0] for step in device.steps] == [2, 0, 3, 1]
 
 
-def test_depth_follows_acceptance_and_the_size_of_the_batch():
-    def deepest(requests, right=True):
-        pipeline, device = engine(
-            running=64, drafts=(3, False), step_seconds=lambda tokens: 8 + tokens
-        )
-        draft = device.draft
+def test_the_number_of_drafts_follows_acceptance_and_the_size_of_the_batch():
+    def mean_drafts(requests, right=True):
+        loop, device = engine(running=64, drafts=(3, False), step_seconds=lambda tokens: 8 + tokens)
+        draft = device.verify_and_draft
 
-        def wrong(draw, result):
-            result = draft(draw, result)
+        def wrong(step, result):
+            result = draft(step, result)
             return result._replace(drafts=result.drafts + VOCAB)
 
-        device.draft = draft if right else wrong
-        run(pipeline, {0: [Submit(i, [i % VOCAB], Sampling(40)) for i in range(requests)]})
+        device.verify_and_draft = draft if right else wrong
+        run(loop, {0: [Submit(i, [i % VOCAB], Sampling(40)) for i in range(requests)]})
         return np.mean([step.counts.mean() for step in device.steps[5:10]]) - 1
 
-    assert deepest(1) > 2 and deepest(64) < 1 and deepest(1, right=False) == 0
+    assert mean_drafts(1) > 2 and mean_drafts(64) < 1 and mean_drafts(1, right=False) == 0
 
 
-def test_a_draft_layer_reuses_a_page_only_if_the_next_token_is_the_same():
-    pipeline, _ = engine(drafts=(2, True))
+def test_an_mtp_layer_reuses_a_page_only_if_the_next_token_is_the_same():
+    loop, _ = engine(drafts=(2, True))
     prompts = [prompt_of(0, 130), prompt_of(0, 129), [*prompt_of(0, 128), VOCAB - 1, 0]]
     results = run(
-        pipeline, {9 * i: [Submit(i, prompt, Sampling(2))] for i, prompt in enumerate(prompts)}
+        loop, {9 * i: [Submit(i, prompt, Sampling(2))] for i, prompt in enumerate(prompts)}
     )
     assert [results[i].cached for i in range(3)] == [0, 128, 64]
 
 
 def test_updates_count_the_prompt_tokens_that_ran_and_that_wait():
-    pipeline, _ = engine(running=1, chunk=100)
+    loop, _ = engine(running=1, chunk=100)
     for number, length in enumerate([201, 130, 7]):
-        pipeline.scheduler.submit(Submit(number, prompt_of(0, length), Sampling(2)))
-    assert pipeline.advance().load.waiting_tokens == 137
-    pipeline.scheduler.abort(2)
+        loop.scheduler.submit(Submit(number, prompt_of(0, length), Sampling(2)))
+    assert loop.advance().load.waiting_tokens == 137
+    loop.scheduler.abort(2)
     updates = []
-    while not pipeline.idle:
-        updates.append(pipeline.advance())
+    while not loop.idle:
+        updates.append(loop.advance())
     assert [update.prefill_tokens for update in updates] == [100, 100, 1, 0, 0, 2, 0]
     assert [update.load.waiting_tokens for update in updates] == [130] * 4 + [0] * 3
 
@@ -450,7 +470,13 @@ def test_choices_share_their_parameters_in_the_message_and_while_they_wait():
         Submit(i, prompt, Sampling(9, seed=i, **shared), grammar=grammar) for i in range(count)
     ]
     other = Submit(count, [1], Sampling(2, logit_bias={3: 1.0}), 2, 1, "salt", priority=4)
-    messages = [Abort(5), *choices, Flush(), other, Profile("trace")]
+    messages = [
+        Abort(5),
+        *choices,
+        Control(0, FlushCache()),
+        other,
+        Control(1, StopProfile("trace")),
+    ]
     data = encode_batch(messages)
     assert decode_batch(data) == messages
     assert len(data) < 250 * count
@@ -465,30 +491,30 @@ def test_choices_share_their_parameters_in_the_message_and_while_they_wait():
 
 
 def test_a_page_that_rejected_drafts_left_empty_is_not_counted_as_free():
-    pipeline, _ = engine(pages=4, conservativeness=1.0, drafts=(3, False), wrong_every=3)
-    scheduler = pipeline.scheduler
-    scheduler._calm_steps = CAUTION_STEPS
+    loop, _ = engine(pages=4, conservativeness=1.0, drafts=(3, False), wrong_every=3)
+    scheduler = loop.scheduler
+    scheduler._steps_since_retraction = DECAY_STEPS
     scheduler.submit(Submit(0, prompt_of(4, 36), Sampling(27)))
-    while scheduler.table.held[0] < 2:
-        pipeline.advance()
-        assert not pipeline.idle
+    while scheduler.kv.num_pages[0] < 2:
+        loop.advance()
+        assert not loop.idle
     late = Submit(1, prompt_of(9, 150), Sampling(1))
-    assert run(pipeline, {0: [late]})[1].tokens == alone(late)[0]
+    assert run(loop, {0: [late]})[1].tokens == alone(late)[0]
 
 
 @pytest.mark.parametrize("drafts", [(0, False), (3, False)])
-def test_a_penalised_draw_does_not_grow_with_the_prompt_or_the_output(drafts):
-    def largest_draw(prompt_length, max_tokens):
-        pipeline, device = engine(chunk=5000, drafts=drafts)
+def test_a_penalised_sample_step_does_not_grow_with_the_prompt_or_the_output(drafts):
+    def largest_step(prompt_length, max_tokens):
+        loop, device = engine(chunk=5000, drafts=drafts)
         sampling = Sampling(
             max_tokens,
             repetition_penalty=float(prompt_length),
             presence_penalty=1.0,
             frequency_penalty=1.0,
         )
-        run(pipeline, {0: [Submit(0, prompt_of(0, prompt_length), sampling)]})
-        history, *later = device.draw_sizes
+        run(loop, {0: [Submit(0, prompt_of(0, prompt_length), sampling)]})
+        history, *later = device.sample_step_bytes
         assert history > 4 * prompt_length
         return max(later)
 
-    assert largest_draw(3000, 300) == largest_draw(10, 30)
+    assert largest_step(3000, 300) == largest_step(10, 30)

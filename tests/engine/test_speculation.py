@@ -28,7 +28,7 @@ from tests.offline import pipeline_of, run, start_runner
 from tests.packers import FORMATS
 from tests.servers import EXACT, serve
 
-MTP, DEPTH = "model.layers.3", 3
+MTP, NUM_DRAFTS = "model.layers.3", 3
 ALGORITHMS = ["NEXTN", "NGRAM"]
 
 
@@ -106,19 +106,19 @@ def test_the_same_answer_with_drafts_that_are_right_in_full_or_in_part(
     runner, wanted = start(folder, algorithm), plain_results(folder)
     pipeline, draft = pipeline_of(runner), runner.drafter._draft
 
-    def knowing(step, loaded, draw):
-        draft(step, loaded, draw)
-        for i, row in enumerate(draw.rows):
+    def knowing(forward, staged, step):
+        draft(forward, staged, step)
+        for i, row in enumerate(step.rows):
             request = pipeline.scheduler.table.requests[row]
             first = (
-                draw.drafting.lengths[i]
-                + int(runner.sampler.accepted[i])
+                step.verify.num_confirmed[i]
+                + int(runner.sampler.num_accepted[i])
                 + 1
                 - request.prompt_length
             )
             truth = [t + (n % wrong_every == 4) for n, t in enumerate(wanted[request.id].tokens)]
-            runner.carry.tokens[row, 1:] = (
-                torch.tensor((truth[first:] + [0] * DEPTH)[:DEPTH]) % VOCAB
+            runner.future.tokens[row, 1:] = (
+                torch.tensor((truth[first:] + [0] * NUM_DRAFTS)[:NUM_DRAFTS]) % VOCAB
             )
 
     runner.drafter._draft = knowing
@@ -189,15 +189,15 @@ def chi_squared(folder):
 def test_sampled_output_keeps_its_distribution(checkpoint, monkeypatch):
     most = 103.4  # chi-squared, 63 df, p = 0.001
     assert chi_squared(checkpoint("llama-3")) < most
-    accept = sampler.Sampler._accept
+    accept = sampler.Sampler._verify
 
     def lenient(self, tokens, inputs):
         """The broken rule: it takes each first draft, whatever was sampled."""
-        first, draft = inputs.samples[:, 0], inputs.wanted[:, 0]
+        first, draft = inputs.sample_indices[:, 0], inputs.drafts[:, 0]
         tokens[first[draft >= 0]] = draft[draft >= 0]
         return accept(self, tokens, inputs)
 
-    monkeypatch.setattr(sampler.Sampler, "_accept", lenient)
+    monkeypatch.setattr(sampler.Sampler, "_verify", lenient)
     assert chi_squared(checkpoint("llama-3")) > most
 
 
@@ -227,20 +227,20 @@ def reference_draft_logits(folder, layer, prompt):
         hidden, tokens = torch.cat([hidden, last]), [*tokens, int(logits.argmax())]
 
 
-def test_draft_logits_match_a_plain_reference_at_every_depth(checkpoint, folder):
+def test_draft_logits_match_a_plain_reference_for_every_draft(checkpoint, folder):
     runner, prompt, found = start(folder, "NEXTN", chunked_prefill_size=50), random_prompt(140), []
-    pipeline, guess = pipeline_of(runner), runner.drafter._guess
-    depths = pipeline.scheduler._depths
+    pipeline, guess = pipeline_of(runner), runner.drafter._write_drafts
+    plan_drafts = pipeline.scheduler._plan_drafts
 
     def recording(size):
         guess(size)
         found.append(runner.model.vocabulary.logits(runner.hidden[:1])[0].cpu())
 
-    def deepest(rows, most):
-        pipeline.scheduler.table.hits[rows] = pipeline.scheduler.table.tries[rows]
-        return depths(rows, most)[0], DEPTH
+    def all_drafts(rows, most):
+        pipeline.scheduler.table.draft_hits[rows] = pipeline.scheduler.table.draft_trials[rows]
+        return plan_drafts(rows, most)[0], NUM_DRAFTS
 
-    runner.drafter._guess, pipeline.scheduler._depths = recording, deepest
+    runner.drafter._write_drafts, pipeline.scheduler._plan_drafts = recording, all_drafts
     layer = oracle(checkpoint("four-layer-v3")).model.layers[3]
     for cached in (0, 128):
         found.clear()
@@ -249,9 +249,9 @@ def test_draft_logits_match_a_plain_reference_at_every_depth(checkpoint, folder)
         # Each step drafts from the tokens that it has confirmed, whatever was rejected before.
         for step, made in enumerate(result.lengths):
             wanted = reference_draft_logits(folder, layer, prompt + result.tokens[: made - 1])
-            for logits in found[DEPTH * step :][:DEPTH]:
+            for logits in found[NUM_DRAFTS * step :][:NUM_DRAFTS]:
                 torch.testing.assert_close(logits, next(wanted), atol=5e-4, rtol=0)
-        assert len(found) == DEPTH * len(result.lengths) < DEPTH * 12
+        assert len(found) == NUM_DRAFTS * len(result.lengths) < NUM_DRAFTS * 12
 
 
 @pytest.mark.parametrize("model", ["llama-3", "v3"])

@@ -19,18 +19,17 @@ from triton.backends.compiler import GPUTarget
 from finback.config import ParallelConfig, Quantization, read_config
 from finback.distributed.groups import Groups
 from finback.engine.limits import Limits
-from finback.engine.runner import runner, transfer
+from finback.engine.runner import runner
 from finback.engine.runner.sizes import padded
 from finback.engine.startup import warmup
 from finback.kernels import device
-from finback.kernels.attention.batch import BatchShape
 from finback.kernels.quant.weight import FP8
 from finback.models.decoder import Decoder
 from finback.weights.store import WeightStore
 
 CONFIGS = Path(__file__).parents[2] / "benchmarks" / "configs"
 GROUPS = {"fp8": 1, "fp8_blocks": 128, "awq": 128, "nvfp4": 16}
-SPLITS = {"tp8": ParallelConfig(8), "ep8": ParallelConfig(8, 8)}
+LAYOUTS = {"tp8": ParallelConfig(8), "ep8": ParallelConfig(8, 8)}
 CARDS = {
     "A100": device.GpuInfo(80, 108, 166_912),
     "A40": device.GpuInfo(86, 84, 101_376),
@@ -51,38 +50,39 @@ def pretend(card):
     device.card = lambda: card
     torch._scaled_mm = lambda a, b, *_, out_dtype: a.new_empty(len(a), b.shape[1], dtype=out_dtype)
     device.is_gpu = lambda _: True
-    transfer.Pending.of = lambda *_: None  # there is nothing to copy back
+    runner.PendingOutput = lambda *_: None  # there is nothing to copy back
 
 
 def kernels_of(model):
-    """A config's name, then any of a format, "cache", "ngram" and a split, joined by colons."""
+    """A config's name, then any of a format, "cache", "ngram" and a layout, joined by colons."""
     name, *extras = model.split(":")
-    shape = read_config(CONFIGS / name, {"num_hidden_layers": 2, "first_k_dense_replace": 1})
-    form = next((Quantization(each, GROUPS[each]) for each in extras if each in GROUPS), None)
+    config = read_config(CONFIGS / name, {"num_hidden_layers": 2, "first_k_dense_replace": 1})
+    quantization = next(
+        (Quantization(each, GROUPS[each]) for each in extras if each in GROUPS), None
+    )
     groups = Groups.unconnected(
-        next((SPLITS[each] for each in extras if each in SPLITS), ParallelConfig())
+        next((LAYOUTS[each] for each in extras if each in LAYOUTS), ParallelConfig())
     )
     decoder = Decoder(
-        replace(shape, mtp_layer=None),
-        WeightStore(torch.device("meta"), torch.bfloat16, form),
+        replace(config, mtp_layer=None),
+        WeightStore(torch.device("meta"), torch.bfloat16, quantization),
         groups,
     )
     limits = Limits(
-        shape.vocab_size, shape.context_length, 2048, 8192, drafts=3 * ("ngram" in extras)
+        config.vocab_size, config.context_length, 2048, 8192, drafts=3 * ("ngram" in extras)
     )
     started = runner.Runner(decoder, limits, FP8 if "cache" in extras else None)
     kernels = warmup.compile_kernels(started)
     with device.compile_only() as later:
         for tokens in (1, 3, 17, 33, 67, 255, 530, 2049, 5001):
-            layout = BatchShape(padded(tokens), tokens // 40, started.batches.tiling)
-            warmup.run_demanding_step(started, layout)
-        warmup.run_demanding_step(started, warmup.largest_layout(started))
+            warmup.run_worst_step(started, started.inputs.shape(padded(tokens), tokens // 40))
+        warmup.run_worst_step(started, warmup.largest_shape(started))
     assert set(later) <= set(kernels), "a step would compile after start-up"
     return kernels
 
 
 def overlaps_registers(ptx):
-    """Whether products that read registers are left running in turn: see `wait_wgmma`."""
+    """Whether wgmmas that read registers are left running in turn: see `wait_wgmma`."""
     from_registers = re.search(r"wgmma.mma_async\S+ {[^}]+}, {", ptx)
     return bool(from_registers and re.search(r"wgmma.wait_group.sync.aligned [1-9]", ptx))
 

@@ -3,8 +3,11 @@
 import numpy as np
 import torch
 
+from finback.arrays import cdiv
 from finback.config import PAGE
-from finback.kernels.attention.batch import BatchShape, Sequences
+from finback.engine.step import ForwardStep
+from finback.kernels.attention.batch import BatchShape
+from finback.kernels.attention.plan import page_counts, prefill_pages
 from finback.kernels.quant.weight import Weight
 
 GPU = torch.cuda.is_available()
@@ -27,7 +30,7 @@ def ints(values):
 def exact(*values):
     """Float32 copies for a reference, so that only the kernel's rounding is measured."""
     return [
-        Weight.plain(v.value(torch.float32))
+        Weight.plain(v.dequantize(torch.float32))
         if isinstance(v, Weight)
         else v.float().clone()
         if torch.is_tensor(v) and v.is_floating_point()
@@ -47,33 +50,37 @@ def assert_close(found, wanted):
 def paged(chunks, shared=0):
     """Shuffled pages for (cached, new) tokens. All begin with up to `shared` common pages."""
     starts, counts = np.array(chunks).T
-    sizes = -(-(starts + counts) // PAGE)
+    sizes = cdiv(starts + counts, PAGE)
     free = np.random.default_rng(0).permutation(sizes.sum() + 3)
     tables = np.split(free, sizes.cumsum())[:-1]
     for table, start in zip(tables, starts, strict=True):
         common = min(shared, start // PAGE, starts[0] // PAGE)
         table[:common] = tables[0][:common]
-    return Sequences(starts, counts, np.concatenate(tables))
+    return ForwardStep(starts, counts, np.concatenate(tables), np.zeros(counts.sum(), int))
 
 
-def filled_cache(sequences, heads, width, dtype=DTYPE):
+def filled_cache(step, heads, width, dtype=DTYPE):
     """Random values in the slots that the sequences use, and NaN in every other."""
-    cache = poison(int(sequences.page_counts.sum()) + 3, heads, PAGE, width)
-    tables = np.split(sequences.pages, sequences.page_counts.cumsum())[:-1]
-    for table, length in zip(tables, sequences.starts + sequences.counts, strict=True):
+    cache = poison(int(page_counts(step).sum()) + 3, heads, PAGE, width)
+    tables = np.split(step.pages, page_counts(step).cumsum())[:-1]
+    for table, length in zip(tables, step.starts + step.counts, strict=True):
         tokens = np.arange(length)
         cache[table[tokens // PAGE], :, tokens % PAGE] = randn(length, heads, width)
     return cache.to(dtype)
 
 
-def batch_of(sequences, tiling, padding=3):
-    tokens = int(sequences.counts.sum())
-    layout = BatchShape(tokens + padding, sequences.prefill_pages(tiling) + padding, tiling)
-    buffer = np.full(layout.size(len(sequences.pages)), 2**30, np.int32)
-    layout.write(buffer, np.zeros(tokens, int), sequences)
-    return layout.view(torch.from_numpy(buffer).to(DEVICE))
+def batch_of(step, *tilings, padding=3):
+    pages = max(prefill_pages(step, tiling) for tiling in tilings)
+    shape = BatchShape(len(step.tokens) + padding, pages + padding, tilings)
+    buffer = np.full(shape.pages_start + len(step.pages), 2**30, np.int32)
+    shape.write(buffer, step)
+    return shape.view(torch.from_numpy(buffer).to(DEVICE))
 
 
-def value_of(rounded):
-    scales = rounded.scales.T.repeat_interleave(min(rounded.group, rounded.data.shape[1]), 1)
-    return rounded.data.float() * scales[:, : rounded.data.shape[1]]
+def plan_of(step, tiling, padding=3):
+    return batch_of(step, tiling, padding=padding).plans[tiling.heads]
+
+
+def value_of(quantized):
+    scales = quantized.scales.T.repeat_interleave(min(quantized.group, quantized.data.shape[1]), 1)
+    return quantized.data.float() * scales[:, : quantized.data.shape[1]]

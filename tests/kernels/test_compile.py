@@ -21,13 +21,12 @@ MODELS = {
     "A40": ["DeepSeek-V3:fp8_blocks:tp8:ngram", "SmolLM2-135M-Instruct"],
 }
 KERNELS = {
-    "_decode", "_merge", "_prefill", "_expand", "_route", "_sort", "_grouped", "_linear",
+    "_decode", "_merge", "_prefill", "_expand", "_route", "_sort", "_grouped_gemm", "_gemm",
     "_head_linear", "_rms_norm", "_rope_and_cache", "_rope_and_cache_latent",
-    "_scan", "_pick", "_apply_token_bitmask", "_ngram", "_combine", "_vector", "_pairs",
-    "_merge_up",
-    "_apply_penalties",
+    "_scan", "_pick", "_apply_token_bitmask", "_ngram", "_combine", "_gemv", "_pair_gemv",
+    "_merge_and_project", "_apply_penalties",
 }  # fmt: skip
-HOPPERS = {"wide_decode", "_busy", "_round"}
+HOPPERS = {"mla_decode_hopper", "_grouped_gemm_hopper", "_quantize"}
 
 
 @pytest.mark.parametrize("card", CARDS)
@@ -45,4 +44,6 @@ def test_kernels_compile_and_fit(card):
     assert [k for k in kernels if k["stack"] > 128] == [], "registers spill"
     assert [k for k in kernels if k["overlaps_registers"]] == []
     if card == "H100":
-        assert all(k["wgmma"] for k in kernels if k["name"] in ("_grouped", "_prefill", "_expand"))
+        assert all(
+            k["wgmma"] for k in kernels if k["name"] in ("_grouped_gemm", "_prefill", "_expand")
+        )

@@ -4,9 +4,7 @@ import pytest
 import torch
 
 from finback.config import Routing
-from finback.kernels.gemm import tiling as product_tiling
-from finback.kernels.moe import experts, routing
-from finback.kernels.moe import grouped_gemm as grouped
+from finback.kernels.moe import experts, grouped_gemm, routing, tiling
 from finback.kernels.quant.weight import Weight
 from tests.kernels.inputs import DEVICE, GPU, assert_close, exact, ints, randn
 
@@ -28,15 +26,21 @@ ROUTERS = {
 }
 
 
-@pytest.mark.parametrize("rule", ROUTERS.values(), ids=ROUTERS)
+def in_float32(x, banks, *rest):
+    return x.float(), tuple(exact(*banks)), *rest
+
+
+@pytest.mark.parametrize("router", ROUTERS.values(), ids=ROUTERS)
 @pytest.mark.parametrize("share", [1, 4])
-def test_routing(rule, share):
+def test_routing(router, share):
     tokens = 1000 if GPU else 12
-    logits = randn(tokens, rule.num_experts, dtype=torch.float32)
+    logits = randn(tokens, router.num_experts, dtype=torch.float32)
     # Near -1, so that a dropped group would win if it were masked with 0.
-    bias = randn(rule.num_experts, scale=0.1, dtype=torch.float32) - 1 if rule.has_bias else None
-    held = range(rule.num_experts)[-rule.num_experts // share :]
-    arguments = (logits, bias, ints([0] * (tokens - 2) + [-1] * 2), rule, held)
+    bias = (
+        randn(router.num_experts, scale=0.1, dtype=torch.float32) - 1 if router.has_bias else None
+    )
+    held = range(router.num_experts)[-router.num_experts // share :]
+    arguments = (logits, bias, ints([0] * (tokens - 2) + [-1] * 2), router, held)
     ids, weights = routing.route_triton(*arguments)
     wanted_ids, wanted_weights = routing.route_reference(*arguments)
     assert torch.equal(ids, wanted_ids)
@@ -45,21 +49,21 @@ def test_routing(rule, share):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("rule", ROUTERS.values(), ids=ROUTERS)
+@pytest.mark.parametrize("router", ROUTERS.values(), ids=ROUTERS)
 @pytest.mark.parametrize("value", [0.0, torch.nan, -torch.inf])
-def test_routing_picks_distinct_real_experts_from_any_logits(rule, value):
-    logits = torch.full((1, rule.num_experts), value, device=DEVICE)
-    ids, _ = routing.route_triton(logits, None, ints([1]), rule, range(rule.num_experts))
-    chosen = set(ids[0, : rule.top_k].tolist())
-    assert len(chosen) == rule.top_k and chosen <= set(range(rule.num_experts))
+def test_routing_picks_distinct_real_experts_from_any_logits(router, value):
+    logits = torch.full((1, router.num_experts), value, device=DEVICE)
+    ids, _ = routing.route_triton(logits, None, ints([1]), router, range(router.num_experts))
+    chosen = set(ids[0, : router.top_k].tolist())
+    assert len(chosen) == router.top_k and chosen <= set(range(router.num_experts))
 
 
 @pytest.mark.parametrize(
-    ("tokens", "spread"),
+    ("tokens", "ep_size"),
     [(1, 1), (1, 3), (2, 4), (5, 1), (40, 1), (100, 4), (300, 1), (4000 if GPU else 400, 1)]
     + [(1000, 1), (2000, 1)] * GPU,
 )
-def test_experts(tokens, spread):
+def test_experts(tokens, ep_size):
     count, width, inner = (66, 2048, 1408) if GPU else (7, 192, 80)
     x, gate_up = randn(tokens, width), randn(count, 2 * inner, width, scale=width**-0.5)
     down = randn(count, width, inner, scale=inner**-0.5)
@@ -67,25 +71,26 @@ def test_experts(tokens, spread):
     weights, ids = (torch.rand(tokens, count, device=DEVICE) + favour).topk(8 if GPU else 3)
     real = max(tokens - 1, 1)
     ids[real:] = -1
-    banks = (Weight.plain(bank.flatten(0, 1)) for bank in (gate_up, down))
-    arguments = (x, *banks, ids.int(), weights, spread)
-    with mock.patch.object(experts, "grouped_product", wraps=grouped.grouped_product) as tiled:
+    banks = tuple(Weight.plain(bank.flatten(0, 1)) for bank in (gate_up, down))
+    arguments = (x, banks, ids.int(), weights, ep_size)
+    with mock.patch.object(experts, "grouped_gemm", wraps=experts.grouped_gemm) as tiled:
         found = experts.experts_triton(*arguments)
-    wanted = experts.experts_reference(*exact(*arguments))
+    wanted = experts.experts_reference(*in_float32(*arguments))
     assert_close(found[:real], wanted[:real])
-    if tiled.called and (chosen := tiled.call_args.args[4]).written is not None:
-        assert torch.equal(chosen.written, chosen.counts * inner)
+    if tiled.called and (by_expert := tiled.call_args.args[5]):
+        assert torch.equal(by_expert.written, by_expert.counts * inner)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tokens", "count"), [(3, 4), (300, 4), (40, 64), (1000, 64)])
-def test_the_second_product_reads_no_row_before_it_is_written(tokens, count):
-    """The first is deep and slow. Inputs alternate, so that a stale row is a wrong one."""
+def test_the_down_projection_reads_no_row_before_it_is_written(tokens, count):
+    """The gated one is long and slow. Inputs alternate, so that a stale row is a wrong one."""
     banks = randn(count * 512, 16384, scale=0.01), randn(count * 16384, 256)
     weights, ids = torch.rand(tokens, count, device=DEVICE).topk(2)
-    rest = (*map(Weight.plain, banks), ids.int(), weights)
+    rest = (tuple(map(Weight.plain, banks)), ids.int(), weights)
     inputs = randn(2, tokens, 16384)
-    with mock.patch.object(experts, "_may_overlap", return_value=False):
+    in_turn = tiling.ExpertsChoice("grouped", sorts=True, overlaps=False)
+    with mock.patch.object(experts, "choose_experts", return_value=in_turn):
         wanted = [experts.experts_triton(x, *rest) for x in inputs]
     torch.cuda._sleep(10**8)  # so that the launches queue up, and overlap as in a graph
     wrong = [(experts.experts_triton(inputs[i], *rest) != wanted[i]).any() for i in [0, 1] * 50]
@@ -97,22 +102,24 @@ def test_a_token_whose_experts_are_mostly_elsewhere(held):
     ids = torch.full((1, 8), -1, dtype=torch.int32, device=DEVICE)
     ids[0, held] = ints([3, 0, 2, 1][: len(held)])
     banks = Weight.plain(randn(256, 48, scale=0.1)), Weight.plain(randn(192, 32, scale=0.1))
-    assert experts._too_few_tiles(1, *banks)
-    arguments = (randn(1, 48), *banks, ids, torch.rand(1, 8, device=DEVICE), 8)
+    assert tiling.choose_experts(1, 1, 4, banks).kernel == "gemv"
+    arguments = (randn(1, 48), banks, ids, torch.rand(1, 8, device=DEVICE), 8)
     found = experts.experts_triton(*arguments)
-    assert_close(found[ids >= 0], experts.experts_reference(*exact(*arguments))[ids >= 0])
+    assert_close(found[ids >= 0], experts.experts_reference(*in_float32(*arguments))[ids >= 0])
 
 
 @pytest.mark.parametrize("changes", [{"repeat": 3}, {"m": 64, "tail": 16}])
 def test_experts_with_the_tiles_of_larger_models(changes, monkeypatch):
     def tile(*arguments):
-        return product_tiling.expert_tile(*arguments)._replace(n=64, stages=2, **changes)
+        return tiling.choose_expert_tile(*arguments)._replace(n=64, stages=2, **changes)
 
-    monkeypatch.setattr(grouped, "expert_tile", tile)
+    monkeypatch.setattr(grouped_gemm, "choose_expert_tile", tile)
     x, (weights, ids) = randn(100, 192), torch.rand(100, 3, device=DEVICE).topk(2)
     banks = Weight.plain(randn(576, 192, scale=0.1)), Weight.plain(randn(576, 96, scale=0.1))
-    arguments = (x, *banks, ids.int(), weights)
-    assert_close(experts.experts_triton(*arguments), experts.experts_reference(*exact(*arguments)))
+    arguments = (x, banks, ids.int(), weights)
+    assert_close(
+        experts.experts_triton(*arguments), experts.experts_reference(*in_float32(*arguments))
+    )
 
 
 @pytest.mark.gpu
@@ -125,8 +132,8 @@ def test_busy_experts_of_uneven_sizes(width, inner, dtype):
     ids = ids.where(ids < 5, -1).int()
     gate_up = Weight.plain(randn(10 * inner, width, scale=width**-0.5, dtype=dtype))
     down = Weight.plain(randn(5 * width, inner, scale=inner**-0.5, dtype=dtype))
-    arguments = (x, gate_up, down, ids, weights, 2)
-    assert experts.are_busy(ids.numel() // 2, 5, gate_up, down)
+    arguments = (x, (gate_up, down), ids, weights, 2)
+    assert tiling.choose_experts(2001, 3001, 5, (gate_up, down)).kernel == "grouped_hopper"
     found = experts.experts_triton(*arguments)
-    wanted = experts.experts_reference(*exact(*arguments))
+    wanted = experts.experts_reference(*in_float32(*arguments))
     assert_close(found[ids >= 0], wanted[ids >= 0])

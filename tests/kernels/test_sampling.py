@@ -10,6 +10,7 @@ from transformers import (
 
 from finback.arrays import starts_of
 from finback.config import PAGE
+from finback.kernels.attention.plan import page_counts
 from finback.kernels.sampling import bitmask, ngram, penalties
 from finback.kernels.sampling.gumbel import gumbel_noise_reference
 from finback.kernels.sampling.sample import sample_reference, sample_triton
@@ -155,7 +156,7 @@ def test_ngram_drafts(draft):
     ]
     sequences = paged([(len(tokens) - 2, 1) for tokens, _ in cases])
     history = ints([-7] * PAGE * (len(sequences.pages) + 3))
-    page_offsets = starts_of(sequences.page_counts)
+    page_offsets = starts_of(page_counts(sequences))
     future_tokens = ints([[0] * 4] * 9)
     rows = [8, 0, 3, 2, 5]
     for (tokens, _), offset, row in zip(cases, page_offsets, rows, strict=True):

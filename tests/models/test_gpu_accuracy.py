@@ -13,8 +13,9 @@ from tokenizers import Tokenizer
 
 from finback.arrays import starts_of
 from finback.config import model_folder
-from finback.kernels.attention import batch
-from finback.layers import moe as experts
+from finback.kernels.attention.batch import BatchShape
+from finback.kernels.attention.plan import page_counts
+from finback.layers import moe
 from tests.accuracy import (
     ALLOWED,
     LENGTHS,
@@ -40,16 +41,17 @@ CASES = {
 
 def with_a_dropped_page(runner, run):
     """Each sequence reads zeros in place of its second page."""
-    plan, spare = batch._plan, runner.cache.num_pages - 1
+    write = BatchShape.write
+    spare = runner.cache.num_pages - 1
     for tensor in runner.cache.tensors:
         tensor[spare] = 0
 
-    def faulty(sequences, layout):
-        pages, counts = sequences.pages.copy(), sequences.page_counts
-        pages[starts_of(counts)[counts > 2] + 1] = spare
-        return plan(sequences, layout) | {"pages": pages}
+    def faulty(shape, buffer, step):
+        write(shape, buffer, step)
+        counts = page_counts(step)
+        buffer[shape.pages_start + starts_of(counts)[counts > 2] + 1] = spare
 
-    with mock.patch.object(batch, "_plan", faulty):
+    with mock.patch.object(BatchShape, "write", faulty):
         return run()
 
 
@@ -60,7 +62,7 @@ def without_graphs(runner, run):
 
 def with_a_wrong_expert(runner, run):
     """Each token's best expert is replaced by the first that it did not choose."""
-    route = experts.route
+    route = moe.route
 
     def faulty(*arguments):
         ids, weights = route(*arguments)
@@ -68,7 +70,7 @@ def with_a_wrong_expert(runner, run):
         ids[:, 0] = chosen.any(1).int().argmin(1)
         return ids, weights
 
-    with mock.patch.object(experts, "route", faulty):
+    with mock.patch.object(moe, "route", faulty):
         return without_graphs(runner, run)
 
 
@@ -83,7 +85,7 @@ def finback_runs(folder, dtype, prompts, temperature):
     run = partial(generate, runner, prompts, temperature)
     with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", refuse_to_compile):
         runs = {"finback": run(), "dropped page": with_a_dropped_page(runner, run)}
-    if isinstance(runner.model.layers[-1].mlp, experts.Experts):
+    if isinstance(runner.model.layers[-1].mlp, moe.MoE):
         runs["finback without graphs"] = without_graphs(runner, run)
         runs["wrong expert"] = with_a_wrong_expert(runner, run)
     return runs

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,10 +12,12 @@ from transformers import AutoConfig
 
 from finback.config import StartupError, read_config
 from finback.config.tensor_names import TensorNames
+from finback.engine.messages import Sampling, Submit
 from finback.models.decoder import Decoder
+from finback.weights.loader import load
 from finback.weights.store import WeightStore
 from tests.checkpoints import CONFIGS, read_tensors, write_copy
-from tests.offline import answer, start_runner
+from tests.offline import answer, pipeline_of, run, start_runner
 from tests.servers import LAUNCH
 
 EMBEDDING = TensorNames().embedding
@@ -124,3 +127,20 @@ def test_flashinfer_without_the_package_says_what_to_install(folder, monkeypatch
     monkeypatch.setitem(sys.modules, "flashinfer", None)
     with pytest.raises(StartupError, match=r"install finback\[flashinfer\]"):
         answer(folder, attention_backend="flashinfer")
+
+
+def test_weights_load_in_place_from_any_source(checkpoint, tmp_path):
+    folder = checkpoint("v2-lite")
+
+    def tokens(runner):
+        return run(pipeline_of(runner), {0: [Submit(0, [3, 4], Sampling(5))]})[0].tokens
+
+    tensors = {name: tensor.flip(0) for name, tensor in read_tensors(folder).items()}
+    source = {
+        name: SimpleNamespace(shape=tuple(tensor.shape), dtype="F32", read=tensor.__getitem__)
+        for name, tensor in tensors.items()
+    }
+    runner = start_runner(folder, dtype="float32", max_total_tokens=256)
+    before = tokens(runner)
+    list(load(source, runner.model.load_tasks))
+    assert tokens(runner) == answer(write_copy(folder, tmp_path, tensors)) != before

@@ -87,11 +87,14 @@ class Ranks:
             self.folder.rmdir()
             raise
         if self.head:
-            place.host, place.store_socket = self.head.host, self.head.store.fileno()
+            place.host = self.head.host
+            place.store_socket = self.head.store.fileno()
             place.store = self.head.store.getsockname()[:2]
         elif met:
-            place.host, place.updates = network.own_address(met[0]), met[1].updates
-            place.store = (met[0], met[1].store_port)
+            head_host, welcome = met
+            place.host = network.own_address(head_host)
+            place.updates = welcome.updates
+            place.store = (head_host, welcome.store_port)
             log.info("Node %d listens on %s", options.node_rank, place.host)
         self.placement = place
         self.processes = {number: self._start(number) for number in options.processes}
@@ -136,7 +139,9 @@ class Ranks:
 def run_member(options: Options) -> str | None:
     """Be a node after the first until node 0 ends. Returns the cause, if that is a failure."""
     options.tokenizer_folder()  # a download between greetings would be taken for silence
-    member, ranks, failure = Member(options), None, None
+    member = Member(options)
+    ranks = None
+    failure = None
 
     def on_signal(*_: object) -> None:
         if member.hello.stopping or not ranks:

@@ -11,7 +11,6 @@ import socket
 import threading
 import time
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 import msgspec
@@ -28,15 +27,7 @@ log = logging.getLogger(__name__)
 SILENCE_SECONDS = 7
 POLL_MILLISECONDS = 100
 STALL_SECONDS = 1  # a longer gap between node 0's polls is its own, and counts as only this long
-MOST_MESSAGE_BYTES = 2**16
-# Flags that may differ between nodes: where files and ports are, and what only node 0 uses.
-OWN_FLAGS = {
-    "model_path", "tokenizer_path", "download_dir", "node_rank", "dist_init_addr", "dist_timeout",
-    "base_gpu_id", "host", "port", "served_model_name", "chat_template", "tool_call_parser",
-    "reasoning_parser", "enable_cache_report", "api_key", "log_requests", "sampling_defaults",
-    "log_level", "log_level_http", "max_queued_requests", "watchdog_timeout", "random_seed",
-    "allow_auto_truncate", "stream_interval", "decode_log_interval", "metrics_prefix",
-}  # fmt: skip
+MAX_MESSAGE_BYTES = 2**16
 
 
 class Hello(Struct, tag=True):
@@ -66,16 +57,16 @@ def _model_settings(config: ModelConfig) -> dict[str, Any]:
 
 def _settings(options: Options) -> dict[str, str]:
     flags: dict[str, Any] = {"finback's version": __version__}
-    flags |= {
-        f"--{k.replace('_', '-')}": v for k, v in asdict(options).items() if k not in OWN_FLAGS
-    }
+    for name, value in options.shared_by_nodes().items():
+        flags[f"--{name.replace('_', '-')}"] = value
     flags |= _model_settings(options.model_config())
     return {name: str(value)[:1000] for name, value in flags.items()}
 
 
 def _socket(kind: int) -> zmq.Socket[bytes]:
     sock = zmq.Context().socket(kind)
-    sock.linger, sock.maxmsgsize = 0, MOST_MESSAGE_BYTES
+    sock.linger = 0
+    sock.maxmsgsize = MAX_MESSAGE_BYTES
     return sock
 
 
@@ -164,10 +155,13 @@ class Member:
     """Another node's side."""
 
     def __init__(self, options: Options) -> None:
-        self.hello, self._options = Hello(options.node_rank, _settings(options)), options
+        self.hello = Hello(options.node_rank, _settings(options))
+        self._options = options
         assert options.dist_init_addr
         self.head, port = network.resolve(options.dist_init_addr)
-        self._socket, self._heard_at, self._welcomed = _socket(zmq.DEALER), time.monotonic(), False
+        self._socket = _socket(zmq.DEALER)
+        self._heard_at = time.monotonic()
+        self._welcomed = False
         self._socket.sndhwm = 1  # greetings do not pile up while node 0 is away
         self._socket.heartbeat_ivl = 1000
         self._socket.heartbeat_timeout = int(1000 * SILENCE_SECONDS)
@@ -182,12 +176,14 @@ class Member:
         answer = None
         while self._socket.poll(0) and not isinstance(answer, Goodbye):
             answer = msgspec.msgpack.decode(self._socket.recv(), type=Welcome | Goodbye)
-            self._heard_at, self._welcomed = time.monotonic(), True
+            self._heard_at = time.monotonic()
+            self._welcomed = True
             self._connected = True
         while self._disconnections.poll(0):
             self._disconnections.recv_multipart()
             self._connected = False
-        silence, patience = time.monotonic() - self._heard_at, self._options.dist_timeout
+        silence = time.monotonic() - self._heard_at
+        patience = self._options.dist_timeout
         if self._welcomed and not self._connected and silence > SILENCE_SECONDS:
             raise StartupError("node 0 has stopped answering")
         if not self._welcomed and silence > patience:

@@ -1,7 +1,7 @@
-"""Guessing each sequence's next tokens on the device, straight after its draw."""
+"""Speculative decoding's proposers. They draft on the device, straight after a step is sampled."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from finback.config import PAGE
 from finback.engine.runner.future_tokens import FutureTokens
-from finback.engine.runner.graphs import Graphs, Work
+from finback.engine.runner.graphs import Graphs, Job
 from finback.engine.runner.inputs import InputBuffer, StagedBatch
 from finback.engine.runner.kv_cache import KVCache
 from finback.engine.runner.sampler import Sampler
@@ -19,18 +19,26 @@ from finback.kernels.attention.batch import Batch
 from finback.kernels.sampling.ngram import ngram_drafts
 from finback.models.decoder import Decoder
 
-Jobs = Iterator[tuple[Hashable, Work]]
-
 
 class Drafter(ABC):
+    """Writes each sampled row's drafts to `FutureTokens`, after the token that was sampled."""
+
     def __init__(
-        self, model: Decoder, hidden: Tensor, batches: InputBuffer, carry: FutureTokens,
+        self,
+        model: Decoder,
+        hidden: Tensor,
+        inputs: InputBuffer,
+        future: FutureTokens,
         sampler: Sampler,
         graphs: Graphs,
-    ) -> None:  # fmt: skip
-        self._model, self._hidden, self._batches = model, hidden, batches
-        self._carry, self._sampler, self._graphs = carry, sampler, graphs
-        self._place = carry.tokens.new_zeros(1)  # an argument that graphs can read
+    ) -> None:
+        self._model = model
+        self._hidden = hidden
+        self._inputs = inputs
+        self._future = future
+        self._sampler = sampler
+        self._graphs = graphs
+        self._argument = future.tokens.new_zeros(1)  # of `_write_drafts`, where a graph can read it
 
     @abstractmethod
     def use_cache(self, cache: KVCache) -> None: ...
@@ -38,81 +46,96 @@ class Drafter(ABC):
     def observe(self, tokens: Tensor, batch: Batch) -> None:  # noqa: B027 (it is optional)
         """See a step's tokens, before the model runs them."""
 
-    def layout_jobs(self, loaded: StagedBatch) -> Jobs:
-        """The graphs that it needs for each layout of a step, beside those for each draw's size."""
+    def forward_jobs(self, staged: StagedBatch) -> Iterator[Job]:
+        """The graphs that it needs for a forward step of this shape."""
         return iter(())
 
-    def size_jobs(self, size: int) -> Jobs:
-        yield ("guess", size), partial(self._guess, size)
+    def sample_job(self, size: int) -> Job:
+        """The graph that it needs for this many samples."""
+        return Job(("drafts", size), partial(self._write_drafts, size))
 
-    def propose(self, step: ForwardStep, loaded: StagedBatch, draw: SampleStep) -> Tensor:
-        """Leave drafts for the draw's rows in the carry, and return them."""
-        self._draft(step, loaded, draw)
-        rows = self._sampler.inputs(self._batches.pad(len(draw.rows))).rows
-        return self._carry.tokens[rows[: len(draw.rows)], 1:]
+    def propose(self, forward: ForwardStep, staged: StagedBatch, step: SampleStep) -> Tensor:
+        """Returns the drafts of the step's rows too, for the host."""
+        self._draft(forward, staged, step)
+        rows = self._sampler.inputs.views(self._inputs.pad(len(step.rows))).rows
+        return self._future.tokens[rows[: len(step.rows)], 1:]
 
-    def _run_guess(self, place: int, count: int) -> None:
+    def _run_sample_job(self, count: int, argument: int) -> None:
         if count:
-            size = self._batches.pad(count)
-            self._place.fill_(place)
-            self._graphs.run(("guess", size), partial(self._guess, size))
+            self._argument.fill_(argument)
+            self._graphs.run(self.sample_job(self._inputs.pad(count)))
 
     @abstractmethod
-    def _draft(self, step: ForwardStep, loaded: StagedBatch, draw: SampleStep) -> None: ...
+    def _draft(self, forward: ForwardStep, staged: StagedBatch, step: SampleStep) -> None: ...
 
     @abstractmethod
-    def _guess(self, size: int) -> None: ...
+    def _write_drafts(self, size: int) -> None: ...
 
 
 class NgramDrafter(Drafter):
-    """Each slot's token id is kept beside its KV, so prefix hits need no further care."""
+    """Prompt lookup. Each slot's token id is kept beside its KV, so prefix hits need no care."""
 
     def use_cache(self, cache: KVCache) -> None:
-        self._history = self._carry.tokens.new_zeros(cache.num_pages * PAGE + 1)
+        self._history = self._future.tokens.new_zeros(cache.num_pages * PAGE + 1)
 
     def observe(self, tokens: Tensor, batch: Batch) -> None:
         self._history[batch.slots] = tokens  # padding's -1 is the spare slot at the end
 
-    def _draft(self, step: ForwardStep, loaded: StagedBatch, draw: SampleStep) -> None:
-        self._run_guess(loaded.layout.offsets["pages"], len(draw.at))
+    def _draft(self, forward: ForwardStep, staged: StagedBatch, step: SampleStep) -> None:
+        self._run_sample_job(len(step.token_indices), argument=staged.shape.pages_start)
 
-    def _guess(self, size: int) -> None:
-        inputs = self._sampler.inputs(size)
-        bases, lengths = inputs.bases + self._place, inputs.lengths + self._sampler.accepted[:size]
-        ngram_drafts(
-            self._history, self._batches.buffer, bases, lengths, inputs.rows, self._carry.tokens
-        )
+    def _write_drafts(self, size: int) -> None:
+        """The argument is where the page tables begin in the input buffer."""
+        inputs = self._sampler.inputs.views(size)
+        page_offsets = inputs.page_offsets + self._argument
+        lengths = inputs.num_confirmed + self._sampler.num_accepted[:size]
+        pages = self._inputs.buffer
+        ngram_drafts(self._history, pages, page_offsets, lengths, inputs.rows, self._future.tokens)
 
 
-class LayerDrafter(Drafter):
-    """DeepSeek's MTP layer. It first runs the step's own batch, each token replaced by the next."""
+class MTPDrafter(Drafter):
+    """DeepSeek's MTP layer, which takes a pass for each draft.
+
+    The first pass runs the step's own batch, with each token replaced by its successor, and so
+    also fills the layer's KV cache. Each later pass runs the draft before it.
+    """
 
     def use_cache(self, cache: KVCache) -> None:
         self._cache = cache.layers
 
-    def layout_jobs(self, loaded: StagedBatch) -> Jobs:
-        yield ("draft", loaded.layout), partial(self._forward, loaded)
+    def forward_jobs(self, staged: StagedBatch) -> Iterator[Job]:
+        yield self._forward_job(staged)
 
-    def _draft(self, step: ForwardStep, loaded: StagedBatch, draw: SampleStep) -> None:
-        assert step.following is not None and draw.drafting
-        tokens, sampler = loaded.batch().tokens, self._sampler
-        following, at = upload(tokens.device, step.following, draw.at)
-        tokens[: len(following)] = following
-        tokens[at] = sampler.tokens[: len(at)].clamp(0, self._model.vocabulary.size - 1)
-        for place in range(1, len(draw.drafting.further) + 2):
-            if place > 1:
-                loaded = self._batches.load(draw.drafting.further[place - 2])
-            self._graphs.run(("draft", loaded.layout), partial(self._forward, loaded))
-            self._run_guess(place, len(draw.rows))
+    def _forward_job(self, staged: StagedBatch) -> Job:
+        return Job(("mtp", staged.shape), partial(self._forward, staged))
 
-    def _forward(self, loaded: StagedBatch) -> None:
-        batch = loaded.batch()
-        tokens, hidden = self._carry.resolve(batch), self._hidden[: loaded.layout.tokens]
+    def _draft(self, forward: ForwardStep, staged: StagedBatch, step: SampleStep) -> None:
+        assert forward.next_tokens is not None and step.verify
+        tokens = staged.view().tokens
+        next_tokens, sampled = upload(tokens.device, forward.next_tokens, step.token_indices)
+        tokens[: len(next_tokens)] = next_tokens
+        samples = self._sampler.tokens[: len(sampled)]
+        tokens[sampled] = samples.clamp(0, self._model.vocabulary.size - 1)
+        self._run_pass(staged, len(step.rows), column=1)
+        for column, later in enumerate(step.verify.mtp_steps, start=2):
+            self._run_pass(self._inputs.stage(later), len(step.rows), column)
+
+    def _run_pass(self, staged: StagedBatch, num_sequences: int, column: int) -> None:
+        self._graphs.run(self._forward_job(staged))
+        self._run_sample_job(num_sequences, argument=column)
+
+    def _forward(self, staged: StagedBatch) -> None:
+        batch = staged.view()
+        tokens = self._future.resolve(batch)
+        hidden = self._hidden[: len(tokens)]
         hidden.copy_(self._model.draft(tokens, hidden, batch, self._cache))
 
-    def _guess(self, size: int) -> None:
-        """It leaves each sequence's state in that sequence's place, for a further step."""
-        last_at, rows = self._sampler.last_at[:size], self._sampler.inputs(size).rows
-        self._hidden[:size] = self._hidden.index_select(0, last_at)
-        torch.arange(size, out=last_at)
-        self._carry.tokens[rows, self._place] = self._model.vocabulary.argmax(self._hidden[:size])
+    def _write_drafts(self, size: int) -> None:
+        """The argument is the drafts' column in `FutureTokens`."""
+        rows = self._sampler.inputs.views(size).rows
+        last_token_indices = self._sampler.last_token_indices[:size]
+        # The next pass has one token for each sequence, and finds their hidden states in order.
+        self._hidden[:size] = self._hidden.index_select(0, last_token_indices)
+        torch.arange(size, out=last_token_indices)
+        drafts = self._model.vocabulary.argmax(self._hidden[:size])
+        self._future.tokens[rows, self._argument] = drafts

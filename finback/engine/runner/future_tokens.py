@@ -1,7 +1,10 @@
-"""What a draw leaves on the device for the next step, which the host plans without knowing it.
+"""The tokens that a step leaves on the device, which the host plans the next step without.
 
-A row has its last sample, then its drafts, and `Limits.code` names each. The host places them as
-if every earlier draft was accepted, so each also has the distance by which it must move back.
+Each row has its newest sample in column 0, and then its drafts. The host writes a placeholder for
+each (see `Limits.placeholder`), and the device looks it up.
+
+The host also gives them positions as if all of the step's drafts will be accepted. So each has a
+rollback: the number of drafts that were rejected, by which its position must go back.
 """
 
 import torch
@@ -13,21 +16,24 @@ from finback.kernels.attention.batch import Batch
 
 
 class FutureTokens:
+    """Two tables, indexed by token id or placeholder. An id gives itself, and no rollback."""
+
     def __init__(self, limits: Limits, device: torch.device) -> None:
-        self.spare_row, width = limits.running, limits.drafts + 1  # padding writes to that row
-        size = limits.vocab + (limits.running + 1) * width
-        # By code. Ids stand for themselves, and do not move.
-        self.by_code = torch.arange(size, dtype=torch.int32, device=device)
-        self._moves = torch.zeros_like(self.by_code)
-        self.tokens = self.by_code[limits.vocab :].zero_().view(-1, width)
-        self.moves = self._moves[limits.vocab :].view(-1, width)
+        self.padding_row = limits.running
+        self._speculates = limits.drafts > 0
+        columns = limits.drafts + 1
+        size = limits.vocab + (limits.running + 1) * columns
+        self._all_tokens = torch.arange(size, dtype=torch.int32, device=device)
+        self._all_rollbacks = torch.zeros_like(self._all_tokens)
+        # The placeholders' entries, as [rows, columns].
+        self.tokens = self._all_tokens[limits.vocab :].zero_().view(-1, columns)
+        self.rollbacks = self._all_rollbacks[limits.vocab :].view(-1, columns)
 
     def resolve(self, batch: Batch) -> Tensor:
         """The batch's token ids. Its positions and slots are corrected in place."""
-        if self.tokens.shape[1] > 1:
-            positions = batch.positions.sub_(self._moves.index_select(0, batch.tokens))
-            pages = batch.pages.index_select(0, batch.bases + positions // PAGE)
-            torch.where(
-                batch.slots < 0, batch.slots, pages * PAGE + positions % PAGE, out=batch.slots
-            )
-        return self.by_code.index_select(0, batch.tokens)
+        if self._speculates:
+            positions = batch.positions.sub_(self._all_rollbacks.index_select(0, batch.tokens))
+            pages = batch.pages.index_select(0, batch.page_offsets + positions // PAGE)
+            slots = pages * PAGE + positions % PAGE
+            torch.where(batch.slots < 0, batch.slots, slots, out=batch.slots)
+        return self._all_tokens.index_select(0, batch.tokens)

@@ -1,29 +1,26 @@
 """The device's side of penalties: which tokens each row has seen, and how often."""
 
-from functools import cache
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from finback.engine.limits import Limits
-from finback.engine.runner.transfer import stage, upload, views_like
+from finback.engine.runner.transfer import StaticInputs, upload
 from finback.engine.step import Histories, Penalties
 from finback.kernels.sampling.penalties import MAX_SEEN, PenaltyInputs, apply_penalties
 
 
-class Penaliser:
-    """Holds the table, and a buffer for a draw's `Penalties` that graphs can read."""
+class Penalizer:
+    """Holds that table, and a step's `Penalties` where graphs can read them."""
 
-    def __init__(self, limits: Limits, most_samples: int, device: torch.device) -> None:
+    def __init__(self, limits: Limits, max_samples: int, device: torch.device) -> None:
         self._device = device
-        self._width = limits.drafts + 1
+        self._columns = limits.drafts + 1
         # A row is cleared when its history comes, so on a CPU an unused one takes no memory.
         self._seen = torch.empty(limits.running, limits.vocab, dtype=torch.int16, device=device)
-        self._buffer = stage(device, *self._blank(most_samples)).to(device)
-        self._inputs = cache(self._views)
+        self._inputs = StaticInputs(PenaltyInputs, self._padding, max_samples, device)
 
-    def _blank(self, size: int) -> Penalties:
+    def _padding(self, size: int) -> Penalties:
         return Penalties(
             rows=np.zeros(size, np.int32),
             first_samples=np.zeros(size, np.int32),
@@ -31,12 +28,9 @@ class Penaliser:
             repetition=np.zeros(size, np.float32),
             presence=np.zeros(size, np.float32),
             frequency=np.zeros(size, np.float32),
-            confirmed=np.zeros((size, self._width), np.int32),
-            drafts=np.zeros((size, self._width), np.int32),
+            confirmed=np.zeros((size, self._columns), np.int32),
+            drafts=np.zeros((size, self._columns), np.int32),
         )
-
-    def _views(self, size: int) -> PenaltyInputs:
-        return PenaltyInputs(*views_like(self._buffer, *self._blank(size)))
 
     def restart_rows(self, histories: Histories) -> None:
         rows, lengths, prompts, output_rows, outputs, counts = upload(self._device, *histories)
@@ -47,13 +41,9 @@ class Penaliser:
         self._seen[output_rows, outputs] = (counts + 1).clamp(max=MAX_SEEN).to(torch.int16)
 
     def load(self, penalties: Penalties, size: int) -> None:
-        """For a draw that is padded to `size` samples."""
-        padded = self._blank(size)
-        for array, values in zip(padded, penalties, strict=True):
-            array[: len(values)] = values
-        staged = stage(self._device, *padded)
-        self._buffer[: len(staged)].copy_(staged, non_blocking=True)
+        """For a step that is padded to `size` samples."""
+        self._inputs.load(size, penalties)
 
     def apply(self, logits: Tensor) -> None:
         """Once for each `load`, as it also enters the confirmed tokens."""
-        apply_penalties(logits, self._seen, self._inputs(len(logits)))
+        apply_penalties(logits, self._seen, self._inputs.views(len(logits)))

@@ -1,28 +1,32 @@
 """Runs steps on one rank: through CUDA graphs where they fit, and never waiting for the device."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from finback.engine.limits import Limits
-from finback.engine.runner.drafters import Drafter, LayerDrafter, NgramDrafter
+from finback.engine.runner.drafters import Drafter, MTPDrafter, NgramDrafter
 from finback.engine.runner.future_tokens import FutureTokens
-from finback.engine.runner.graphs import Graphs, Work
-from finback.engine.runner.inputs import NO_STEP, InputBuffer, StagedBatch
+from finback.engine.runner.graphs import Graphs, Job
+from finback.engine.runner.inputs import EMPTY_STEP, InputBuffer, StagedBatch
 from finback.engine.runner.kv_cache import KVCache
-from finback.engine.runner.penalties import Penaliser
 from finback.engine.runner.sampler import Sampler
-from finback.engine.runner.sizes import DECODE_SIZES, MIXED_SIZES, covering, padded
-from finback.engine.runner.transfer import Pending
+from finback.engine.runner.sizes import DECODE_SIZES, MAX_GRAPH_TOKENS, covering, padded, unpadded
+from finback.engine.runner.transfer import PendingOutput
 from finback.engine.step import ForwardStep, SampleStep
 from finback.kernels.attention.batch import BatchShape
+from finback.kernels.attention.tiling import Tiling, choose_tiling, with_backend
 from finback.kernels.device import runs_triton
 from finback.models.decoder import Decoder
 
 
 class Runner:
+    """One rank's model, KV cache and graphs. It knows nothing of requests, only steps.
+
+    `forward` leaves the final hidden states in `hidden`, where `sample` finds them.
+    """
+
     def __init__(
         self,
         model: Decoder,
@@ -31,34 +35,40 @@ class Runner:
         attention_backend: str = "triton",
     ) -> None:
         embedding = model.vocabulary.embedding
-        self.model, self.limits, self.graphs = model, limits, Graphs()
-        self.device, self.dtype = embedding.device, embedding.dtype
+        self.model = model
+        self.limits = limits
+        self.device = embedding.device
+        self.dtype = embedding.dtype
         self.device_name = torch.cuda.get_device_name() if embedding.is_cuda else "CPU"
         self.on_triton = runs_triton(self.device, self.dtype)
-        self._cache_dtype, pad = cache_dtype or self.dtype, padded if self.on_triton else int
-        self.batches = InputBuffer(
-            limits,
-            model.layers[0].attention,
-            attention_backend,
-            self.dtype,
-            self._cache_dtype,
-            pad,
-            self.device,
-        )
-        self.carry = FutureTokens(limits, self.device)
-        rows = max(self.batches.most_tokens, MIXED_SIZES[-1])
-        self.hidden = embedding.new_zeros(rows, embedding.shape[1])
-        penaliser = Penaliser(limits, pad(limits.samples), self.device)
-        self.sampler = Sampler(
-            model.vocabulary, self.hidden, self.carry, penaliser, self.graphs, pad, limits.samples
-        )
+        self._cache_dtype = cache_dtype or self.dtype
+
+        pad = padded if self.on_triton else unpadded
+        self.graphs = Graphs()
+        self.inputs = InputBuffer(limits, self._tilings(attention_backend), pad, self.device)
+        self.future = FutureTokens(limits, self.device)
+        max_tokens = max(self.inputs.max_tokens, MAX_GRAPH_TOKENS)
+        self.hidden = embedding.new_zeros(max_tokens, embedding.shape[1])
+        self.sampler = Sampler(model.vocabulary, self.hidden, self.future, self.graphs, limits, pad)
         self.drafter: Drafter | None = None
         if limits.drafts:
-            kind = LayerDrafter if limits.draft_layer else NgramDrafter
+            kind = MTPDrafter if limits.draft_layer else NgramDrafter
             self.drafter = kind(
-                model, self.hidden, self.batches, self.carry, self.sampler, self.graphs
+                model, self.hidden, self.inputs, self.future, self.sampler, self.graphs
             )
-        self.allocate_cache(num_pages=1)
+        self.allocate_cache(num_pages=1)  # enough to measure what memory is left
+
+    def _tilings(self, backend: str) -> tuple[Tiling, ...]:
+        """One for each kind of attention in the model."""
+        like = torch.empty(0, dtype=self.dtype, device=self.device)
+        item_bytes = min(self._cache_dtype.itemsize, 2)  # float32 runs no kernel
+        scales = {attention.heads: attention.scale for attention in self.model.attentions}
+        tilings = []
+        for heads, scale in scales.items():
+            tiling = choose_tiling(heads, self.limits.drafts + 1, item_bytes)
+            pages = self.limits.sequence_pages
+            tilings.append(with_backend(tiling, backend, scale, like, MAX_GRAPH_TOKENS, pages))
+        return tuple(tilings)
 
     def allocate_cache(self, num_pages: int) -> None:
         self.cache = KVCache(self.model.cache_specs(self._cache_dtype), num_pages, self.device)
@@ -68,36 +78,45 @@ class Runner:
     @torch.inference_mode()
     def capture_graphs(self) -> None:
         self.graphs.capture(self._graph_jobs())
-        self.batches.preferred = self.batches.graph_layouts()
+        self.inputs.captured_shapes = self.inputs.graph_shapes()
 
-    def _graph_jobs(self) -> Iterator[tuple[Hashable, Work]]:
-        for layout in reversed(self.batches.graph_layouts()):
-            loaded = self.batches.load(NO_STEP, layout)
-            yield ("forward", layout), partial(self._forward, loaded)
-            yield from self.drafter.layout_jobs(loaded) if self.drafter else ()
+    def _graph_jobs(self) -> Iterator[Job]:
+        for shape in reversed(self.inputs.graph_shapes()):
+            staged = self.inputs.stage(EMPTY_STEP, shape)
+            yield self.forward_job(staged)
+            if self.drafter:
+                yield from self.drafter.forward_jobs(staged)
         for size in reversed(covering(DECODE_SIZES, self.limits.samples)):
-            yield from self.sampler.size_jobs(size)
-            yield from self.drafter.size_jobs(size) if self.drafter else ()
+            yield from self.sampler.graph_jobs(size)
+            if self.drafter:
+                yield self.drafter.sample_job(size)
 
     @torch.inference_mode()
-    def forward(self, step: ForwardStep, layout: BatchShape | None = None) -> None:
-        """Launch the first half of a step, padded to `layout` if one is given."""
-        self._step, self._loaded = step, self.batches.load(step, layout)
-        self.graphs.run(("forward", self._loaded.layout), partial(self._forward, self._loaded))
+    def forward(self, step: ForwardStep, shape: BatchShape | None = None) -> None:
+        """Launch the first half of a step, padded to `shape` if one is given."""
+        self._forward_step = step
+        self._staged = self.inputs.stage(step, shape)
+        self.graphs.run(self.forward_job(self._staged))
 
-    def _forward(self, loaded: StagedBatch) -> None:
-        batch = loaded.batch()
-        tokens = self.carry.resolve(batch)
+    def forward_job(self, staged: StagedBatch) -> Job:
+        return Job(("forward", staged.shape), partial(self._forward, staged))
+
+    def _forward(self, staged: StagedBatch) -> None:
+        batch = staged.view()
+        tokens = self.future.resolve(batch)
         if self.drafter:
             self.drafter.observe(tokens, batch)
         self.hidden[: len(tokens)] = self.model(tokens, batch, self.cache.layers)
 
     @torch.inference_mode()
-    def draw(self, draw: SampleStep) -> Pending:
+    def sample(self, step: SampleStep) -> PendingOutput:
         """Launch the second half."""
-        scores, logprobs = self.sampler.score(draw), self.sampler(draw) if len(draw.at) else []
-        drafting: list[Tensor] = []
+        prompt_logprobs = self.sampler.prompt_logprobs(step)
+        logprobs = self.sampler(step)
+        drafts = None
+        num_accepted = None
         if self.drafter:
-            drafts = self.drafter.propose(self._step, self._loaded, draw)
-            drafting = [self.sampler.accepted[: len(draw.rows)], drafts]
-        return Pending.of(self.sampler.tokens[: len(draw.at)], logprobs, scores, drafting)
+            drafts = self.drafter.propose(self._forward_step, self._staged, step)
+            num_accepted = self.sampler.num_accepted[: len(step.rows)]
+        tokens = self.sampler.tokens[: len(step.token_indices)]
+        return PendingOutput(tokens, logprobs, prompt_logprobs, num_accepted, drafts)

@@ -4,8 +4,8 @@ A draft is accepted if it is the very token that is sampled at its position. The
 on seed and position, so drafts change neither the output's distribution nor a seeded output.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,135 +13,168 @@ import torch
 from torch import Tensor
 
 from finback.arrays import Array
+from finback.engine.limits import Limits
 from finback.engine.runner.future_tokens import FutureTokens
-from finback.engine.runner.graphs import Graphs, Work
-from finback.engine.runner.penalties import Penaliser
-from finback.engine.runner.transfer import stage, upload, views_like
-from finback.engine.step import SampleStep
+from finback.engine.runner.graphs import Graphs, Job
+from finback.engine.runner.penalties import Penalizer
+from finback.engine.runner.transfer import LogprobTensors, StaticInputs, upload
+from finback.engine.step import NO_DRAFT, NUM_SAMPLING_PARAMS, SampleStep
 from finback.kernels.sampling.bitmask import apply_token_bitmask
 from finback.kernels.sampling.sample import sample
 from finback.layers.embedding import Vocabulary
 
-SCORED_TOGETHER = 256  # prompt positions whose logits exist at one time
+PROMPT_LOGPROB_BATCH = 256  # prompt positions whose logits exist at one time
 
 
-class Inputs(NamedTuple):
-    """A `SampleStep`'s arrays on the device, all padded to one size."""
+class SampleInputs(NamedTuple):
+    """Fields of a `SampleStep` and of its `VerifyInputs` on the device, all padded to one size."""
 
     rows: Tensor  # first, so that it is in the same place for every size
-    at: Tensor
-    settings: Tensor
-    keys: Tensor
-    samples: Tensor
-    wanted: Tensor
-    bases: Tensor
-    lengths: Tensor
+    token_indices: Tensor
+    sampling_params: Tensor
+    noise_keys: Tensor
+    sample_indices: Tensor
+    drafts: Tensor
+    page_offsets: Tensor
+    num_confirmed: Tensor
 
 
-def _logprobs(log_softmax: Tensor, tokens: Tensor, top: int) -> list[Tensor]:
-    values, ids = log_softmax.topk(min(top, log_softmax.shape[1]))
-    return [log_softmax.gather(1, tokens[:, None].long().clamp(min=0))[:, 0], ids, values]
+def _logprobs_of(log_softmax: Tensor, tokens: Tensor, top: int) -> LogprobTensors:
+    top_values, top_tokens = log_softmax.topk(min(top, log_softmax.shape[1]))
+    values = log_softmax.gather(1, tokens[:, None].long().clamp(min=0))[:, 0]
+    return LogprobTensors(values, top_tokens, top_values)
 
 
-def _edit(logits: Tensor, draw: SampleStep) -> None:
-    if draw.additions:
-        samples, tokens, values = upload(logits.device, *draw.additions)
+def _edit_logits(logits: Tensor, step: SampleStep) -> None:
+    if step.logit_edits:
+        samples, tokens, values = upload(logits.device, *step.logit_edits)
         logits.view(-1).index_add_(0, samples.long() * logits.shape[1] + tokens, values)
-    if draw.masks:
-        apply_token_bitmask(logits, *upload(logits.device, *draw.masks))
+    if step.masks:
+        apply_token_bitmask(logits, *upload(logits.device, *step.masks))
 
 
 class Sampler:
+    """Samples and verifies. Each row's newest token goes to `FutureTokens` for the next step."""
+
     def __init__(
-        self, vocabulary: Vocabulary, hidden: Tensor, carry: FutureTokens, penaliser: Penaliser,
-        graphs: Graphs, pad: Callable[[int], int], most: int,
-    ) -> None:  # fmt: skip
-        self._penaliser = penaliser
-        self._vocabulary, self._hidden, self._carry = vocabulary, hidden, carry
-        self._graphs, self._pad, self._width = graphs, pad, carry.tokens.shape[1]
-        self._buffer = carry.tokens.new_zeros((pad(most) + 4) * (10 + 2 * self._width))
-        # For each sample; then for each sequence, its accepted drafts and its last valid input.
-        self.tokens, self.accepted, self.last_at = carry.tokens.new_zeros(3, pad(most))
-        self.inputs = cache(self._views)
+        self,
+        vocabulary: Vocabulary,
+        hidden: Tensor,
+        future: FutureTokens,
+        graphs: Graphs,
+        limits: Limits,
+        pad: Callable[[int], int],
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._hidden = hidden
+        self._future = future
+        self._graphs = graphs
+        self._max_drafts = limits.drafts
+        self._pad = pad
+        max_samples = pad(limits.samples)
+        self._penalizer = Penalizer(limits, max_samples, hidden.device)
+        self.inputs = StaticInputs(SampleInputs, self._padding, max_samples, hidden.device)
 
-    def _blank(self, size: int) -> list[Array]:
-        ints, width = partial(np.zeros, dtype=np.int32), self._width
-        drafting = (ints((size, width)), ints((size, width)) - 1, ints(size), ints(size))
-        rows = ints(size) + self._carry.spare_row
-        return [rows, ints(size), np.zeros((size, 4), np.float32), ints((size, 2)), *drafting]
+        self.tokens = future.tokens.new_zeros(max_samples)  # for each sample
+        # For each sequence, if it verifies:
+        self.num_accepted = torch.zeros_like(self.tokens)
+        self.last_token_indices = torch.zeros_like(self.tokens)  # of its last sample that counts
 
-    def _views(self, size: int) -> Inputs:
-        return Inputs(*views_like(self._buffer, *self._blank(size)))
+    def _padding(self, size: int) -> list[Array]:
+        columns = self._max_drafts + 1
+        arrays = {
+            "rows": np.full(size, self._future.padding_row, np.int32),
+            "token_indices": np.zeros(size, np.int32),
+            "sampling_params": np.zeros((size, NUM_SAMPLING_PARAMS), np.float32),
+            "noise_keys": np.zeros((size, 2), np.int32),
+            "sample_indices": np.zeros((size, columns), np.int32),
+            "drafts": np.full((size, columns), NO_DRAFT, np.int32),
+            "page_offsets": np.zeros(size, np.int32),
+            "num_confirmed": np.zeros(size, np.int32),
+        }
+        return [arrays[name] for name in SampleInputs._fields]
 
-    def _load(self, size: int, *given: Array) -> None:
-        arrays = self._blank(size)
-        for array, values in zip(arrays, given, strict=False):
-            array[: len(values)] = values
-        staged = stage(self._hidden.device, *arrays)
-        self._buffer[: len(staged)].copy_(staged, non_blocking=True)
+    def _load(self, step: SampleStep, size: int) -> None:
+        arrays = [step.rows, step.token_indices, step.sampling_params, step.noise_keys]
+        if verify := step.verify:
+            arrays += [verify.sample_indices, verify.drafts]
+            arrays += [verify.page_offsets, verify.num_confirmed]
+        self.inputs.load(size, arrays)
+        if step.histories:
+            self._penalizer.restart_rows(step.histories)
+        if step.penalties:
+            self._penalizer.load(step.penalties, size)
 
-    def __call__(self, draw: SampleStep) -> list[Tensor]:
-        """Returns the logprobs. A draw with none, and no edits but penalties, may be a graph."""
-        size, drafting = self._pad(len(draw.at)), draw.drafting[:4] if draw.drafting else ()
-        self._load(size, draw.rows, draw.at, draw.settings, draw.keys, *drafting)
-        if draw.histories:
-            self._penaliser.restart_rows(draw.histories)
-        if draw.penalties:
-            self._penaliser.load(draw.penalties, size)
-        if not (draw.additions or draw.masks or len(draw.logprob_samples)):
-            self._graphs.run(*self._job(size, penalised=draw.penalties is not None))
-            return []
-        inputs, raw = self.inputs(size), None
-        logits = self._logits(inputs.at)
-        if len(draw.logprob_samples):  # the model's own, from before penalties and temperature
-            (asking,) = upload(logits.device, draw.logprob_samples)
-            raw = logits.index_select(0, asking).log_softmax(-1)
-        if draw.penalties:
-            self._penaliser.apply(logits)
-        _edit(logits, draw)
-        self._pick(logits, inputs)
-        return [] if raw is None else _logprobs(raw, self.tokens[asking], draw.top_logprobs)
+    def __call__(self, step: SampleStep) -> LogprobTensors | None:
+        """A step with no logprobs, and no edits but penalties, may be a graph."""
+        if not len(step.token_indices):
+            return None
+        size = self._pad(len(step.token_indices))
+        self._load(step, size)
+        wants_logprobs = len(step.logprob_samples) > 0
+        if not (wants_logprobs or step.logit_edits or step.masks):
+            self._graphs.run(self._job(size, penalized=step.penalties is not None))
+            return None
 
-    def size_jobs(self, size: int) -> Iterator[tuple[Hashable, Work]]:
-        """The graphs for draws of this size."""
-        yield self._job(size, penalised=False)
-        yield self._job(size, penalised=True)
+        inputs = self.inputs.views(size)
+        logits = self._logits(inputs.token_indices)
+        if wants_logprobs:  # the model's own, from before penalties and temperature
+            (samples,) = upload(logits.device, step.logprob_samples)
+            log_softmax = logits.index_select(0, samples).log_softmax(-1)
+        if step.penalties:
+            self._penalizer.apply(logits)
+        _edit_logits(logits, step)
+        self._sample(logits, inputs)
+        if not wants_logprobs:
+            return None
+        return _logprobs_of(log_softmax, self.tokens[samples], step.top_logprobs)
 
-    def _job(self, size: int, penalised: bool) -> tuple[Hashable, Work]:
-        return ("sample", size, penalised), partial(self._sample, size, penalised)
+    def graph_jobs(self, size: int) -> Iterator[Job]:
+        yield self._job(size, penalized=False)
+        yield self._job(size, penalized=True)
 
-    def _sample(self, size: int, penalised: bool) -> None:
-        inputs = self.inputs(size)
-        logits = self._logits(inputs.at)
-        if penalised:
-            self._penaliser.apply(logits)
-        self._pick(logits, inputs)
+    def _job(self, size: int, penalized: bool) -> Job:
+        return Job(("sample", size, penalized), partial(self._sample_unedited, size, penalized))
 
-    def _logits(self, at: Tensor) -> Tensor:
-        return self._vocabulary.logits(self._hidden.index_select(0, at))
+    def _sample_unedited(self, size: int, penalized: bool) -> None:
+        inputs = self.inputs.views(size)
+        logits = self._logits(inputs.token_indices)
+        if penalized:
+            self._penalizer.apply(logits)
+        self._sample(logits, inputs)
 
-    def _pick(self, logits: Tensor, inputs: Inputs) -> None:
-        tokens = self.tokens[: len(logits)].copy_(sample(logits, inputs.settings, inputs.keys))
+    def _logits(self, token_indices: Tensor) -> Tensor:
+        return self._vocabulary.logits(self._hidden.index_select(0, token_indices))
+
+    def _sample(self, logits: Tensor, inputs: SampleInputs) -> None:
+        tokens = self.tokens[: len(logits)]
+        tokens.copy_(sample(logits, inputs.sampling_params, inputs.noise_keys))
         self._vocabulary.group.broadcast(tokens)
-        last = self._accept(tokens, inputs) if self._width > 1 else tokens
-        self._carry.tokens[inputs.rows, 0] = last.clamp(0, logits.shape[1] - 1)
+        newest = self._verify(tokens, inputs) if self._max_drafts else tokens
+        self._future.tokens[inputs.rows, 0] = newest.clamp(0, logits.shape[1] - 1)
 
-    def _accept(self, tokens: Tensor, inputs: Inputs) -> Tensor:
-        """Returns each sequence's last sample that counts."""
-        drafted = inputs.wanted >= 0
-        wrong = (tokens[inputs.samples] != inputs.wanted) | ~drafted  # as each row's last place is
-        accepted = wrong.byte().argmax(1, keepdim=True)
-        last = inputs.samples.gather(1, accepted)[:, 0]
-        self.accepted[: len(last)], self.last_at[: len(last)] = accepted[:, 0], inputs.at[last]
-        self._carry.moves[inputs.rows] = (drafted.sum(1, keepdim=True) - accepted).int()
-        return tokens[last]
+    def _verify(self, tokens: Tensor, inputs: SampleInputs) -> Tensor:
+        """Accept each sequence's drafts up to the first wrong one. Returns its newest token."""
+        is_draft = inputs.drafts != NO_DRAFT  # the last column never is
+        ends_here = (tokens[inputs.sample_indices] != inputs.drafts) | ~is_draft
+        num_accepted = ends_here.byte().argmax(1, keepdim=True)
+        last_samples = inputs.sample_indices.gather(1, num_accepted)[:, 0]
+        size = len(last_samples)
+        self.num_accepted[:size] = num_accepted[:, 0]
+        self.last_token_indices[:size] = inputs.token_indices[last_samples]
+        num_rejected = is_draft.sum(1, keepdim=True) - num_accepted
+        self._future.rollbacks[inputs.rows] = num_rejected.int()
+        return tokens[last_samples]
 
-    def score(self, draw: SampleStep) -> list[Tensor]:
+    def prompt_logprobs(self, step: SampleStep) -> LogprobTensors | None:
         pieces = []
-        for first in range(0, len(draw.score_at), SCORED_TOGETHER):
-            some = slice(first, first + SCORED_TOGETHER)
-            places = np.resize(draw.score_at[some], self._pad(len(draw.score_at[some])))
-            at, ids = upload(self._hidden.device, places, draw.score_tokens[some])
-            logits = self._logits(at)[: len(ids)]
-            pieces.append(_logprobs(logits.log_softmax(-1), ids, draw.top_logprobs))
-        return [torch.cat(column) for column in zip(*pieces, strict=True)]
+        for first in range(0, len(step.prompt_logprob_indices), PROMPT_LOGPROB_BATCH):
+            piece = slice(first, first + PROMPT_LOGPROB_BATCH)
+            indices = step.prompt_logprob_indices[piece]
+            padded = np.resize(indices, self._pad(len(indices)))
+            token_indices, tokens = upload(
+                self._hidden.device, padded, step.prompt_logprob_tokens[piece]
+            )
+            logits = self._logits(token_indices)[: len(tokens)]
+            pieces.append(_logprobs_of(logits.log_softmax(-1), tokens, step.top_logprobs))
+        return LogprobTensors(*map(torch.cat, zip(*pieces, strict=True))) if pieces else None

@@ -1,64 +1,124 @@
 """Copies between host and device that the host does not wait for."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from finback.arrays import Array
+from finback.arrays import Array, cdiv
 from finback.engine.step import Logprobs, StepOutput
+from finback.kernels.attention.packing import ALIGNMENT
+
+Views = TypeVar("Views")
 
 
 def _words(array: Array) -> int:
-    return -(-array.size // 4) * 4  # kernels want 16-byte alignment
+    return cdiv(array.size, ALIGNMENT) * ALIGNMENT
 
 
-def views_like(buffer: Tensor, *arrays: Array) -> list[Tensor]:
-    """Where `upload` puts these arrays in an int32 buffer."""
-    sizes = list(map(_words, arrays))
-    return [
-        (piece.view(torch.float32) if a.dtype.kind == "f" else piece)[: a.size].view(a.shape)
-        for piece, a in zip(buffer[: sum(sizes)].split(sizes), arrays, strict=True)
-    ]
-
-
-def staging(device: torch.device, words: int) -> Tensor:
+def pinned_words(device: torch.device, words: int) -> Tensor:
     """The pinned allocator does not reuse this block until the copy from it has finished."""
     return torch.empty(words, dtype=torch.int32, pin_memory=device.type == "cuda")
 
 
-def stage(device: torch.device, *arrays: Array) -> Tensor:
-    host = staging(device, sum(map(_words, arrays)))
-    words, start = host.numpy(), 0
+def _pack(device: torch.device, arrays: Sequence[Array]) -> Tensor:
+    """The arrays end to end on the host, as int32 or float32."""
+    packed = pinned_words(device, sum(map(_words, arrays)))
+    words = packed.numpy()
+    start = 0
     for array in arrays:
         typed = words.view(np.float32) if array.dtype.kind == "f" else words
         typed[start : start + array.size] = array.ravel()
         start += _words(array)
-    return host
+    return packed
+
+
+def _unpack(packed: Tensor, arrays: Sequence[Array]) -> list[Tensor]:
+    """Views of where `_pack` puts arrays like these."""
+    sizes = list(map(_words, arrays))
+    views = []
+    for words, array in zip(packed[: sum(sizes)].split(sizes), arrays, strict=True):
+        typed = words.view(torch.float32) if array.dtype.kind == "f" else words
+        views.append(typed[: array.size].view(array.shape))
+    return views
 
 
 def upload(device: torch.device, *arrays: Array) -> list[Tensor]:
-    """Int32 or float32 copies of the arrays, in one transfer."""
-    return views_like(stage(device, *arrays).to(device, non_blocking=True), *arrays)
+    """New int32 or float32 tensors with the arrays' values, in one transfer."""
+    return _unpack(_pack(device, arrays).to(device, non_blocking=True), arrays)
 
 
-class Pending(NamedTuple):
-    """A draw's results, on their way to the host."""
+class StaticInputs(Generic[Views]):
+    """Arrays that graphs read, so each padded size finds them at fixed addresses.
 
-    groups: list[list[Tensor]]
-    copied: torch.cuda.Event | None
+    `padding(size)` makes the arrays for a size, filled with what unused entries should hold.
+    """
 
-    @staticmethod
-    def of(tokens: Tensor, *rest: list[Tensor]) -> "Pending":
-        """Then the logprobs, the prompt's logprobs, and the results of drafting."""
-        groups = [[t.to("cpu", non_blocking=True, copy=True) for t in g] for g in ([tokens], *rest)]
-        copied = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
-        return Pending(groups, copied)
+    def __init__(
+        self,
+        record: Callable[..., Views],
+        padding: Callable[[int], Sequence[Array]],
+        max_size: int,
+        device: torch.device,
+    ) -> None:
+        self._padding = padding
+        self._buffer = _pack(device, padding(max_size)).to(device)
+        self.views = cache(lambda size: record(*_unpack(self._buffer, padding(size))))
+
+    def load(self, size: int, arrays: Sequence[Array]) -> None:
+        """Any that are left off the end hold only padding."""
+        padded = self._padding(size)
+        for target, values in zip(padded, arrays, strict=False):
+            target[: len(values)] = values
+        packed = _pack(self._buffer.device, padded)
+        self._buffer[: len(packed)].copy_(packed, non_blocking=True)
+
+
+class LogprobTensors(NamedTuple):
+    """`Logprobs`, on the device."""
+
+    values: Tensor
+    top_tokens: Tensor
+    top_values: Tensor
+
+
+def _download(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", non_blocking=True, copy=True)
+
+
+class PendingOutput:
+    """A `StepOutput` on its way to the host."""
+
+    def __init__(
+        self,
+        tokens: Tensor,
+        logprobs: LogprobTensors | None,
+        prompt_logprobs: LogprobTensors | None,
+        num_accepted: Tensor | None,
+        drafts: Tensor | None,
+    ) -> None:
+        self._tokens = _download(tokens)
+        self._logprobs = [_download(each) for each in logprobs or ()]
+        self._prompt_logprobs = [_download(each) for each in prompt_logprobs or ()]
+        self._num_accepted = None if num_accepted is None else _download(num_accepted)
+        self._drafts = None if drafts is None else _download(drafts)
+        self._copied = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
 
     def result(self) -> StepOutput:
-        if self.copied:
-            self.copied.synchronize()
-        (tokens,), *found, drafting = ([tensor.numpy() for tensor in g] for g in self.groups)
-        logprobs, scores = (Logprobs(*group) if group else None for group in found)
-        return StepOutput(tokens, logprobs, scores, *drafting)
+        """This is the one place where a step waits for the device."""
+        if self._copied:
+            self._copied.synchronize()
+
+        def logprobs(tensors: list[Tensor]) -> Logprobs | None:
+            return Logprobs(*(each.numpy() for each in tensors)) if tensors else None
+
+        return StepOutput(
+            tokens=self._tokens.numpy(),
+            logprobs=logprobs(self._logprobs),
+            prompt_logprobs=logprobs(self._prompt_logprobs),
+            num_accepted=None if self._num_accepted is None else self._num_accepted.numpy(),
+            drafts=None if self._drafts is None else self._drafts.numpy(),
+        )

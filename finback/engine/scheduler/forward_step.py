@@ -1,4 +1,4 @@
-"""Writing out the `ForwardStep` for the rows and token counts that the scheduler chose."""
+"""Building the `ForwardStep` for the rows and token counts that the scheduler chose."""
 
 from dataclasses import dataclass
 
@@ -6,50 +6,85 @@ import numpy as np
 
 from finback.arrays import Array, ragged_range
 from finback.engine.limits import Limits
+from finback.engine.scheduler.kv_manager import KVManager
 from finback.engine.scheduler.table import RequestTable
 from finback.engine.step import ForwardStep
 
 
 @dataclass
-class Plan:
-    """A step, and what the scheduler needs to write its draw. Arrays go by the step's sequences."""
+class ForwardPlan:
+    """A `ForwardStep`, and what the scheduler keeps of it to plan its `SampleStep`."""
 
     step: ForwardStep
+    # For each of the step's sequences:
     rows: Array
-    samples: Array  # none for a prompt that goes on, else one more than its drafts
-    generations: Array  # of all rows: one that was vacated since has no part in the results
-    passes: int  # drafts that a draft layer is to make for each sequence
-    sequences: int  # that those passes are padded to
+    num_samples: Array  # 0 for a chunk that does not end its prompt, else one more than its drafts
+    page_offsets: Array  # where its page table begins in `step.pages`
+
+    row_versions: Array  # of all rows, when the step was planned
+    num_next_drafts: int  # to make for each sequence, once it is sampled
+    draft_batch_size: int  # sequences that the MTP layer's later passes are padded to
     prefill_tokens: int  # of the step's tokens, those that belong to a prompt
 
-    def current(self, table: RequestTable) -> Array:
-        return self.generations == table.generation
+    def live_rows(self, table: RequestTable) -> Array:
+        """A mask over all rows. One that was vacated since has no part in the step's results."""
+        return self.row_versions == table.row_version
 
 
-def write_plan(
-    table: RequestTable, limits: Limits, rows: Array, counts: Array, depths: Array, passes: int
-) -> Plan:
-    """`table.computed` already includes the `counts`, and `table.length` not yet the samples."""
+def _input_tokens(
+    table: RequestTable, limits: Limits, rows: Array, positions: Array, num_confirmed: Array
+) -> Array:
+    """The token id or placeholder at each position. All the arrays go by token."""
+    num_planned = table.num_planned[rows]
+    tokens = table.tokens[rows, positions]
+    # As in `FutureTokens`, a row's newest token is at column 0, and its drafts follow.
+    columns = positions - (num_planned - 1)
+    drafts = np.flatnonzero(columns > 0)
+    tokens[drafts] = table.drafts[rows[drafts], columns[drafts] - 1]
+    # While a row's previous step is in flight, only the device has that token and those drafts.
+    on_device = (num_planned > num_confirmed) & (columns >= 0)
+    return np.where(on_device, limits.placeholder(rows, columns), tokens)
+
+
+def build_forward_plan(
+    table: RequestTable,
+    kv: KVManager,
+    limits: Limits,
+    rows: Array,
+    counts: Array,
+    num_drafts: Array,
+    num_next_drafts: int,
+) -> ForwardPlan:
+    """Each row runs `counts` tokens, of which the last `num_drafts` are drafts.
+
+    `table.num_computed` already includes the counts, and `table.num_planned` not yet the samples.
+    """
     # Short chunks first, as the kernels need; then neighbours that may share their first pages.
-    order = np.lexsort((table.pages[rows, 0], counts))
-    rows, counts, depths = rows[order], counts[order], depths[order]
-    ends = table.computed[rows]
-    token_rows, positions = rows.repeat(counts), ragged_range(ends - counts, counts)
-    known, length = table.known[token_rows], table.length[token_rows]
-    tokens, place = table.tokens[token_rows, positions], positions - (length - 1)
-    drafts = np.flatnonzero(place > 0)
-    tokens[drafts] = table.drafts[token_rows[drafts], place[drafts] - 1]
-    tokens = np.where((length > known) & (place >= 0), limits.code(token_rows, place), tokens)
-    step = ForwardStep(ends - counts, counts, table.pages_through(rows, ends), tokens)
+    order = np.lexsort((kv.first_pages(rows), counts))
+    rows = rows[order]
+    counts = counts[order]
+    num_drafts = num_drafts[order]
+    ends = table.num_computed[rows]
+    starts = ends - counts
+    page_tables = kv.page_tables(rows, ends)
+
+    token_rows = rows.repeat(counts)
+    positions = ragged_range(starts, counts)
+    num_confirmed = table.num_confirmed[token_rows]
+    tokens = _input_tokens(table, limits, token_rows, positions, num_confirmed)
+    step = ForwardStep(starts, counts, page_tables.pages, tokens)
     if limits.draft_layer:
-        step.following = table.tokens[token_rows, positions + 1] * (positions + 1 < known)
-    samples = (ends >= table.length[rows]) * (depths + 1)
-    return Plan(
+        after = positions + 1
+        step.next_tokens = np.where(after < num_confirmed, table.tokens[token_rows, after], 0)
+
+    num_samples = np.where(ends >= table.num_planned[rows], num_drafts + 1, 0)
+    return ForwardPlan(
         step=step,
         rows=rows,
-        samples=samples,
-        generations=table.generation.copy(),
-        passes=passes,
-        sequences=int(np.count_nonzero(samples)),
+        num_samples=num_samples,
+        page_offsets=page_tables.offsets,
+        row_versions=table.row_version.copy(),
+        num_next_drafts=num_next_drafts,
+        draft_batch_size=int(np.count_nonzero(num_samples)),
         prefill_tokens=int(np.count_nonzero(positions < table.prompt_length[token_rows])),
     )

@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 
-from finback.arrays import Array, ragged_range, starts_of
+from finback.arrays import Array, cdiv, ragged_range, starts_of
 from finback.config.tokenizer import tokenizer_json
 from finback.engine.messages import Grammar, Submit
 from finback.engine.scheduler.table import RequestTable
-from finback.engine.step import Masks
+from finback.engine.step import MASK_WORD_BITS, Masks
 
 log = logging.getLogger(__name__)
 
@@ -25,42 +26,53 @@ STACK_BYTES = 64 * 2**20  # many times what the frontend's trial had
 MASK_THREADS = 8
 
 
-class Compiler:
-    """Holds requests back until their grammars are ready."""
+class _Compiling(NamedTuple):
+    submit: Submit
+    matcher: Future[LLMatcher]
+
+
+class GrammarCompiler:
+    """Compiles grammars on a thread of its own, and holds their requests back until it is done."""
 
     def __init__(self, tokenizer_folder: Path, vocab: int) -> None:
-        self._folder, self._vocab = tokenizer_folder, vocab
-        self._tokenizer, self._compiled = cache(self._load), lru_cache(KEPT_GRAMMARS)(self._compile)
+        self._folder = tokenizer_folder
+        self._vocab = vocab
+        self._tokenizer = cache(self._load_tokenizer)
+        self._cached_compile = lru_cache(KEPT_GRAMMARS)(self._compile)
         threading.stack_size(STACK_BYTES)
         self._thread = ThreadPoolExecutor(1)
-        self.pending: dict[int, tuple[Submit, Future[LLMatcher]]] = {}
+        self.pending: dict[int, _Compiling] = {}  # by request id, in order of arrival
         self.prompt_tokens = 0  # of the pending requests
 
-    def _load(self, ends: tuple[int, ...]) -> LLTokenizer:
-        return LLTokenizer(tokenizer_json(self._folder), self._vocab, list(ends))
+    def _load_tokenizer(self, end_tokens: tuple[int, ...]) -> LLTokenizer:
+        return LLTokenizer(tokenizer_json(self._folder), self._vocab, list(end_tokens))
 
     def _compile(self, grammar: Grammar) -> LLMatcher:
         return LLMatcher(self._tokenizer(grammar.ends), grammar.text, log_level=0)
 
     def add(self, submit: Submit) -> None:
-        compiling = self._thread.submit(self._compiled, submit.grammar)
-        self.pending[submit.id] = submit, compiling
+        matcher = self._thread.submit(self._cached_compile, submit.grammar)
+        self.pending[submit.id] = _Compiling(submit, matcher)
         self.prompt_tokens += len(submit.prompt)
 
     def abort(self, request_id: int) -> None:
-        if found := self.pending.pop(request_id, None):
-            submit, compiling = found
-            compiling.cancel()
-            self.prompt_tokens -= len(submit.prompt)
+        if compiling := self.pending.pop(request_id, None):
+            compiling.matcher.cancel()
+            self.prompt_tokens -= len(compiling.submit.prompt)
 
     def finished(self) -> Iterator[tuple[Submit, LLMatcher | None]]:
         """Requests with one grammar get the same matcher, or None if it could not be compiled."""
-        while self.pending and (first := next(iter(self.pending.values())))[1].done():
-            submit, compiling = self.pending.pop(first[0].id)
+        while self.pending:
+            submit, matcher = next(iter(self.pending.values()))
+            if not matcher.done():
+                return
+            del self.pending[submit.id]
             self.prompt_tokens -= len(submit.prompt)
-            if failed := compiling.exception() or compiling.result().get_error():
-                log.warning("A grammar does not suit the tokenizer: %.200r", failed)
-            yield submit, None if failed else compiling.result()
+            if error := matcher.exception() or matcher.result().get_error():
+                log.warning("A grammar does not suit the tokenizer: %.200r", error)
+                yield submit, None
+            else:
+                yield submit, matcher.result()
 
 
 @cache
@@ -68,30 +80,42 @@ def _executor() -> LLExecutor:
     return LLExecutor(min(MASK_THREADS, os.cpu_count() or 1))
 
 
-def write_masks(table: RequestTable, rows: Array, samples: Array, vocab: int) -> Masks | None:
-    """Each row has `samples`: after its known tokens, then after each of its drafts."""
+def build_grammar_masks(table: RequestTable, rows: Array, num_samples: Array) -> Masks | None:
+    """A mask for each sample of the rows that have a grammar.
+
+    The matchers walk through their drafts together, with a mask before each draft and one after
+    the last. Then they are rolled back, as only a commit moves them for good.
+    """
     (constrained,) = np.nonzero(table.has_grammar[rows])
     if not len(constrained):
         return None
-    counts, firsts = samples[constrained], starts_of(samples)[constrained]
-    # A sample after a draft that is not allowed will not count, so it needs no mask.
-    allowed = np.full((counts.sum(), -(-vocab // 32)), -1, np.int32)
-    matchers = [m for row in rows[constrained].tolist() if (m := table.requests[row].matcher)]
-    drafts = [
-        table.drafts[row, : n - 1].tolist()
-        for row, n in zip(rows[constrained], counts, strict=True)
-    ]
-    valid = [m.validate_tokens(d) if d else 0 for m, d in zip(matchers, drafts, strict=True)]
-    going, places = list(range(len(matchers))), starts_of(counts).tolist()
-    taken = [0] * len(matchers)
-    while going:
-        jobs = [(matchers[i], places[i] + taken[i]) for i in going]
+    counts = num_samples[constrained]
+    matchers: list[LLMatcher] = []
+    valid_drafts: list[list[int]] = []  # those before the first that the grammar forbids
+    for row, count in zip(rows[constrained].tolist(), counts.tolist(), strict=True):
+        matcher = table.requests[row].matcher
+        assert matcher is not None
+        drafts = table.drafts[row, : count - 1].tolist()
+        matchers.append(matcher)
+        valid_drafts.append(drafts[: matcher.validate_tokens(drafts)] if drafts else [])
+
+    # A sample after a forbidden draft will not count, so its mask stays as it is: all ones.
+    allowed = np.full((counts.sum(), cdiv(table.vocab, MASK_WORD_BITS)), -1, np.int32)
+    first_masks = starts_of(counts).tolist()
+    num_consumed = [0] * len(matchers)
+    active = list(range(len(matchers)))
+    while active:
+        jobs = [(matchers[i], first_masks[i] + num_consumed[i]) for i in active]
         fill_next_token_bitmask_par(_executor(), jobs, allowed)
-        going = [i for i in going if taken[i] < valid[i] and not matchers[i].is_stopped()]
-        for i in going:
-            matchers[i].consume_token(drafts[i][taken[i]])
-            taken[i] += 1
-    for matcher, count in zip(matchers, taken, strict=True):
+        active = [
+            i
+            for i in active
+            if num_consumed[i] < len(valid_drafts[i]) and not matchers[i].is_stopped()
+        ]
+        for i in active:
+            matchers[i].consume_token(valid_drafts[i][num_consumed[i]])
+            num_consumed[i] += 1
+    for matcher, count in zip(matchers, num_consumed, strict=True):
         if count:
             matcher.rollback(count)
-    return Masks(ragged_range(firsts, counts), allowed)
+    return Masks(ragged_range(starts_of(num_samples)[constrained], counts), allowed)

@@ -1,40 +1,54 @@
-"""Keeping the device one step ahead of the host."""
+"""Overlap scheduling: keeping the device one step ahead of the host."""
 
 from collections.abc import Callable
 from typing import Protocol
 
 from finback.engine.messages import Update
-from finback.engine.scheduler.forward_step import Plan
+from finback.engine.scheduler.forward_step import ForwardPlan
 from finback.engine.scheduler.scheduler import Scheduler
 from finback.engine.step import ForwardStep, SampleStep, StepOutput
 
 
-class Results(Protocol):
+class PendingOutput(Protocol):
     def result(self) -> StepOutput: ...
 
 
 class Device(Protocol):
+    """Runs the halves of steps in the order of the calls. Neither call waits for it."""
+
     def forward(self, step: ForwardStep) -> None: ...
 
-    def draw(self, draw: SampleStep) -> Results: ...
+    def sample(self, step: SampleStep) -> PendingOutput: ...
 
 
-def _has_tokens(plan: Plan) -> bool:
+def _has_tokens(plan: ForwardPlan) -> bool:
     return len(plan.step.tokens) > 0
 
 
 class OverlapLoop:
-    """Launches step N + 1's network before it waits for step N's draw.
+    """Launches step N + 1's forward pass before it waits for step N's samples.
 
-    While that network runs, the host commits step N and writes the next draw from what it learnt.
+    One call of `advance` does this, and finds forward N already launched:
+
+        host:    plan and launch sample N | plan and launch forward N+1 | wait | commit N
+        device:  forward N ........................................ | sample N | forward N+1 ...
+
+    So forward N + 1 is planned without step N's tokens, and has placeholders for them. Sample N + 1
+    is planned after step N's commit, so grammars, penalties and seeds see exact tokens.
+
     `should_run` may pad a plan, and keep an empty one, to match other schedulers'.
     """
 
     def __init__(
-        self, scheduler: Scheduler, device: Device, should_run: Callable[[Plan], bool] = _has_tokens
+        self,
+        scheduler: Scheduler,
+        device: Device,
+        should_run: Callable[[ForwardPlan], bool] = _has_tokens,
     ) -> None:
-        self.scheduler, self._device, self._should_run = scheduler, device, should_run
-        self._launched: Plan | None = None
+        self.scheduler = scheduler
+        self._device = device
+        self._should_run = should_run
+        self._launched: ForwardPlan | None = None  # and not yet sampled
 
     @property
     def idle(self) -> bool:
@@ -42,15 +56,15 @@ class OverlapLoop:
 
     def advance(self) -> Update:
         if not self._launched:
-            self._launch()
+            self._launch_forward()
             return self.scheduler.report()
-        drawn = self.scheduler.draw(self._launched)
-        results = self._device.draw(drawn.draw)
-        self._launch()
-        return self.scheduler.commit(drawn, results.result())
+        sample_plan = self.scheduler.plan_sample(self._launched)
+        pending = self._device.sample(sample_plan.step)
+        self._launch_forward()
+        return self.scheduler.commit(sample_plan, pending.result())
 
-    def _launch(self) -> None:
-        plan = self.scheduler.plan()
+    def _launch_forward(self) -> None:
+        plan = self.scheduler.plan_forward()
         self._launched = plan if self._should_run(plan) else None
         if self._launched:
             self._device.forward(plan.step)

@@ -1,9 +1,4 @@
-"""Which tokens run in each step. Pure Python and NumPy: it needs no model.
-
-A request is its tokens and how many of them have KV, so a prefix hit, a chunk and a resumed
-request are one case. A step's `plan` may come before the previous step's `commit`, and its `draw`
-may not. Pages and rows can be reused at once, because the device runs steps in order.
-"""
+"""Which tokens run in each step. Pure Python and NumPy: it needs no model."""
 
 import itertools
 
@@ -11,37 +6,55 @@ import numpy as np
 from llguidance import LLMatcher
 
 from finback.arrays import Array
-from finback.config import PAGE
-from finback.engine.limits import MOST_DRAFTS, Limits
+from finback.engine.limits import MAX_STEP_DRAFTS, Limits
 from finback.engine.messages import Load, Submit, Update
-from finback.engine.scheduler.commit import commit_scores, commit_tokens
-from finback.engine.scheduler.draft_length import StepSeconds, choose_depths
-from finback.engine.scheduler.forward_step import Plan, write_plan
-from finback.engine.scheduler.page_pool import PagePool
-from finback.engine.scheduler.sample_step import SamplePlan, write_draw
-from finback.engine.scheduler.table import Request, RequestTable
-from finback.engine.scheduler.waiting import Waiting
+from finback.engine.scheduler.commit import commit_prompt_logprobs, commit_tokens
+from finback.engine.scheduler.draft_length import StepSeconds, choose_num_drafts
+from finback.engine.scheduler.forward_step import ForwardPlan, build_forward_plan
+from finback.engine.scheduler.kv_manager import KVManager
+from finback.engine.scheduler.request import Request, WaitingQueue
+from finback.engine.scheduler.sample_step import SamplePlan, build_sample_plan
+from finback.engine.scheduler.table import RequestTable
 from finback.engine.step import StepOutput
 
-# Admission keeps pages for a share of the output that running requests may still produce. The
-# share falls while all goes well, and starts afresh after a retraction.
+# Admission reserves room for a fraction of the output that running requests may still produce.
+# While no request is retracted, the fraction decays to MIN_DECAY of itself over DECAY_STEPS steps.
 RESERVED_SHARE = 0.7
-LEAST_CAUTION, CAUTION_STEPS = 0.14, 600
-MOST_RESERVED_TOKENS = 4096
+MIN_DECAY = 0.14
+DECAY_STEPS = 600
+MAX_RESERVED_TOKENS = 4096  # of one request's output, before the fraction is taken
 
 
 class Scheduler:
+    """Continuous batching with chunked prefill, prefix caching and speculation.
+
+    A request is its tokens and how many of them have KV, so a prefix hit, a chunk and a resumed
+    request are one case. The scheduler counts tokens, and leaves pages to its `KVManager`.
+
+    Each step takes three calls: `plan_forward`, `plan_sample` and `commit`. A step's `plan_forward`
+    may come before the previous step's `commit`, and its `plan_sample` may not: see `OverlapLoop`.
+    Rows can be reused at once, as pages can, because the device runs steps in order.
+    """
+
     def __init__(
-        self, limits: Limits, pages: int, conservativeness: float = 1.0, reuse: bool = True,
+        self,
+        limits: Limits,
+        pool_pages: int,
+        conservativeness: float = 1.0,
+        prefix_caching: bool = True,
         step_seconds: StepSeconds = np.ones_like,
-    ) -> None:  # fmt: skip
-        self.limits, self.reuse, self._step_seconds = limits, reuse, step_seconds
-        self.pool, self.table = PagePool(pages, int(limits.draft_layer)), RequestTable(limits)
-        self.waiting, self._arrivals = Waiting(), itertools.count()
-        self._reserved_share = min(RESERVED_SHARE * conservativeness, 1.0)
-        self._calm_steps = self._retractions = 0
-        self._admitted: dict[int, int] = {}
-        self._stops_some_request = np.zeros(limits.vocab, bool)
+    ) -> None:
+        self.limits = limits
+        self.waiting = WaitingQueue()
+        self.table = RequestTable(limits)
+        self.kv = KVManager(self.table, limits, pool_pages, prefix_caching)
+        self._step_seconds = step_seconds
+        self._arrivals = itertools.count()
+        self._reserved_fraction = min(RESERVED_SHARE * conservativeness, 1.0)
+        self._steps_since_retraction = 0
+        self._num_retractions = 0
+        self._cached_tokens: dict[int, int] = {}  # by id, of those admitted since the last update
+        self._stops_some_request = np.zeros(limits.vocab, bool)  # by token
 
     @property
     def idle(self) -> bool:
@@ -57,145 +70,150 @@ class Scheduler:
         if request_id in self.table.row_of:
             self._release(self.table.row_of[request_id])
 
-    def plan(self) -> Plan:
+    def plan_forward(self) -> ForwardPlan:
         """Every running decode and its drafts, then as many prompt tokens as the budget allows."""
-        table, limits = self.table, self.limits
-        decodes, prompts = self._grow()
-        budget = limits.chunk_tokens - len(decodes) % limits.chunk_tokens
-        budget = min(budget, limits.step_tokens - len(decodes))
-        depths, passes = self._depths(decodes, min(budget // 2, MOST_DRAFTS))
-        table.computed[decodes] += 1 + depths
-        chunks = self._chunks(prompts.tolist(), budget - depths.sum())
-        rows = np.concatenate([decodes, list(chunks)]).astype(int)
-        counts = np.concatenate([1 + depths, list(chunks.values())]).astype(int)
-        depths = np.append(depths, np.zeros(len(chunks), int))
-        plan = write_plan(table, limits, rows, counts, depths, passes)
-        table.length[plan.rows] += plan.samples
-        self._calm_steps += bool(len(rows))
+        table = self.table
+        running = self._grow_or_retract()
+        is_decode = table.num_planned[running] - table.num_computed[running] == 1
+        decodes = running[is_decode]
+        budget = self._budget_after(len(decodes))
+
+        num_drafts, num_next_drafts = self._plan_drafts(decodes, min(budget // 2, MAX_STEP_DRAFTS))
+        decode_counts = 1 + num_drafts
+        table.num_computed[decodes] += decode_counts
+        chunks = self._plan_prefills(running[~is_decode].tolist(), budget - num_drafts.sum())
+
+        plan = build_forward_plan(
+            table,
+            self.kv,
+            self.limits,
+            rows=np.concatenate([decodes, list(chunks)]).astype(int),
+            counts=np.concatenate([decode_counts, list(chunks.values())]).astype(int),
+            num_drafts=np.append(num_drafts, np.zeros(len(chunks), int)),
+            num_next_drafts=num_next_drafts,
+        )
+        table.num_planned[plan.rows] += plan.num_samples
+        if len(plan.rows):
+            self._steps_since_retraction += 1
         return plan
 
-    def _depths(self, rows: Array, most: int) -> tuple[Array, int]:
-        """Each row's drafts for this step, and how many to make for the next."""
-        if not self.limits.drafts:
-            return np.zeros_like(rows), 0
-        table = self.table
-        wanted = choose_depths(table, rows, most, self._step_seconds)
-        room = np.minimum(table.drafted[rows], table.limit[rows] - table.length[rows] - 1)
-        passes = int(wanted.max(initial=1)) if self.limits.draft_layer else self.limits.drafts
-        return np.minimum(wanted, room), passes
+    def plan_sample(self, forward: ForwardPlan) -> SamplePlan:
+        """The second half of a step. Every earlier step must have been committed."""
+        plan = build_sample_plan(self.table, self.kv, self.limits, forward)
+        rows = plan.step.rows
+        self.table.num_proposed[rows] = forward.num_next_drafts
+        self.table.num_seen[rows] = self.table.num_confirmed[rows]
+        return plan
 
-    def draw(self, plan: Plan) -> SamplePlan:
-        drawn = write_draw(self.table, self.limits, plan)
-        rows = drawn.draw.rows
-        self.table.drafted[rows] = plan.passes
-        self.table.entered[rows] = self.table.known[rows]
-        return drawn
-
-    def _grow(self) -> tuple[Array, Array]:
-        """Give each decode a slot, retracting the newest requests if the pool has none."""
-        table = self.table
-        while True:
-            rows = table.running()
-            rows = rows[table.length[rows] < table.limit[rows]]
-            decoding = table.length[rows] - table.computed[rows] == 1
-            short = rows[table.length[rows] + self.limits.spare_slots > table.held[rows] * PAGE]
-            if len(short) <= self.pool.available:
-                break
-            self.waiting.add(self._release(next(reversed(table.requests))))
-            self._calm_steps, self._retractions = 0, self._retractions + 1
-        table.pages[short, table.held[short]] = self.pool.allocate(len(short))
-        table.held[short] += 1
-        return rows[decoding], rows[~decoding]
-
-    def _chunks(self, begun: list[int], tokens: int) -> dict[int, int]:
-        """Tokens to run by row: of prompts already begun, then of newly admitted ones."""
-        table, chunks = self.table, {}
-        pages = self.limits.chunk_pages
-        reserved = self._reserve(table.running()) if self.waiting else 0
-        while tokens > 0:
-            if begun:
-                row = begun.pop(0)
-            elif (admitted := self._admit(reserved, pages)) is not None:
-                row = admitted
-                reserved += self._reserve(np.array([row]))
-            else:
-                break
-            chunks[row] = int(min(table.length[row] - table.computed[row], tokens))
-            table.computed[row] += chunks[row]
-            tokens, pages = tokens - chunks[row], pages - table.held[row]
-            # A layer writes all of a step's KV before it attends, so the next request may hit.
-            if self.reuse:
-                self.pool.publish(*self._cacheable(row))
-        return chunks
-
-    def _expected_pages(self, length: Array | int, limit: Array | int) -> Array:
-        caution = max(1 - (1 - LEAST_CAUTION) * self._calm_steps / CAUTION_STEPS, LEAST_CAUTION)
-        output = np.minimum(limit - length, MOST_RESERVED_TOKENS)
-        slots = length + self.limits.spare_slots + self._reserved_share * caution * output
-        return np.ceil(slots / PAGE)
-
-    def _reserve(self, rows: Array) -> int:
-        """The further pages that these rows are expected to take."""
-        expected = self._expected_pages(self.table.length[rows], self.table.limit[rows])
-        # After rejected drafts a row may hold more than that, but it gives none back.
-        return int(np.maximum(expected - self.table.held[rows], 0).sum())
-
-    def _admit(self, reserved: int, page_budget: int) -> int | None:
-        """Give the first waiting request a row and its prompt's pages, if there is room."""
-        if not self.waiting or self.table.full:
-            return None
-        request = self.waiting.first()
-        pages = -(-(len(request.tokens) + self.limits.spare_slots) // PAGE)
-        reusable = request.tokens[: request.reusable_tokens + self.pool.next_tokens]
-        cached = self.pool.match(reusable, request.salt)
-        expected = self._expected_pages(len(request.tokens), request.limit)
-        needed = expected - len(cached) + self.pool.count_idle(cached)
-        if pages > page_budget or needed + reserved > self.pool.available:
-            return None
-        self.waiting.remove(request.id)
-        if not request.admitted:
-            request.begin()
-            self._admitted[request.id] = len(cached) * PAGE
-        self.pool.hold(cached)
-        fresh = self.pool.allocate(pages - len(cached))
-        return self.table.add(request, cached + fresh, len(cached) * PAGE)
-
-    def _cacheable(self, row: int) -> tuple[list[int], Array, str]:
-        """A row's pages, those of its tokens whose KV is certain, and its salt."""
-        table = self.table
-        confirmed = min(table.computed[row] + self.pool.next_tokens, table.known[row])
-        return table.pages_of(row), table.tokens[row, :confirmed], table.requests[row].salt
-
-    def _release(self, row: int) -> Request:
-        """The one way out of a row: for finished, aborted and retracted requests alike."""
-        if self.reuse:
-            self.pool.retire(*self._cacheable(row))
-        else:
-            self.pool.release(self.table.pages_of(row))
-        return self.table.remove(row)
-
-    def commit(self, drawn: SamplePlan, sampled: StepOutput) -> Update:
+    def commit(self, plan: SamplePlan, output: StepOutput) -> Update:
+        """Take in a step's results, end the requests that they finish, and say what is new."""
         update = self.report()
-        update.prefill_tokens = drawn.plan.prefill_tokens
-        commit_scores(self.table, drawn, sampled, update)
-        commit_tokens(self.table, drawn, sampled, self._stops_some_request, update)
+        update.prefill_tokens = plan.forward.prefill_tokens
+        commit_prompt_logprobs(self.table, plan, output, update)
+        commit_tokens(self.table, plan, output, self._stops_some_request, update)
         for request_id in update.finished:
             self._release(self.table.row_of[request_id])
         if "not finite" in update.finished.values():  # its KV must not reach another request
-            self.pool.forget()
+            self.kv.forget()
         update.load = self._load()
         return update
 
     def report(self) -> Update:
         """An update with no tokens."""
-        admitted, self._admitted = self._admitted, {}
-        return Update(self._load(), admitted)
+        update = Update(self._load(), self._cached_tokens)
+        self._cached_tokens = {}
+        return update
+
+    def _grow_or_retract(self) -> Array:
+        """Make room for each decode, retracting the newest requests while the pool has none.
+
+        Returns the rows that have tokens to run. The others only wait for their last step.
+        """
+        table = self.table
+        while True:
+            rows = table.running()
+            rows = rows[table.num_planned[rows] < table.max_length[rows]]
+            if self.kv.grow(rows):
+                return rows
+            newest = next(reversed(table.requests))
+            self.waiting.add(self._release(newest))
+            self._steps_since_retraction = 0
+            self._num_retractions += 1
+
+    def _budget_after(self, num_decodes: int) -> int:
+        """Tokens for drafts and prompts: what the decodes leave of the last chunk they reach."""
+        chunk_tokens = self.limits.chunk_tokens
+        return min(chunk_tokens - num_decodes % chunk_tokens, self.limits.step_tokens - num_decodes)
+
+    def _plan_drafts(self, rows: Array, budget: int) -> tuple[Array, int]:
+        """How many drafts each row verifies in this step, and how many to make for the next."""
+        if not self.limits.drafts:
+            return np.zeros_like(rows), 0
+        table = self.table
+        worthwhile = choose_num_drafts(table, rows, budget, self._step_seconds)
+        room = table.max_length[rows] - table.num_planned[rows] - 1
+        num_drafts = np.minimum(worthwhile, np.minimum(table.num_proposed[rows], room))
+        if self.limits.draft_layer:  # each draft takes a pass of the MTP layer
+            return num_drafts, int(worthwhile.max(initial=1))
+        return num_drafts, self.limits.drafts
+
+    def _plan_prefills(self, unfinished: list[int], budget: int) -> dict[int, int]:
+        """Each row's chunk, in tokens: of prompts already begun, then of newly admitted ones."""
+        table = self.table
+        chunks: dict[int, int] = {}
+        max_context = self.kv.max_chunk_context
+        reserved_tokens = self._tokens_to_reserve(table.running()) if self.waiting else 0
+        while budget > 0:
+            if unfinished:
+                row = unfinished.pop(0)
+            elif (admitted := self._admit(reserved_tokens, max_context)) is not None:
+                row = admitted
+                reserved_tokens += self._tokens_to_reserve(np.array([row]))
+            else:
+                break
+            chunks[row] = int(min(table.num_planned[row] - table.num_computed[row], budget))
+            table.num_computed[row] += chunks[row]
+            budget -= chunks[row]
+            max_context -= self.kv.allocated_tokens(row)
+            self.kv.publish(row)
+        return chunks
+
+    def _admit(self, reserved_tokens: int, max_context: int) -> int | None:
+        """Give the first waiting request a row, if there is room for it."""
+        if not self.waiting or self.table.full:
+            return None
+        request = self.waiting.first()
+        prefix = self.kv.match(request)
+        expected_output = self._expected_output(request.max_length - len(request.tokens))
+        if not self.kv.can_admit(request, prefix, expected_output, reserved_tokens, max_context):
+            return None
+        self.waiting.remove(request.id)
+        if not request.admitted:
+            request.begin()
+            self._cached_tokens[request.id] = prefix.num_tokens
+        row = self.table.add(request, num_computed=prefix.num_tokens)
+        self.kv.admit(row, prefix)
+        return row
+
+    def _expected_output(self, max_output: Array | int) -> Array:
+        """Of the tokens that a request may still produce, how many admission counts on."""
+        decay = max(1 - (1 - MIN_DECAY) * self._steps_since_retraction / DECAY_STEPS, MIN_DECAY)
+        return self._reserved_fraction * decay * np.minimum(max_output, MAX_RESERVED_TOKENS)
+
+    def _tokens_to_reserve(self, rows: Array) -> int:
+        max_output = self.table.max_length[rows] - self.table.num_planned[rows]
+        return self.kv.tokens_to_reserve(rows, self._expected_output(max_output))
+
+    def _release(self, row: int) -> Request:
+        """The one way out of a row: for finished, aborted and retracted requests alike."""
+        self.kv.release(row)
+        return self.table.remove(row)
 
     def _load(self) -> Load:
         return Load(
             running=len(self.table.requests),
             waiting=len(self.waiting),
-            used_tokens=(self.pool.size - self.pool.available) * PAGE,
-            retractions=self._retractions,
+            used_tokens=self.kv.used_tokens,
+            retractions=self._num_retractions,
             waiting_tokens=self.waiting.prompt_tokens,
         )

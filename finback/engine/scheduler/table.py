@@ -5,154 +5,134 @@ from collections.abc import Collection
 from functools import partial
 
 import numpy as np
-from llguidance import LLMatcher
 
-from finback.arrays import Array, ragged_range
-from finback.config import PAGE
+from finback.arrays import Array, cdiv
 from finback.engine.limits import Limits
-from finback.engine.messages import Submit
+from finback.engine.scheduler.request import Request, token_array
 from finback.engine.scheduler.sharing import SharedArray
-
-
-def _token_array(tokens: Collection[int]) -> Array:
-    return np.fromiter(tokens, np.int32, len(tokens))
+from finback.engine.step import MASK_WORD_BITS, NUM_SAMPLING_PARAMS
 
 
 def _token_mask(vocab: int, tokens: Collection[int]) -> Array:
     """Int32 words with a bit for each token, as in `Masks`."""
-    bits = np.zeros(-(-vocab // 32) * 32, bool)
-    bits[_token_array(tokens)] = True
+    bits = np.zeros(cdiv(vocab, MASK_WORD_BITS) * MASK_WORD_BITS, bool)
+    bits[token_array(tokens)] = True
     return np.packbits(bits, bitorder="little").view(np.int32)
 
 
-_prompt_array = SharedArray(_token_array)
-_stop_array = SharedArray(_token_array)
-
-
-class Request:
-    """One sequence, from its arrival to its end. While it waits, it copies nothing large."""
-
-    def __init__(self, submit: Submit, arrival: int, matcher: LLMatcher | None) -> None:
-        self.arrival, self.priority, self.matcher = arrival, submit.priority, matcher
-        self.id, self.sampling, self.top_logprobs = submit.id, submit.sampling, submit.top_logprobs
-        self.prompt_length, self.salt = len(submit.prompt), submit.cache_salt
-        # A request for no output samples one token all the same, and drops it.
-        self.limit = self.prompt_length + max(self.sampling.max_tokens, 1)
-        self.tokens = _prompt_array(submit.prompt)  # while it runs, its row has them
-        self.stop_tokens = _stop_array(self.sampling.stop_tokens)
-        self.next_score = submit.score_from or self.prompt_length
-        self.admitted = False  # stays true through a retraction
-
-    def begin(self) -> None:
-        """At its first admission. Until then, its matcher is that of all with its grammar."""
-        self.admitted = True
-        if self.matcher:
-            self.matcher = self.matcher.deep_copy()
-
-    @property
-    def scoring(self) -> bool:
-        return self.next_score < self.prompt_length
-
-    @property
-    def reusable_tokens(self) -> int:
-        """A cached token gives no logits, and the next token or prompt logprob needs some."""
-        return (self.next_score if self.scoring else len(self.tokens)) - 1
-
-    @property
-    def min_tokens(self) -> int:
-        """A grammar outranks it, as a grammar may allow nothing but the end."""
-        return 0 if self.matcher else self.sampling.min_tokens
-
-    def has_no_first_token(self, vocab: int) -> bool:
-        """Whether `min_tokens` forbids every token that is allowed."""
-        allowed = self.sampling.allowed_tokens or range(vocab)
-        return self.min_tokens > 0 and all(token in self.sampling.stop_tokens for token in allowed)
-
-
 class RequestTable:
+    """The state of every running request, as arrays that are indexed by its row.
+
+    Three counters say how far a request has come:
+
+    - `num_confirmed`: tokens that the host has, in `tokens`. It grows when a step is committed.
+    - `num_planned`: those, and the samples of launched steps, which only the device has yet.
+    - `num_computed`: tokens whose KV is cached, or will be written by a launched step.
+
+    `num_planned - num_computed` tokens are left to run: one for a decode, and more for a prefill.
+    Both count the drafts in flight as accepted. The commit takes the rejected ones off again.
+    """
+
     def __init__(self, limits: Limits) -> None:
-        count = limits.running
+        num_rows = limits.running
+        self.vocab = limits.vocab
+        self.max_drafts = limits.drafts
         self.requests: dict[int, Request] = {}  # by row, in order of admission
         self.row_of: dict[int, int] = {}  # by request id
-        self._free = list(range(count))
-        self.tokens = np.zeros((count, limits.max_length + 1), np.int32)
-        self.pages = np.zeros((count, limits.sequence_pages), np.int32)
-        self.held = np.zeros(count, int)  # pages
-        self.known = np.zeros(count, int)  # tokens that the host has
-        # The next two count the drafts in flight as accepted, until they are known not to be.
-        self.length = np.zeros(count, int)  # those, and samples that are still on the device
-        self.computed = np.zeros(count, int)  # tokens whose KV a launched step writes or wrote
-        self.prompt_length = np.zeros(count, int)
-        self.limit = np.zeros(count, int)
-        self.ids = np.zeros(count, int)
-        self.generation = np.zeros(count, int)  # changes when a row is vacated
-        self.settings = np.zeros((count, 4), np.float32)
-        self.seeds = np.zeros(count, np.uint64)
-        self.penalties = np.zeros((count, 3), np.float32)  # repetition, presence, frequency
-        self.has_penalty = np.zeros(count, bool)
-        self.entered = np.zeros(count, int)  # tokens that the device's table for penalties has
-        self.has_bias = np.zeros(count, bool)
-        self.min_length = np.zeros(count, int)  # below it, no stop token is sampled
+        self._free_rows = list(range(num_rows))
+        self.ids = np.zeros(num_rows, int)
+        # It changes when a row is vacated, so that a step in flight can tell its request has gone.
+        self.row_version = np.zeros(num_rows, int)
+
+        self.tokens = np.zeros((num_rows, limits.max_length + 1), np.int32)
+        self.num_confirmed = np.zeros(num_rows, int)
+        self.num_planned = np.zeros(num_rows, int)
+        self.num_computed = np.zeros(num_rows, int)
+        self.prompt_length = np.zeros(num_rows, int)
+        self.min_length = np.zeros(num_rows, int)  # below it, no stop token is sampled
+        self.max_length = np.zeros(num_rows, int)
+
+        self.sampling_params = np.zeros((num_rows, NUM_SAMPLING_PARAMS), np.float32)
+        self.seeds = np.zeros(num_rows, np.uint64)
+        self.wants_logprobs = np.zeros(num_rows, bool)
+
+        # What changes the logits before they are sampled.
+        self.has_penalty = np.zeros(num_rows, bool)
+        self.penalties = np.zeros((num_rows, 3), np.float32)  # repetition, presence, frequency
+        self.num_seen = np.zeros(num_rows, int)  # tokens that the device's penalty table has
+        self.has_bias = np.zeros(num_rows, bool)
+        self.has_grammar = np.zeros(num_rows, bool)
+        self.has_allowed = np.zeros(num_rows, bool)
         self.allowed: dict[int, Array] = {}  # by row, the mask of its `allowed_tokens`
-        self.has_allowed = np.zeros(count, bool)
-        self.has_no_token = np.zeros(count, bool)
-        self.vocab = limits.vocab
         self._allowed_mask = SharedArray(partial(_token_mask, limits.vocab))
-        self.wants_logprobs = np.zeros(count, bool)
-        self.has_grammar = np.zeros(count, bool)
-        self.drafts = np.zeros((count, limits.drafts), np.int32)  # to follow the known tokens
-        self.drafted = np.zeros(count, int)  # how many the latest draw made or makes
-        self.hits, self.tries = np.zeros((2, count))  # of recent drafts
+        self.has_no_token = np.zeros(num_rows, bool)  # see `Request.has_no_first_token`
+
+        # Speculation. `drafts` are the guesses that follow the confirmed tokens.
+        self.drafts = np.zeros((num_rows, limits.drafts), np.int32)
+        self.num_proposed = np.zeros(num_rows, int)  # drafts that the latest sample step makes
+        # Their ratio is the acceptance rate of the row's recent drafts.
+        self.draft_hits = np.zeros(num_rows)
+        self.draft_trials = np.zeros(num_rows)
 
     @property
     def full(self) -> bool:
-        return not self._free
+        return not self._free_rows
 
     def running(self) -> Array:
+        """The rows in use, in order of admission."""
         return np.fromiter(self.requests, int, len(self.requests))
 
-    def add(self, request: Request, pages: list[int], computed: int) -> int:
-        row, sampling = heapq.heappop(self._free), request.sampling
-        self.requests[row], self.row_of[request.id] = request, row
-        self.tokens[row, : len(request.tokens)] = request.tokens
-        self.pages[row, : len(pages)] = pages
-        self.held[row], self.computed[row] = len(pages), computed
-        self.known[row] = self.length[row] = len(request.tokens)
+    def add(self, request: Request, num_computed: int) -> int:
+        """Give the request the lowest free row, and return that."""
+        row = heapq.heappop(self._free_rows)
+        self.requests[row] = request
+        self.row_of[request.id] = row
+        self.ids[row] = request.id
+
+        num_tokens = len(request.tokens)
+        self.tokens[row, :num_tokens] = request.tokens
+        self.num_confirmed[row] = num_tokens
+        self.num_planned[row] = num_tokens
+        self.num_computed[row] = num_computed
         self.prompt_length[row] = request.prompt_length
-        self.limit[row], self.ids[row], self.seeds[row] = request.limit, request.id, sampling.seed
-        self.settings[row] = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
-        self._add_edits(row, request)
-        self.wants_logprobs[row] = request.top_logprobs is not None
-        self.has_grammar[row] = request.matcher is not None
-        self.drafted[row], self.hits[row], self.tries[row] = 0, 0, 1
+        self.min_length[row] = request.prompt_length + request.min_tokens
+        self.max_length[row] = request.max_length
+
+        self._set_sampling(row, request)
+
+        self.num_proposed[row] = 0
+        self.draft_hits[row] = 0
+        self.draft_trials[row] = 1
         return row
 
-    def _add_edits(self, row: int, request: Request) -> None:
-        """What changes the row's logits before they are sampled."""
-        s = request.sampling
-        penalties = (s.repetition_penalty, s.presence_penalty, s.frequency_penalty)
+    def _set_sampling(self, row: int, request: Request) -> None:
+        sampling = request.sampling
+        params = (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+        self.sampling_params[row] = params
+        self.seeds[row] = sampling.seed
+        self.wants_logprobs[row] = request.top_logprobs is not None
+
+        penalties = (
+            sampling.repetition_penalty,
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+        )
         self.penalties[row] = penalties
         self.has_penalty[row] = penalties != (1, 0, 0)
-        self.entered[row] = 0
-        self.has_bias[row] = bool(s.logit_bias)
-        self.min_length[row] = request.prompt_length + request.min_tokens
+        self.num_seen[row] = 0
+        self.has_bias[row] = bool(sampling.logit_bias)
+        self.has_grammar[row] = request.matcher is not None
+        self.has_allowed[row] = bool(sampling.allowed_tokens)
+        if sampling.allowed_tokens:
+            self.allowed[row] = self._allowed_mask(sampling.allowed_tokens)
         self.has_no_token[row] = request.has_no_first_token(self.vocab)
-        self.has_allowed[row] = bool(s.allowed_tokens)
-        if s.allowed_tokens:
-            self.allowed[row] = self._allowed_mask(s.allowed_tokens)
 
     def remove(self, row: int) -> Request:
+        """Vacate a row. Its request takes its confirmed tokens along, to resume from."""
         request = self.requests.pop(row)
         del self.row_of[request.id]
         self.allowed.pop(row, None)
-        request.tokens = self.tokens[row, : self.known[row]].copy()
-        self.generation[row] += 1
-        heapq.heappush(self._free, row)
+        request.tokens = self.tokens[row, : self.num_confirmed[row]].copy()
+        self.row_version[row] += 1
+        heapq.heappush(self._free_rows, row)
         return request
-
-    def pages_through(self, rows: Array, ends: Array) -> Array:
-        """Each row's pages in turn, for its first `ends` tokens."""
-        return self.pages.take(ragged_range(rows * self.pages.shape[1], -(-ends // PAGE)))
-
-    def pages_of(self, row: int) -> list[int]:
-        return self.pages[row, : self.held[row]].tolist()

@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from finback.arrays import cdiv
 from finback.config import ModelConfig, Options, StartupError
 from finback.config.roofline import GIB
 from finback.engine.limits import Limits
@@ -20,13 +21,12 @@ def choose_device(options: Options, process: int) -> torch.device:
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(torch.get_num_threads() // len(local), 1))
         return torch.device("cpu")
-    needed, found = options.base_gpu_id + len(local), torch.cuda.device_count()
+    needed = options.base_gpu_id + len(local)
+    found = torch.cuda.device_count()
     if found < needed:
-        advice = (
-            f"give --tp {1 << found.bit_length() - 1}, or" if found else "give --device cpu, or"
-        )
+        flag = f"--tp {1 << (found.bit_length() - 1)}" if found else "--device cpu"
         raise StartupError(
-            f"these flags need {needed} GPUs here; found {found}: {advice} add nodes"
+            f"these flags need {needed} GPUs here; found {found}: give {flag}, or add nodes"
         )
     device = torch.device("cuda", options.base_gpu_id + local.index(process))
     torch.cuda.set_device(device)
@@ -36,20 +36,20 @@ def choose_device(options: Options, process: int) -> torch.device:
     return device
 
 
-def choose_dtype(options: Options, shape: ModelConfig, on_gpu: bool) -> torch.dtype:
+def choose_dtype(options: Options, config: ModelConfig, on_gpu: bool) -> torch.dtype:
     if options.dtype != "auto":
         dtype = getattr(torch, options.dtype)
     elif not on_gpu:  # few CPUs multiply 16-bit floats quickly
         dtype = torch.float32
     else:
-        dtype = torch.bfloat16 if shape.dtype == "bfloat16" else torch.float16
-    if dtype == torch.float16 and shape.overflows_float16:
+        dtype = torch.bfloat16 if config.dtype == "bfloat16" else torch.float16
+    if dtype == torch.float16 and config.overflows_float16:
         return torch.bfloat16
     return dtype
 
 
-def dtype_warning(options: Options, shape: ModelConfig) -> str | None:
-    if options.dtype == "float16" and shape.overflows_float16:
+def dtype_warning(options: Options, config: ModelConfig) -> str | None:
+    if options.dtype == "float16" and config.overflows_float16:
         return "--dtype float16: using bfloat16, as DeepSeek's activations overflow in float16"
     return None
 
@@ -58,9 +58,9 @@ def cache_dtype(options: Options) -> torch.dtype | None:
     return FP8 if options.kv_cache_dtype == "fp8_e4m3" else None
 
 
-def check_tileable(options: Options, shape: ModelConfig) -> None:
+def check_tileable(options: Options, config: ModelConfig) -> None:
     least = 32 if cache_dtype(options) else 16
-    widths = [width for layer in shape.distinct_layers for width in layer.attention.tiled_dims]
+    widths = [width for layer in config.distinct_layers for width in layer.attention.tiled_dims]
     if odd := [width for width in widths if width < least or width.bit_count() != 1]:
         raise StartupError(
             f"the GPU kernels need head widths that are powers of two from {least}, not {odd[0]}; "
@@ -68,16 +68,25 @@ def check_tileable(options: Options, shape: ModelConfig) -> None:
         )
 
 
-def choose_limits(options: Options, shape: ModelConfig, gpu_memory: float) -> Limits:
+def _default_chunk_tokens(gpu_memory: float) -> int:
+    if gpu_memory >= 60 * GIB:
+        return 8192
+    return 4096 if gpu_memory >= 20 * GIB else 2048
+
+
+def choose_limits(options: Options, config: ModelConfig, gpu_memory: float) -> Limits:
     """For one scheduler. Attention groups share the MLPs, so they share these budgets too."""
-    context, chunk = options.context_length or shape.context_length, options.chunked_prefill_size
+    context = options.context_length or config.context_length
+    chunk = options.chunked_prefill_size
     if chunk == -1:
         chunk = max(options.max_prefill_tokens, context) * options.parallel.attn_dp_size
     elif chunk is None:
-        doublings = sum(gpu_memory >= size * GIB for size in (20, 60))
-        chunk = min(2048 << doublings, options.max_prefill_tokens)
-    running, chunk = (
-        -(-n // options.parallel.attn_dp_size) for n in (options.max_running_requests, chunk)
+        chunk = min(_default_chunk_tokens(gpu_memory), options.max_prefill_tokens)
+    return Limits(
+        vocab=config.vocab_size,
+        max_length=context,
+        running=cdiv(options.max_running_requests, options.parallel.attn_dp_size),
+        chunk_tokens=cdiv(chunk, options.parallel.attn_dp_size),
+        drafts=options.speculative_num_steps if options.speculative_algorithm else 0,
+        draft_layer=config.mtp_layer is not None,
     )
-    drafts = options.speculative_num_steps if options.speculative_algorithm else 0
-    return Limits(shape.vocab_size, context, running, chunk, drafts, shape.mtp_layer is not None)

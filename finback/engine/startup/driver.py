@@ -6,7 +6,7 @@ import warnings
 import torch
 
 # From NVIDIA's table of minor version compatibility, by CUDA's major version.
-LEAST_DRIVERS = {12: 525, 13: 580}
+MIN_DRIVERS = {12: 525, 13: 580}
 CUDA_ERROR_STUB_LIBRARY = 34
 CUDA_ERROR_NO_DEVICE = 100  # also when CUDA_VISIBLE_DEVICES hides them all
 
@@ -35,7 +35,7 @@ def driver_fault() -> str | None:
     driver_minor = version.value % 1000 // 10
     torch_major = int(torch.version.cuda.partition(".")[0])
     if driver_major < torch_major:
-        least = LEAST_DRIVERS.get(torch_major)
+        least = MIN_DRIVERS.get(torch_major)
         needed = f"driver {least} or newer" if least else f"a driver for CUDA {torch_major}"
         return (
             f"the NVIDIA driver supports CUDA {driver_major}.{driver_minor}, and torch is built "

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from finback.arrays import cdiv
 from finback.config import PAGE, ModelConfig, Options, ParallelConfig, Quantization, StartupError
 from finback.config.mlp import MLPConfig, MoEConfig
 from finback.config.parallel import suggested_parallel_configs
@@ -15,7 +16,9 @@ from finback.engine.startup.host_memory import PROCESS_BYTES, host_memory
 from finback.engine.startup.memory import kept_for_steps
 from finback.models.footprint import rank_costs
 
-CONTEXT_BYTES, NCCL_BYTES = 0.8 * GIB, 1.5 * GIB  # the first is measured, the second a guess
+CONTEXT_BYTES = 0.8 * GIB  # CUDA's own, as measured
+NCCL_BYTES = 1.5 * GIB  # a guess
+GPUS_PER_NODE = 8
 
 
 class Fit(NamedTuple):
@@ -31,64 +34,66 @@ def _activation_width(hidden_size: int, mlp: MLPConfig, tp_size: int) -> int:
     return max(4 * hidden_size, 3 * mlp.intermediate_size // tp_size)
 
 
-def estimate_fit(options: Options, shape: ModelConfig, memory: float) -> Fit:
-    dtype, split = choose_dtype(options, shape, on_gpu=True), options.parallel
-    costs = rank_costs(shape, split, dtype, cache_dtype(options))
-    limits = choose_limits(options, shape, memory)
+def estimate_fit(options: Options, config: ModelConfig, memory: float) -> Fit:
+    dtype = choose_dtype(options, config, on_gpu=True)
+    parallel = options.parallel
+    costs = rank_costs(config, parallel, dtype, cache_dtype(options))
+    limits = choose_limits(options, config, memory)
     # Logits exist three times over when every request asks for logprobs.
-    logits = 3 * limits.samples * shape.vocab_size * torch.float32.itemsize
-    mlps = [layer.mlp for layer in shape.distinct_layers]
-    width = max(_activation_width(shape.hidden_size, mlp, split.tp_size) for mlp in mlps)
-    activations = limits.step_tokens * split.attn_dp_size * width * dtype.itemsize
+    logits = 3 * limits.samples * config.vocab_size * torch.float32.itemsize
+    mlps = [layer.mlp for layer in config.distinct_layers]
+    width = max(_activation_width(config.hidden_size, mlp, parallel.tp_size) for mlp in mlps)
+    activations = limits.step_tokens * parallel.attn_dp_size * width * dtype.itemsize
     reserve = kept_for_steps(max(logits, activations) + activations // 4) + CONTEXT_BYTES
-    reserve += NCCL_BYTES * (split.tp_size > 1)
-    reserve += limits.running * shape.vocab_size * torch.int16.itemsize  # the penalties' table
+    if parallel.tp_size > 1:
+        reserve += NCCL_BYTES
+    reserve += limits.running * config.vocab_size * torch.int16.itemsize  # the penalties' table
     room = min(memory - reserve, memory * (options.mem_fraction_static or 1)) - costs.weight_bytes
     tokens = min(int(room / costs.kv_bytes), options.max_total_tokens or 2**31)
     return Fit(costs, reserve, max(tokens // PAGE * PAGE, 0))
 
 
-def with_split(options: Options, split: ParallelConfig) -> Options:
+def with_parallel(options: Options, parallel: ParallelConfig) -> Options:
     sized = replace(
-        options, tp_size=split.tp_size, ep_size=split.ep_size, dp_size=split.attn_dp_size
+        options, tp_size=parallel.tp_size, ep_size=parallel.ep_size, dp_size=parallel.attn_dp_size
     )
-    return replace(sized, enable_dp_attention=split.attn_dp_size > 1)
+    return replace(sized, enable_dp_attention=parallel.attn_dp_size > 1)
 
 
-def layouts_that_fit(options: Options, shape: ModelConfig, memory: float) -> Iterator[str]:
+def layouts_that_fit(options: Options, config: ModelConfig, memory: float) -> Iterator[str]:
     """The smallest for the weights as they are stored, and for a smaller format."""
-    choices = {"": shape}
-    if not shape.quantization:
-        choices[" --quantization fp8"] = replace(shape, quantization=Quantization("fp8_on_load"))
-    elif shape.quantization.format == "fp8_on_load":
-        choices = {" --quantization fp8": shape}
-    elif shape.quantization.format.startswith("fp8"):
+    choices = {"": config}
+    if not config.quantization:
+        choices[" --quantization fp8"] = replace(config, quantization=Quantization("fp8_on_load"))
+    elif config.quantization.format == "fp8_on_load":
+        choices = {" --quantization fp8": config}
+    elif config.quantization.format.startswith("fp8"):
         packed = Quantization("nvfp4", 16, ("self_attn",))
-        choices[", with a 4-bit export (NVFP4 or AWQ)"] = replace(shape, quantization=packed)
+        choices[", with a 4-bit export (NVFP4 or AWQ)"] = replace(config, quantization=packed)
     for flag, stored in choices.items():
-        for split in suggested_parallel_configs(stored):
-            if estimate_fit(with_split(options, split), stored, memory).pool_tokens:
-                nodes = f" --nnodes {-(-split.tp_size // 8)}" if split.tp_size > 8 else ""
-                yield split.flags() + nodes + flag
+        for parallel in suggested_parallel_configs(stored):
+            if estimate_fit(with_parallel(options, parallel), stored, memory).pool_tokens:
+                nodes = cdiv(parallel.tp_size, GPUS_PER_NODE)
+                yield parallel.flags() + (f" --nnodes {nodes}" if nodes > 1 else "") + flag
                 break
 
 
-def check_fit(options: Options, shape: ModelConfig, memory: float) -> None:
+def check_fit(options: Options, config: ModelConfig, memory: float) -> None:
     """Only the weights are judged. What the steps need is measured later."""
-    dtype = choose_dtype(options, shape, on_gpu=True)
-    needed = rank_costs(shape, options.parallel, dtype).weight_bytes
+    dtype = choose_dtype(options, config, on_gpu=True)
+    needed = rank_costs(config, options.parallel, dtype).weight_bytes
     if needed + CONTEXT_BYTES > memory:
-        others = "; ".join(layouts_that_fit(options, shape, memory)) or "none up to --tp 32"
+        others = "; ".join(layouts_that_fit(options, config, memory)) or "none up to --tp 32"
         raise StartupError(
             f"with {options.parallel.flags()} each GPU needs {needed / GIB:.1f} GiB for weights, "
             f"and has {memory / GIB:.1f}. These fit: {others}"
         )
 
 
-def check_cpu_fit(options: Options, shape: ModelConfig) -> None:
+def check_cpu_fit(options: Options, config: ModelConfig) -> None:
     """Linux would grant the memory, and kill the ranks without a word once they filled it."""
-    dtype = choose_dtype(options, shape, on_gpu=False)
-    weight_bytes = rank_costs(shape, options.parallel, dtype).weight_bytes
+    dtype = choose_dtype(options, config, on_gpu=False)
+    weight_bytes = rank_costs(config, options.parallel, dtype).weight_bytes
     needed = len(options.processes) * (weight_bytes + PROCESS_BYTES)
     memory = host_memory()
     if needed > memory:

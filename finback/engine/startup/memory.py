@@ -6,17 +6,18 @@ import torch
 
 from finback.config import PAGE, Options, StartupError
 from finback.config.roofline import GIB
-from finback.engine.runner.inputs import NO_STEP
+from finback.engine.runner.inputs import EMPTY_STEP
 from finback.engine.runner.runner import Runner
 from finback.engine.runner.sizes import DECODE_SIZES
 from finback.engine.startup.host_memory import PROCESS_BYTES, host_memory
-from finback.engine.startup.warmup import largest_layout, run_demanding_step
+from finback.engine.startup.warmup import largest_shape, run_worst_step
 from finback.kernels.attention.batch import BatchShape
 
 log = logging.getLogger(__name__)
 
 # For what no tensor accounts for: the graphs' own code, and gaps between the allocator's blocks.
-SPARE_BYTES, FRAGMENTATION = GIB, 1.2
+SPARE_BYTES = GIB
+FRAGMENTATION = 1.2
 CPU_SHARE = 0.25  # of the host's memory
 CPU_STEP_SHARE = 0.25  # of what the weights leave there; it is not measured as a GPU's is
 
@@ -25,22 +26,23 @@ def kept_for_steps(peak: int) -> int:
     return int(FRAGMENTATION * peak) + SPARE_BYTES
 
 
-def _peak_bytes(runner: Runner, layout: BatchShape) -> int:
+def _peak_bytes(runner: Runner, shape: BatchShape) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    run_demanding_step(runner, layout).result()
+    run_worst_step(runner, shape).result()
     return torch.cuda.max_memory_allocated() - before
 
 
 def _gpu_bytes(runner: Runner, fraction: float | None, graphs: bool) -> int:
-    steps = _peak_bytes(runner, largest_layout(runner))
+    steps = _peak_bytes(runner, largest_shape(runner))
     if graphs:  # they keep their scratch memory to themselves
         torch.cuda.reset_peak_memory_stats()
-        runner.forward(NO_STEP, runner.batches.graph_layouts()[-1])
+        runner.forward(EMPTY_STEP, runner.inputs.graph_shapes()[-1])
         steps += 2 * DECODE_SIZES[-1] * runner.limits.vocab * torch.float32.itemsize
         steps += torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     torch.cuda.empty_cache()
-    (free, total), weights = torch.cuda.mem_get_info(), torch.cuda.memory_allocated()
+    free, total = torch.cuda.mem_get_info()
+    weights = torch.cuda.memory_allocated()
     reserve = kept_for_steps(steps)
     log.info(
         "GPU memory: %.1f GiB in all, %.1f weights, %.1f kept for steps and graphs, %.1f other use",
@@ -61,7 +63,8 @@ def _cpu_bytes(options: Options, weight_bytes: int) -> int:
 
 def pool_pages(runner: Runner, options: Options, graphs: bool, weight_bytes: int) -> int:
     """The least that any rank has room for. The runner still has its one-page cache."""
-    page_bytes, limits = runner.cache.bytes_per_page, runner.limits
+    page_bytes = runner.cache.bytes_per_page
+    limits = runner.limits
     if runner.device.type == "cuda":
         room = _gpu_bytes(runner, options.mem_fraction_static, graphs)
     else:
@@ -71,7 +74,7 @@ def pool_pages(runner: Runner, options: Options, graphs: bool, weight_bytes: int
         if options.max_total_tokens // PAGE > pages:
             log.warning("--max-total-tokens is more than memory holds: using less")
         pages = min(pages, options.max_total_tokens // PAGE)
-    pages = runner.model.groups.tp.all_reduce_min([pages], runner.device)[0]
+    (pages,) = runner.model.groups.tp.all_reduce_min([pages], runner.device)
     if pages * PAGE <= limits.spare_slots:
         raise StartupError(
             f"no room for a KV page of {PAGE} tokens: raise --mem-fraction-static, "

@@ -9,14 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from finback.arrays import NOTHING, cdiv
 from finback.config import PAGE
+from finback.engine.limits import Limits
 from finback.engine.messages import MAX_TOP_LOGPROBS
 from finback.engine.runner.inputs import GRAPH_PREFILL_PAGES
 from finback.engine.runner.runner import Runner
-from finback.engine.runner.sampler import SCORED_TOGETHER
+from finback.engine.runner.sampler import PROMPT_LOGPROB_BATCH
 from finback.engine.runner.sizes import SIZES, covering
-from finback.engine.runner.transfer import Pending
+from finback.engine.runner.transfer import PendingOutput
 from finback.engine.step import (
+    MASK_WORD_BITS,
+    NO_DRAFT,
+    NUM_SAMPLING_PARAMS,
     ForwardStep,
     Histories,
     LogitEdits,
@@ -29,53 +34,79 @@ from finback.kernels.attention.batch import BatchShape
 from finback.kernels.device import compile_only
 
 
-def run_demanding_step(runner: Runner, layout: BatchShape, logprobs: bool = True) -> Pending:
-    """As many samples as there may be, each asking for everything. All use page 0."""
-    limits, tokens = runner.limits, layout.tokens
-    count = min(tokens, limits.samples)
-    samples, zeros, rows = np.arange(count), np.zeros(count, int), min(count, limits.running)
-    counts = np.minimum(tokens // rows + (samples[:rows] < tokens % rows), limits.max_length)[::-1]
-    ids, pages = np.arange(counts.sum()) % limits.vocab, np.zeros((-(-counts // PAGE)).sum(), int)
-    runner.forward(ForwardStep(zeros[:rows], counts, pages, ids, following=ids), layout)
-    scored = np.zeros(min(tokens, SCORED_TOGETHER) * logprobs, int)
-    ones = np.ones(count)
-    places = np.zeros((rows, limits.drafts + 1), int)
-    draw = SampleStep(
-        rows=samples[:rows],
-        at=samples,
-        settings=np.zeros((count, 4)),
-        keys=np.zeros((count, 2), int),
-        logprob_samples=samples[: count * logprobs],
-        score_at=scored,
-        score_tokens=scored,
-        top_logprobs=MAX_TOP_LOGPROBS,
+def _forward_step(limits: Limits, tokens: int, sequences: int) -> ForwardStep:
+    """The tokens are dealt out evenly, and all use page 0."""
+    counts = np.full(sequences, tokens // sequences)
+    counts[sequences - tokens % sequences :] += 1
+    counts = np.minimum(counts, limits.max_length)
+    ids = np.arange(counts.sum()) % limits.vocab
+    pages = np.zeros(cdiv(counts, PAGE).sum(), int)
+    return ForwardStep(np.zeros_like(counts), counts, pages, ids, next_tokens=ids)
+
+
+def _sample_step(limits: Limits, num_samples: int, sequences: int) -> SampleStep:
+    """It asks for everything but logprobs."""
+    samples = np.arange(num_samples)
+    rows = np.arange(sequences)
+    zeros = np.zeros(sequences, int)
+    ones = np.ones(sequences, int)
+    factors = np.ones(sequences)
+    columns = np.zeros((sequences, limits.drafts + 1), int)
+    return SampleStep(
+        rows=rows,
+        token_indices=samples,
+        sampling_params=np.zeros((num_samples, NUM_SAMPLING_PARAMS)),
+        noise_keys=np.zeros((num_samples, 2), int),
+        logprob_samples=NOTHING,
+        prompt_logprob_indices=NOTHING,
+        prompt_logprob_tokens=NOTHING,
         histories=Histories(
-            rows=samples[:rows],
-            prompt_lengths=zeros[:rows] + 1,
-            prompts=zeros[:rows],
-            output_rows=samples[:rows],
-            output_tokens=zeros[:rows],
-            output_counts=zeros[:rows] + 1,
+            rows=rows,
+            prompt_lengths=ones,
+            prompts=zeros,
+            output_rows=rows,
+            output_tokens=zeros,
+            output_counts=ones,
         ),
         penalties=Penalties(
-            rows=samples[:rows],
-            first_samples=samples[:rows],
-            sample_counts=zeros[:rows] + 1,
-            repetition=ones[:rows],
-            presence=ones[:rows],
-            frequency=ones[:rows],
-            confirmed=places,
-            drafts=places,
+            rows=rows,
+            first_samples=rows,
+            sample_counts=ones,
+            repetition=factors,
+            presence=factors,
+            frequency=factors,
+            confirmed=columns,
+            drafts=columns,
         ),
-        additions=LogitEdits(samples, zeros, ones),
-        masks=Masks(samples[:1], np.full((1, -(-limits.vocab // 32)), -1)),
-        drafting=VerifyInputs(places, places - 1, zeros[:rows], zeros[:rows], []),
+        logit_edits=LogitEdits(samples, np.zeros_like(samples), np.ones(num_samples)),
+        masks=Masks(samples[:1], np.full((1, cdiv(limits.vocab, MASK_WORD_BITS)), -1)),
+        verify=VerifyInputs(
+            sample_indices=columns,
+            drafts=np.full_like(columns, NO_DRAFT),
+            page_offsets=zeros,
+            num_confirmed=zeros,
+            mtp_steps=[],
+        ),
     )
-    return runner.draw(draw)
 
 
-def largest_layout(runner: Runner) -> BatchShape:
-    return BatchShape(runner.batches.most_tokens, runner.limits.chunk_pages, runner.batches.tiling)
+def run_worst_step(runner: Runner, shape: BatchShape, logprobs: bool = True) -> PendingOutput:
+    """A step of this shape with as many samples as there may be, each asking for everything."""
+    limits = runner.limits
+    num_samples = min(shape.tokens, limits.samples)
+    sequences = min(num_samples, limits.running)
+    runner.forward(_forward_step(limits, shape.tokens, sequences), shape)
+    step = _sample_step(limits, num_samples, sequences)
+    if logprobs:
+        step.logprob_samples = np.arange(num_samples)
+        step.prompt_logprob_indices = np.zeros(min(shape.tokens, PROMPT_LOGPROB_BATCH), int)
+        step.prompt_logprob_tokens = step.prompt_logprob_indices
+        step.top_logprobs = MAX_TOP_LOGPROBS
+    return runner.sample(step)
+
+
+def largest_shape(runner: Runner) -> BatchShape:
+    return runner.inputs.shape(runner.inputs.max_tokens, runner.limits.chunk_pages)
 
 
 @contextmanager
@@ -91,9 +122,9 @@ def _only_distinct_layers(runner: Runner) -> Iterator[None]:
 
 def _run_every_size(runner: Runner, logprobs: bool) -> None:
     with _only_distinct_layers(runner):
-        for tokens in covering(SIZES, runner.batches.most_tokens):
-            layout = BatchShape(tokens, GRAPH_PREFILL_PAGES, runner.batches.tiling)
-            run_demanding_step(runner, layout, logprobs and tokens <= SCORED_TOGETHER)
+        for tokens in covering(SIZES, runner.inputs.max_tokens):
+            shape = runner.inputs.shape(tokens, GRAPH_PREFILL_PAGES)
+            run_worst_step(runner, shape, logprobs and tokens <= PROMPT_LOGPROB_BATCH)
 
 
 def compile_kernels(runner: Runner) -> list[Any]:

@@ -1,10 +1,13 @@
-"""Paged decode attention for GQA, MQA and absorbed MLA.
+"""Paged decode attention for GQA, MQA and absorbed MLA: FlashDecoding over `decode_plan`'s items.
+
+    q, out        [tokens, heads, width]
+    keys, values  [pages, kv_heads, PAGE, width]
 
 A program serves a block of query heads from one read of their keys and values. That is 2 FLOPs a
 byte for each head, so below about 128 heads the time is that of reading the cache once.
 
-For MLA `values` is None and a key is a latent row followed by its rotary part: the latent is also
-the value, and `q_rope` meets the rest. `scale` multiplies the scores.
+For MLA `values` is None and a key is a latent followed by its rotary part: the latent is also the
+value, and `q_rope` meets the rest. `scale` multiplies the scores.
 
 An FP8 cache is read as 16-bit words, whose even and odd channels are multiplied apart, in float16.
 """
@@ -16,13 +19,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from finback.arrays import cdiv
 from finback.config import PAGE
 from finback.kernels import device
-from finback.kernels.attention.batch import Batch
-from finback.kernels.attention.decode_plan import ITEM_FIELDS
-from finback.kernels.attention.merge import merge_parts, part_buffers
-from finback.kernels.attention.mla_decode_hopper import wide_decode
-from finback.kernels.attention.tiling import WIDE_ROWS
+from finback.kernels.attention.decode_plan import (
+    ITEM_FIELDS,
+    ITEM_KV_END,
+    ITEM_KV_START,
+    ITEM_NUM_QUERIES,
+    ITEM_PAGE_OFFSET,
+    ITEM_PARTIAL,
+    ITEM_QUERY,
+)
+from finback.kernels.attention.merge import Partials, merge_partials
+from finback.kernels.attention.mla_decode_hopper import mla_decode_hopper
+from finback.kernels.attention.plan import AttentionPlan
 from finback.kernels.device import pdl_launch_and_wait, prefetch
 from finback.kernels.quant.fp8 import from_fp8_pairs
 from finback.kernels.quant.weight import FP8
@@ -39,18 +50,18 @@ def gather_pages(cache: Tensor, pages: Tensor, lengths: Tensor) -> Tensor:
 
 def decode_attention_reference(
     q: Tensor, q_rope: Tensor | None, keys: Tensor, values: Tensor | None,
-    out: Tensor, batch: Batch, scale: float,
+    out: Tensor, plan: AttentionPlan, scale: float,
 ) -> None:  # fmt: skip
-    """Fill the first `batch.decodes` rows of `out`. Like `q` it is [tokens, heads, width]."""
+    """Fill the first `plan.num_decodes` rows of `out`."""
     queries = q if q_rope is None else torch.cat([q, q_rope], -1)
-    lengths = batch.positions[: int(batch.decodes)] + 1
+    lengths = plan.positions[: int(plan.num_decodes)] + 1
     if not len(lengths):
         return
-    together = max(REFERENCE_ELEMENTS // (keys[0].numel() * -(-int(lengths.max()) // PAGE)), 1)
-    for rows in lengths.argsort().split(together):
-        last = (lengths[rows, None] - 1) // PAGE
-        page = torch.arange(int(last.max()) + 1, device=q.device).minimum(last)
-        pages = batch.pages[batch.bases[rows, None] + page]
+    context_elements = keys[0].numel() * cdiv(int(lengths.max()), PAGE)
+    for rows in lengths.argsort().split(max(REFERENCE_ELEMENTS // context_elements, 1)):
+        last_page = (lengths[rows, None] - 1) // PAGE
+        page = torch.arange(int(last_page.max()) + 1, device=q.device).minimum(last_page)
+        pages = plan.pages[plan.page_offsets[rows, None] + page]
         k = gather_pages(keys, pages, lengths[rows])
         v = k[..., : q.shape[2]] if values is None else gather_pages(values, pages, lengths[rows])
         scores = queries[rows].float().unflatten(1, (keys.shape[1], -1)) @ k.mT * scale
@@ -60,15 +71,16 @@ def decode_attention_reference(
 
 
 @triton.jit
-def _channels(q: tl.tensor, PAIRED: tl.constexpr) -> tl.tensor:
-    if PAIRED:
+def _query_operands(q: tl.tensor, FP8_PAIRS: tl.constexpr) -> tl.tensor:
+    """A tuple that matches `_cache_operands`: the even and the odd channels, or all together."""
+    if FP8_PAIRS:
         return tl.split(tl.reshape(q.to(tl.float16), (q.shape[0], q.shape[1] // 2, 2)))
     else:
         return (q,)
 
 
 @triton.jit
-def _operands(cached: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
+def _cache_operands(cached: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
     if cached.dtype == tl.int16:
         return from_fp8_pairs(cached, HOPPER)
     else:
@@ -76,122 +88,148 @@ def _operands(cached: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _add_scores(s: tl.tensor, q: tl.tensor, k: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
-    k = _operands(tl.trans(k), HOPPER)
-    for half in tl.static_range(len(q)):
-        s = tl.dot(q[half], k[half], s)
-    return s
+def _add_scores(scores: tl.tensor, qs: tl.tensor, k: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
+    ks = _cache_operands(tl.trans(k), HOPPER)
+    for half in tl.static_range(len(qs)):
+        scores = tl.dot(qs[half], ks[half], scores)
+    return scores
 
 
 @triton.jit
-def _attend(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor, pages: tl.tensor,
-            page: tl.tensor, start: tl.tensor, ends: tl.tensor, SCALE: tl.constexpr,
-            PAGE_STEP: tl.constexpr, ROW: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
-            HOPPER: tl.constexpr) -> tl.tensor:  # fmt: skip
-    """Attention over the tokens from `start` to each row's end, and the log2 of its sum."""
-    PAIRED: tl.constexpr = keys.dtype.element_ty == tl.int16
-    WIDTH: tl.constexpr = q.shape[1] // (1 + PAIRED)
-    qs, ropes = _channels(q, PAIRED), _channels(q_rope, PAIRED)
-    n, d, end = tl.arange(0, BLOCK), tl.arange(0, WIDTH)[None, :], tl.max(ends)
-    top = tl.full((q.shape[0],), -1e30, tl.float32)  # finite, as a row may have no token here
-    total, acc = tl.zeros(top.shape, tl.float32), tl.zeros((q.shape[0], WIDTH), tl.float32)
-    odd = acc
+def _attend(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
+            page_table: tl.tensor, page: tl.tensor, start: tl.tensor, row_ends: tl.tensor,
+            SCALE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
+            PAGE: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr
+            ) -> tl.tensor:  # fmt: skip
+    """Online softmax from token `start`, in `page`, to each row's end. Gives result and lse."""
+    FP8_PAIRS: tl.constexpr = keys.dtype.element_ty == tl.int16
+    WIDTH: tl.constexpr = q.shape[1] // 2 if FP8_PAIRS else q.shape[1]
+    qs = _query_operands(q, FP8_PAIRS)
+    q_ropes = _query_operands(q_rope, FP8_PAIRS)
+    n = tl.arange(0, BLOCK)
+    d = tl.arange(0, WIDTH)[None, :]
+    end = tl.max(row_ends)
+    row_max = tl.full((q.shape[0],), -1e30, tl.float32)  # finite, as a row may have no token here
+    row_sum = tl.zeros(row_max.shape, tl.float32)
+    acc = tl.zeros((q.shape[0], WIDTH), tl.float32)
+    odd_acc = acc
     for first in range(start, end, BLOCK):
-        row = page.to(tl.int64) * PAGE_STEP + first % PAGE * ROW
-        rows, live = n[:, None] * ROW, (first + n < end)[:, None]
-        # Fetched a round ahead, so that the pipeline spends its stages on keys and values.
-        page = tl.load(pages + (first + BLOCK) // PAGE, first + BLOCK < end, 0)
-        k = tl.load(keys + row + (rows + d), live, 0.0)
-        v = k if values is None else tl.load(values + row + (rows + d), live, 0.0)
-        s = _add_scores(tl.zeros((q.shape[0], BLOCK), tl.float32), qs, k, HOPPER)
-        if ROW > WIDTH:
-            r = tl.load(keys + row + (rows + WIDTH + tl.arange(0, ROW - WIDTH)), live, 0.0)
-            s = _add_scores(s, ropes, r, HOPPER)
-        s = tl.where(first + n[None, :] < ends[:, None], s * SCALE, -float("inf"))
-        new_top = tl.maximum(top, tl.max(s, 1))
-        p, fade = tl.exp2(s - new_top[:, None]), tl.exp2(top - new_top)
-        top, total, vs = new_top, total * fade + tl.sum(p, 1), _operands(v, HOPPER)
-        acc = tl.dot(p.to(vs[0].dtype), vs[0], acc * fade[:, None])
-        if PAIRED:
-            odd = tl.dot(p.to(vs[1].dtype), vs[1], odd * fade[:, None])
-    if PAIRED:
-        acc = tl.reshape(tl.join(acc, odd), q.shape)
-    total = tl.maximum(total, 1e-30)
-    return (acc * (1 / total)[:, None]).to(q.dtype), top + tl.log2(total)
+        block = page.to(tl.int64) * PAGE_STRIDE + first % PAGE * KV_STRIDE
+        rows = n[:, None] * KV_STRIDE
+        live = (first + n < end)[:, None]
+        # Fetched an iteration ahead, so that the pipeline spends its stages on keys and values.
+        page = tl.load(page_table + (first + BLOCK) // PAGE, first + BLOCK < end, 0)
+        k = tl.load(keys + block + (rows + d), live, 0.0)
+        v = k if values is None else tl.load(values + block + (rows + d), live, 0.0)
+        scores = _add_scores(tl.zeros((q.shape[0], BLOCK), tl.float32), qs, k, HOPPER)
+        if KV_STRIDE > WIDTH:
+            k_rope_places = keys + block + (rows + WIDTH + tl.arange(0, KV_STRIDE - WIDTH))
+            scores = _add_scores(scores, q_ropes, tl.load(k_rope_places, live, 0.0), HOPPER)
+        scores = tl.where(first + n[None, :] < row_ends[:, None], scores * SCALE, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        p = tl.exp2(scores - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        row_max = new_max
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        vs = _cache_operands(v, HOPPER)
+        acc = tl.dot(p.to(vs[0].dtype), vs[0], acc * rescale[:, None])
+        if FP8_PAIRS:
+            odd_acc = tl.dot(p.to(vs[1].dtype), vs[1], odd_acc * rescale[:, None])
+    if FP8_PAIRS:
+        acc = tl.reshape(tl.join(acc, odd_acc), q.shape)
+    row_sum = tl.maximum(row_sum, 1e-30)
+    return (acc * (1 / row_sum)[:, None]).to(q.dtype), row_max + tl.log2(row_sum)
 
 
 @triton.jit
 def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor,
-            parts: tl.tensor, part_sums: tl.tensor, pages: tl.tensor, shares: tl.tensor,
-            items: tl.tensor, part_starts: tl.tensor, positions: tl.tensor, SCALE: tl.constexpr,
-            Q_ROW: tl.constexpr, ROPE_ROW: tl.constexpr, ROPE_HEAD: tl.constexpr,
+            partials: tl.tensor, partial_lse: tl.tensor, pages: tl.tensor, item_starts: tl.tensor,
+            items: tl.tensor, partial_starts: tl.tensor, positions: tl.tensor,
+            SCALE: tl.constexpr, Q_STRIDE: tl.constexpr, ROPE_STRIDE: tl.constexpr,
+            ROPE_HEAD_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
             HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr,
-            ROW: tl.constexpr, PAGE: tl.constexpr, FIELDS: tl.constexpr, BLOCK_H: tl.constexpr,
-            ROWS: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
-    r, d = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
-    head = tl.program_id(0) * BLOCK_H + r % BLOCK_H
-    kv_head = tl.program_id(0) * BLOCK_H // (HEADS // KV_HEADS) * PAGE * ROW
+            PAGE: tl.constexpr, BLOCK_H: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+            HOPPER: tl.constexpr) -> None:  # fmt: skip
+    """Grid: blocks of heads, then shares of the items. A tile has BLOCK_H rows for each query."""
+    PAGE_STRIDE: tl.constexpr = KV_HEADS * PAGE * KV_STRIDE
+    row = tl.arange(0, ROWS)
+    d = tl.arange(0, WIDTH)[None, :]
+    head = tl.program_id(0) * BLOCK_H + row % BLOCK_H
+    kv_head_offset = tl.program_id(0) * BLOCK_H // (HEADS // KV_HEADS) * PAGE * KV_STRIDE
     if values is not None:
-        values += kv_head
-    share = shares + tl.program_id(1)
+        values += kv_head_offset
+    share = item_starts + tl.program_id(1)
     # A program with no items ends at once, and leaves its SM to the kernels that start early.
     for index in range(tl.load(share), tl.load(share + 1)):
-        item = items + FIELDS * index
-        query, live = tl.load(item) + r // BLOCK_H, r // BLOCK_H < tl.load(item + 1)
-        base, start = tl.load(item + 2), tl.load(item + 3)
-        ends = tl.minimum(tl.load(positions + query, live, -1) + 1, tl.load(item + 4))
-        first_part = tl.load(part_starts + query, live, 0)
-        whole = tl.load(part_starts + query + 1, live, 0) == first_part
-        part = (first_part + tl.load(item + 5)) * HEADS + head
-        query, page = query.to(tl.int64), tl.load(pages + base + start // PAGE)
-        row = page.to(tl.int64) * (KV_HEADS * PAGE * ROW) + start % PAGE * ROW
-        prefetch(keys + kv_head + row, 2 * BLOCK * ROW, HOPPER)  # or it would queue behind q
+        item = items + ITEM_FIELDS * index
+        query = tl.load(item + ITEM_QUERY) + row // BLOCK_H
+        live = row // BLOCK_H < tl.load(item + ITEM_NUM_QUERIES)
+        page_offset = tl.load(item + ITEM_PAGE_OFFSET)
+        start = tl.load(item + ITEM_KV_START)
+        row_ends = tl.minimum(tl.load(positions + query, live, -1) + 1, tl.load(item + ITEM_KV_END))
+        first_partial = tl.load(partial_starts + query, live, 0)
+        unsplit = tl.load(partial_starts + query + 1, live, 0) == first_partial
+        partial = (first_partial + tl.load(item + ITEM_PARTIAL)) * HEADS + head
+        query = query.to(tl.int64)
+        page = tl.load(pages + page_offset + start // PAGE)
+        first_block = page.to(tl.int64) * PAGE_STRIDE + start % PAGE * KV_STRIDE
+        # Or the first keys would queue behind the queries.
+        prefetch(keys + kv_head_offset + first_block, 2 * BLOCK * KV_STRIDE, HOPPER)
         pdl_launch_and_wait(HOPPER)
-        main = tl.load(q + (query * Q_ROW + head * WIDTH)[:, None] + d, live[:, None], 0.0)
-        rope = main
+
+        q_tile = tl.load(q + (query * Q_STRIDE + head * WIDTH)[:, None] + d, live[:, None], 0.0)
+        rope_tile = q_tile
         if ROPE:
-            ropes = q_rope + (query * ROPE_ROW + head * ROPE_HEAD)[:, None] + tl.arange(0, ROPE)
-            rope = tl.load(ropes, live[:, None], 0.0)
-        result, log_sum = _attend(main, rope, keys + kv_head, values, pages + base, page, start,
-                                  ends, SCALE, KV_HEADS * PAGE * ROW, ROW, PAGE, BLOCK,
-                                  HOPPER)  # fmt: skip
-        tl.store(out + (query * HEADS + head)[:, None] * WIDTH + d, result, (live & whole)[:, None])
-        tl.store(parts + part[:, None] * WIDTH + d, result, (live & ~whole)[:, None])
-        tl.store(part_sums + part, log_sum, live & ~whole)
+            rope_rows = q_rope + (query * ROPE_STRIDE + head * ROPE_HEAD_STRIDE)[:, None]
+            rope_tile = tl.load(rope_rows + tl.arange(0, ROPE), live[:, None], 0.0)
+        result, lse = _attend(
+            q_tile, rope_tile, keys + kv_head_offset, values, pages + page_offset, page, start,
+            row_ends, SCALE, PAGE_STRIDE, KV_STRIDE, PAGE, BLOCK, HOPPER,
+        )  # fmt: skip
+        out_places = out + (query * HEADS + head)[:, None] * WIDTH + d
+        tl.store(out_places, result, (live & unsplit)[:, None])
+        tl.store(partials + partial[:, None] * WIDTH + d, result, (live & ~unsplit)[:, None])
+        tl.store(partial_lse + partial, lse, live & ~unsplit)
     if tl.program_id(1) == 0:
         pdl_launch_and_wait(HOPPER)
 
 
-def attend_in_parts(
+def attend_split_kv(
     q: Tensor, q_rope: Tensor | None, keys: Tensor, values: Tensor | None,
-    out: Tensor, batch: Batch, scale: float,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Queries that are in one piece go to `out`. Returns the `part_buffers` of the others."""
-    (tokens, heads, width), tiling = q.shape, batch.layout.tiling.decode
-    parts, rope = part_buffers(out, tiling.part_slots(tokens)), keys.shape[3] - width
+    out: Tensor, plan: AttentionPlan, scale: float,
+) -> Partials:  # fmt: skip
+    """Queries that are not split go to `out`. Returns the partial results of the others."""
+    tokens, heads, width = q.shape
+    tiling = plan.shape.tiling.decode
+    partials = Partials.empty(out, tiling.max_partials(tokens))
+    rotary_dim = keys.shape[3] - width
+    rope_strides = (0, 0) if q_rope is None else q_rope.stride()
     if keys.dtype == FP8:
-        keys, values = keys.view(torch.int16), None if values is None else values.view(torch.int16)
+        keys = keys.view(torch.int16)
+        values = None if values is None else values.view(torch.int16)
     device.launch(
-        wide_decode if q_rope is not None and tiling.rows == WIDE_ROWS else _decode,
+        mla_decode_hopper if tiling.hopper_mla else _decode,
         (heads // tiling.heads, tiling.programs),
-        q, q_rope, keys, values, out, *parts,
-        batch.pages, batch.shares, batch.items, batch.decode_parts.starts, batch.positions,
-        scale / math.log(2), q.stride(0), *((0, 0) if q_rope is None else q_rope.stride()[:2]),
-        heads, keys.shape[1], width, rope, keys.shape[3], PAGE, ITEM_FIELDS,
-        tiling.heads, tiling.rows, tiling.block,
+        q, q_rope, keys, values, out, *partials,
+        plan.pages, plan.item_starts, plan.items, plan.decode_splits.starts, plan.positions,
+        SCALE=scale / math.log(2), Q_STRIDE=q.stride(0), ROPE_STRIDE=rope_strides[0],
+        ROPE_HEAD_STRIDE=rope_strides[1], KV_STRIDE=keys.shape[3],
+        HEADS=heads, KV_HEADS=keys.shape[1], WIDTH=width, ROPE=rotary_dim, PAGE=PAGE,
+        BLOCK_H=tiling.heads, ROWS=tiling.rows, BLOCK=tiling.block,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
-    return parts
+    return partials
 
 
 def decode_attention_triton(
     q: Tensor, q_rope: Tensor | None, keys: Tensor, values: Tensor | None,
-    out: Tensor, batch: Batch, scale: float,
+    out: Tensor, plan: AttentionPlan, scale: float,
 ) -> None:  # fmt: skip
-    if batch.other_decode:
-        return batch.other_decode(q, q_rope, keys, values, out)
-    parts = attend_in_parts(q, q_rope, keys, values, out, batch, scale)
-    merge_parts(*parts, out, batch.decode_parts)
+    if library := plan.shape.tiling.library_for(len(q)):
+        library.attend(q, q_rope, keys, values, out)
+    else:
+        partials = attend_split_kv(q, q_rope, keys, values, out, plan, scale)
+        merge_partials(partials, out, plan.decode_splits)
 
 
 decode_attention = device.dispatch(decode_attention_triton, decode_attention_reference)

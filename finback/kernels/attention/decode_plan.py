@@ -1,92 +1,121 @@
-"""How decode attention is divided among the SMs: once a step, on the host, for every layer.
+"""How decode attention is divided among the SMs: split-KV, with equal work for every program.
 
 The pages to be read are laid end to end and cut into equal shares, one for each program. The
 piece of a query's context that falls in one share is an item. A query with several items gets a
-partial result from each, and these are merged afterwards. Neighbouring queries that begin with
-the same pages attend to those together, so the pages are read once. So do the queries of one
-sequence, for all of its pages.
+partial result from each, and these are merged afterwards.
+
+Neighbouring queries with a common prefix form a group and attend to it together, so its pages are
+read once (cascade attention). So do the queries of one sequence, for all of its pages.
 """
 
 import numpy as np
+import triton.language as tl
 
-from finback.arrays import Array, ragged_range, starts_of
+from finback.arrays import Array, cdiv, ragged_range, starts_of
 from finback.config import PAGE
+from finback.kernels.attention.packing import Arrays
 from finback.kernels.attention.tiling import DecodeTiling
 
-ITEM_FIELDS = 6  # first query, queries, base in `pages`, first token, end token, part number
+# The fields of an item.
+ITEM_QUERY = tl.constexpr(0)  # its first
+ITEM_NUM_QUERIES = tl.constexpr(1)
+ITEM_PAGE_OFFSET = tl.constexpr(2)
+ITEM_KV_START = tl.constexpr(3)
+ITEM_KV_END = tl.constexpr(4)
+ITEM_PARTIAL = tl.constexpr(5)  # which of each query's partial results it gives
+ITEM_FIELDS = tl.constexpr(6)
+
 ITEM_COST = 1  # starting an item takes about as long as reading this many pages
-LEAST_SHARED = 4  # sharing fewer pages does not pay for the merge
+MIN_SHARED_PAGES = 4  # sharing fewer does not pay for the merge
 
 
-def _shared_tokens(bases: Array, lengths: Array, pages: Array, most: int) -> tuple[Array, Array]:
-    """Group neighbours. Return each query's count of shared tokens, and its group's size."""
-    index, full = np.arange(len(bases)), lengths // PAGE
-    sibling = np.append(False, bases[1:] == bases[:-1])
-    alone = ~(sibling | np.append(sibling[1:], False))
-    probe = pages[bases + np.minimum(full, LEAST_SHARED) - 1]
-    probe = np.where(alone & (full >= LEAST_SHARED), probe, -1)
-    follows = sibling | np.append(False, (probe[1:] == probe[:-1]) & (probe[1:] >= 0))
-    if most == 1 or not follows.any():
-        return np.zeros_like(bases), np.ones_like(bases)
-    follows &= (index - np.maximum.accumulate(np.where(follows, 0, index))) % most != 0
-    later = np.flatnonzero(follows & alone)
-    both = np.minimum(full[later], full[later - 1])
+def _group_queries(
+    page_offsets: Array, lengths: Array, pages: Array, max_size: int
+) -> tuple[Array, Array]:
+    """For each query, the tokens that its group shares, and the group's size if it is the first."""
+    full_pages = lengths // PAGE
+    same_sequence = np.append(False, page_offsets[1:] == page_offsets[:-1])  # as the one before
+    alone = ~(same_sequence | np.append(same_sequence[1:], False))  # in its sequence
     # A page has one history, so two queries that share a page share all before it.
-    same = pages[ragged_range(bases[later], both)] == pages[ragged_range(bases[later - 1], both)]
-    full[later] = np.add.reduceat(same, starts_of(both))
+    probe = pages[page_offsets + np.minimum(full_pages, MIN_SHARED_PAGES) - 1]
+    probe = np.where(alone & (full_pages >= MIN_SHARED_PAGES), probe, -1)
+    same_prefix = np.append(False, (probe[1:] == probe[:-1]) & (probe[1:] >= 0))
+    follows = same_sequence | same_prefix  # it is in the group of the query before it
+    if max_size == 1 or not follows.any():
+        return np.zeros_like(lengths), np.ones_like(lengths)
+
+    index = np.arange(len(lengths))
+    place_in_run = index - np.maximum.accumulate(np.where(follows, 0, index))
+    follows &= place_in_run % max_size != 0
+    followers = np.flatnonzero(follows & alone)
+    compared = np.minimum(full_pages[followers], full_pages[followers - 1])
+    own_pages = pages[ragged_range(page_offsets[followers], compared)]
+    neighbor_pages = pages[ragged_range(page_offsets[followers - 1], compared)]
+    full_pages[followers] = np.add.reduceat(own_pages == neighbor_pages, starts_of(compared))
+
     leaders = np.flatnonzero(~follows)
-    sizes = np.diff(leaders, append=len(bases))
-    common = np.minimum.reduceat(full, leaders) * PAGE
-    shared = np.where(alone[leaders], common, lengths[leaders + sizes - 1]) * (sizes > 1)
+    sizes = np.diff(leaders, append=len(lengths))
+    common_prefix = np.minimum.reduceat(full_pages, leaders) * PAGE
+    whole_sequence = lengths[leaders + sizes - 1]
+    shared = np.where(alone[leaders], common_prefix, whole_sequence)
+    shared[sizes == 1] = 0
     return shared.repeat(sizes), np.where(follows, 0, sizes.repeat(sizes))
 
 
-def plan_decode(
-    bases: Array, lengths: Array, pages: Array, tiling: DecodeTiling
-) -> dict[str, Array | int]:
-    """Plan for queries whose contexts are `lengths` tokens, at `pages[bases:]`.
+def plan_decode(page_offsets: Array, lengths: Array, pages: Array, tiling: DecodeTiling) -> Arrays:
+    """Plan for queries whose contexts are `lengths` tokens, at `pages[page_offsets:]`."""
+    shared, group_sizes = _group_queries(page_offsets, lengths, pages, tiling.queries)
+    is_leader = group_sizes > 0
 
-    `items` are in order of share, and `shares` says where each program's begin.
-    """
-    if not len(bases):
-        return {"shares": np.zeros(tiling.programs + 1, int)}
-    shared, group = _shared_tokens(bases, lengths, pages, tiling.queries)
-    # Each query has two spans: what its group shares, if it is the group's first, then its own.
-    begin, end = np.zeros((2, 2 * len(bases)), int)
-    end[0::2], begin[1::2], end[1::2] = (group > 0) * shared, shared, np.maximum(lengths, shared)
-    # With few pages to read, the time is that of one program, so each gets a single round.
-    unit = tiling.block if (end - begin).sum() <= tiling.programs // 4 * tiling.block else PAGE
-    sizes = -(-(end - begin) // unit)
-    ends = (sizes + ITEM_COST * (sizes > 0)).cumsum()
-    share = max(-(-ends[-1] // tiling.programs), 1)
-    first_share = (ends - sizes) // share
-    pieces = ((ends - 1) // share - first_share + 1) * (sizes > 0)
-    span, program = np.arange(len(sizes)).repeat(pieces), ragged_range(first_share, pieces)
-    query, own = np.divmod(span, 2)
-    start = begin[span] + (program * share - (ends - sizes)[span]) * unit
-    shared_parts = pieces[0::2][group > 0].repeat(group[group > 0])
-    items = [
+    # Each query has two spans of tokens: what its group shares, if it leads one, then its own.
+    span_starts = np.zeros(2 * len(lengths), int)
+    span_ends = np.zeros(2 * len(lengths), int)
+    span_ends[0::2] = np.where(is_leader, shared, 0)
+    span_starts[1::2] = shared
+    span_ends[1::2] = np.maximum(lengths, shared)
+    span_tokens = span_ends - span_starts
+
+    # With few pages to read, the time is that of one program, so each gets a single block.
+    is_small = span_tokens.sum() <= tiling.programs // 4 * tiling.block
+    unit = tiling.block if is_small else PAGE
+    span_units = cdiv(span_tokens, unit)
+    is_empty = span_units == 0
+
+    # The spans lie on one line, in units, each after a gap for its cost. Programs share the line.
+    line_ends = np.where(is_empty, 0, span_units + ITEM_COST).cumsum()
+    line_starts = line_ends - span_units
+    share = max(cdiv(line_ends[-1], tiling.programs), 1)
+    first_programs = line_starts // share
+    num_items = np.where(is_empty, 0, (line_ends - 1) // share - first_programs + 1)
+
+    # From here on, for each item.
+    span = np.arange(len(span_units)).repeat(num_items)
+    program = ragged_range(first_programs, num_items)
+    query, is_own = np.divmod(span, 2)
+    share_start = span_starts[span] + (program * share - line_starts[span]) * unit
+    shared_items = num_items[0::2][is_leader].repeat(group_sizes[is_leader])  # by query
+    fields = [
         query,
-        np.where(own, 1, group[query]),
-        bases[query],
-        np.maximum(start, begin[span]),
-        np.minimum(start + share * unit, end[span]),
-        program - first_share[span] + own * shared_parts[query],
+        np.where(is_own, 1, group_sizes[query]),
+        page_offsets[query],
+        np.maximum(share_start, span_starts[span]),
+        np.minimum(share_start + share * unit, span_ends[span]),
+        program - first_programs[span] + np.where(is_own, shared_items[query], 0),
     ]
     return {
-        "items": np.array(items).T,
-        "shares": program.searchsorted(np.arange(tiling.programs + 1)),
-        **plan_merge("decode", shared_parts + pieces[1::2]),
+        "num_decodes": len(lengths),
+        "items": np.array(fields).T,
+        "item_starts": program.searchsorted(np.arange(tiling.programs + 1)),
+        **plan_merge("decode", shared_items + num_items[1::2]),
     }
 
 
-def plan_merge(kernel: str, parts: Array) -> dict[str, Array | int]:
-    """The arrays of `batch.SplitKV`, from each query's count of partial results."""
-    splits = np.flatnonzero(parts > 1)
-    starts = np.append(0, (parts * (parts > 1)).cumsum())
-    arrays: dict[str, Array | int] = {
-        "starts": starts,
-        "splits": splits,
-        "split_count": len(splits),
+def plan_merge(kernel: str, num_pieces: Array) -> Arrays:
+    """The arrays of a `SplitKV`, from the number of pieces that each query's context is in."""
+    is_split = num_pieces > 1
+    queries = np.flatnonzero(is_split)
+    return {
+        f"{kernel}_starts": np.append(0, np.where(is_split, num_pieces, 0).cumsum()),
+        f"{kernel}_queries": queries,
+        f"{kernel}_num_queries": len(queries),
     }
-    return {f"{kernel}_{name}": array for name, array in arrays.items()}

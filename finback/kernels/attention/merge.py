@@ -1,57 +1,81 @@
-"""The partial results of attention that was cut into pieces, weighted by their softmax sums."""
+"""The second half of split-KV attention: a query's partial results become one.
+
+Each piece of a context gives a normalised result and its log-sum-exp (lse), in base 2. The whole
+result is their mean, weighted by exp2(lse). There is little to read, so the time is the launch's.
+"""
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from finback.arrays import cdiv
 from finback.kernels import device
-from finback.kernels.attention.batch import SplitKV
+from finback.kernels.attention.plan import SplitKV
+from finback.kernels.attention.tiling import choose_merge_tile
 from finback.kernels.device import pdl_launch_and_wait
+
+THREAD_COLUMNS = tl.constexpr(8)  # one thread's load, which never spans two heads
+
+
+class Partials(NamedTuple):
+    values: Tensor  # [partials, heads, width]
+    lse: Tensor  # [partials, heads]
+
+    @staticmethod
+    def empty(out: Tensor, count: int) -> "Partials":
+        """Room for this many partial results of `out`'s rows."""
+        values = out.new_empty(count, *out.shape[1:])
+        return Partials(values, out.new_empty(values.shape[:2], dtype=torch.float32))
 
 
 @triton.jit(do_not_specialize=["heads"])
-def _merge(parts: tl.tensor, part_sums: tl.tensor, out: tl.tensor, part_starts: tl.tensor,
-           splits: tl.tensor, split_count: tl.tensor, heads: tl.tensor, OUT_ROW: tl.constexpr,
-           WIDTH: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr
-           ) -> None:  # fmt: skip
+def _merge(partials: tl.tensor, partial_lse: tl.tensor, out: tl.tensor,
+           partial_starts: tl.tensor, queries: tl.tensor, num_queries: tl.tensor, heads: tl.tensor,
+           OUT_STRIDE: tl.constexpr, WIDTH: tl.constexpr,
+           BLOCK_P: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+    """A program takes BLOCK of a query's heads * WIDTH columns."""
+    THREADS: tl.constexpr = BLOCK // THREAD_COLUMNS
     column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    inside, count = column < heads * WIDTH, tl.load(split_count)
-    # The weights are fetched for each run of 8 columns, which is one thread's load.
-    head = tl.minimum((tl.program_id(0) * BLOCK + 8 * tl.arange(0, BLOCK // 8)) // WIDTH, heads - 1)
+    inside = column < heads * WIDTH
+    count = tl.load(num_queries)
+    thread_column = tl.program_id(0) * BLOCK + THREAD_COLUMNS * tl.arange(0, THREADS)
+    head = tl.minimum(thread_column // WIDTH, heads - 1)
     for index in range(tl.program_id(1), count, tl.num_programs(1)):
-        query = tl.load(splits + index)
-        first, end = tl.load(part_starts + query), tl.load(part_starts + query + 1)
+        query = tl.load(queries + index)
+        first = tl.load(partial_starts + query)
+        end = tl.load(partial_starts + query + 1)
         pdl_launch_and_wait(HOPPER)
-        top = tl.full(head.shape, -float("inf"), tl.float32)
-        total = tl.zeros(head.shape, tl.float32)
-        acc = tl.zeros((BLOCK // 8, 8), tl.float32)
+        row_max = tl.full(head.shape, -float("inf"), tl.float32)
+        row_sum = tl.zeros(head.shape, tl.float32)
+        acc = tl.zeros((THREADS, THREAD_COLUMNS), tl.float32)
         for start in range(first, end, BLOCK_P):
-            part = start + tl.arange(0, BLOCK_P)[:, None]
-            sums = tl.load(part_sums + part * heads + head, part < end, -float("inf"))
-            x = tl.load(parts + part * heads * WIDTH + column, (part < end) & inside, 0.0)
-            new_top = tl.maximum(top, tl.max(sums, 0))
-            weights, fade = tl.exp2(sums - new_top), tl.exp2(top - new_top)
-            top, total = new_top, total * fade + tl.sum(weights, 0)
-            x = tl.reshape(x, (BLOCK_P, BLOCK // 8, 8)) * weights[:, :, None]
-            acc = acc * fade[:, None] + tl.sum(x, 0)
-        result = tl.reshape(acc / total[:, None], (BLOCK,))
-        tl.store(out + query.to(tl.int64) * OUT_ROW + column, result, inside)
+            partial = start + tl.arange(0, BLOCK_P)[:, None]
+            lse = tl.load(partial_lse + partial * heads + head, partial < end, -float("inf"))
+            x = tl.load(partials + partial * heads * WIDTH + column, (partial < end) & inside, 0.0)
+            new_max = tl.maximum(row_max, tl.max(lse, 0))
+            weights = tl.exp2(lse - new_max)
+            rescale = tl.exp2(row_max - new_max)
+            row_max = new_max
+            row_sum = row_sum * rescale + tl.sum(weights, 0)
+            weighted = tl.reshape(x, (BLOCK_P, THREADS, THREAD_COLUMNS)) * weights[:, :, None]
+            acc = acc * rescale[:, None] + tl.sum(weighted, 0)
+        result = tl.reshape(acc / row_sum[:, None], (BLOCK,))
+        tl.store(out + query.to(tl.int64) * OUT_STRIDE + column, result, inside)
     if tl.program_id(1) == 0:
         pdl_launch_and_wait(HOPPER)
 
 
-def part_buffers(out: Tensor, slots: int) -> tuple[Tensor, Tensor]:
-    """Room for partial results, and for the log2 of their softmax sums."""
-    parts = out.new_empty(slots, *out.shape[1:])
-    return parts, out.new_empty(parts.shape[:2], dtype=torch.float32)
-
-
-def merge_parts(parts: Tensor, part_sums: Tensor, out: Tensor, plan: SplitKV) -> None:
+def merge_partials(partials: Partials, out: Tensor, splits: SplitKV) -> None:
+    """Fill the rows of `out`, [tokens, heads, width], whose queries were split."""
     tokens, heads, width = out.shape
-    # Few queries are each cut into many parts, and many queries into few.
-    block_parts, block = (64, 64) if tokens <= 4 else (8 if tokens <= 128 else 4, 1024)
-    blocks = triton.cdiv(heads * width, block)
-    grid = (blocks, min(tokens, triton.cdiv(16 * device.card().sms, blocks)))
-    sizes = (heads, out.stride(0), width, block_parts, block)
-    device.launch(_merge, grid, parts, part_sums, out, *plan, *sizes, num_stages=1)
+    tile = choose_merge_tile(tokens)
+    blocks = cdiv(heads * width, tile.columns)
+    grid = (blocks, min(tokens, cdiv(16 * device.card().sms, blocks)))
+    device.launch(
+        _merge, grid, *partials, out, *splits, heads,
+        OUT_STRIDE=out.stride(0), WIDTH=width, BLOCK_P=tile.partials, BLOCK=tile.columns,
+        num_stages=1,
+    )  # fmt: skip

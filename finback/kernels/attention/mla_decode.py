@@ -1,82 +1,103 @@
-"""MLA's decode: bring the query to the latent's space, attend there, and bring the result back.
+"""Absorbed MLA: project each query into the latent space, attend there, and project back.
 
-`up` is each head's projection from the latent: its key's rows, then its value's.
+    q       [tokens, heads, qk_nope_head_dim]
+    q_rope  [tokens, heads, rotary_dim]
+    cache   [pages, 1, PAGE, kv_lora_rank + rotary_dim]
+    kv_b    [heads, qk_nope_head_dim + v_head_dim, kv_lora_rank]: the paper's W_UK, then its W_UV
+    out     [tokens, heads, v_head_dim]
+
+`layers.mla` explains why decodes take this form. `decode` has the attention itself.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from finback.arrays import cdiv
 from finback.kernels import device
-from finback.kernels.attention.batch import Batch
 from finback.kernels.attention.decode import (
-    attend_in_parts,
+    attend_split_kv,
     decode_attention_reference,
     decode_attention_triton,
 )
+from finback.kernels.attention.plan import AttentionPlan
 from finback.kernels.device import pdl_launch_and_wait, pdl_launch_dependents
 from finback.kernels.gemm.per_head import head_linear_reference, head_linear_triton
 
-# Of tokens times heads. Several programs merge each head's parts, which pays only while SMs idle.
-FEW_HEADS = 32
-# Of a program's weight, and of one of its rounds. More and smaller programs slow the later kernels.
-ROWS, PARTS = map(tl.constexpr, (64, 32))
+# More and smaller programs would slow the later kernels.
+BLOCK_N = tl.constexpr(64)  # rows of a program's weight
+BLOCK_P = tl.constexpr(32)  # partial results in one iteration
 
 
-def latent_decode_reference(
-    q: Tensor, q_rope: Tensor, cache: Tensor, up: Tensor, out: Tensor, batch: Batch, scale: float
-) -> None:
-    """Fill the first `batch.decodes` rows of `out`."""
-    q_latent, mixed = q.new_empty(2, *q.shape[:2], up.shape[2])
-    head_linear_reference(q, up[:, : q.shape[2]].mT, q_latent, batch.decodes)
-    decode_attention_reference(q_latent, q_rope, cache, None, mixed, batch, scale)
-    head_linear_reference(mixed, up[:, q.shape[2] :], out, batch.decodes)
+def mla_decode_reference(
+    q: Tensor, q_rope: Tensor, cache: Tensor, kv_b: Tensor,
+    out: Tensor, plan: AttentionPlan, scale: float,
+) -> None:  # fmt: skip
+    """Fill the first `plan.num_decodes` rows of `out`."""
+    w_uk, w_uv = kv_b.tensor_split([q.shape[2]], dim=1)
+    q_latent, o_latent = q.new_empty(2, *q.shape[:2], kv_b.shape[2])
+    head_linear_reference(q, w_uk.mT, q_latent, plan.num_decodes)
+    decode_attention_reference(q_latent, q_rope, cache, None, o_latent, plan, scale)
+    head_linear_reference(o_latent, w_uv, out, plan.num_decodes)
 
 
 @triton.jit
-def _merge_up(parts: tl.tensor, part_sums: tl.tensor, mixed: tl.tensor, weight: tl.tensor,
-              out: tl.tensor, part_starts: tl.tensor, count: tl.tensor, W_HEAD: tl.constexpr,
-              HEADS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, HOPPER: tl.constexpr
-              ) -> None:  # fmt: skip
-    """`merge` and `head_linear` in one launch: each part is brought back, then weighted."""
+def _merge_and_project(partials: tl.tensor, partial_lse: tl.tensor, o_latent: tl.tensor,
+                       w_uv: tl.tensor, out: tl.tensor, partial_starts: tl.tensor,
+                       num_decodes: tl.tensor, W_HEAD_STRIDE: tl.constexpr, HEADS: tl.constexpr,
+                       N: tl.constexpr, K: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+    """`merge` and `head_linear` in one launch: each partial result is projected, then weighted."""
     pdl_launch_dependents(HOPPER)
-    head, token, k = tl.program_id(1), tl.program_id(2), tl.arange(0, K)[None, :]
-    n = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    w = tl.load(weight + head * W_HEAD + n[:, None] % N * K + k)
-    first, live = tl.load(part_starts + token), token < tl.load(count)
-    size = tl.load(part_starts + token + 1, live, 0) - first
-    # A query that was not cut has its one result in `mixed`.
-    rows = tl.where(size > 0, parts + first * HEADS * K, mixed + token * HEADS * K) + head * K
+    head = tl.program_id(1)
+    token = tl.program_id(2)
+    k = tl.arange(0, K)[None, :]
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    w = tl.load(w_uv + head * W_HEAD_STRIDE + n[:, None] % N * K + k)
+    first = tl.load(partial_starts + token)
+    live = token < tl.load(num_decodes)
+    num_partials = tl.load(partial_starts + token + 1, live, 0) - first
+    # A query that was not split has its one result in `o_latent`.
+    rows = tl.where(num_partials > 0, partials + first * HEADS * K, o_latent + token * HEADS * K)
+    rows += head * K
     pdl_launch_and_wait(HOPPER)
-    top, total, acc = -float("inf"), 0.0, tl.zeros((ROWS,), tl.float32)
-    end = tl.where(live, tl.maximum(size, 1), 0)
-    for start in tl.range(0, end, PARTS, num_stages=2):
-        part = start + tl.arange(0, PARTS)
-        x = tl.load(rows + part[:, None] * HEADS * K + k, part[:, None] < end, 0.0)
-        sums = tl.load(part_sums + (first + part) * HEADS + head, part < size, 0.0)
-        sums = tl.where(part < end, sums, -float("inf"))
-        new_top = tl.maximum(top, tl.max(sums))
-        weights, fade = tl.exp2(sums - new_top), tl.exp2(top - new_top)
-        top, total = new_top, total * fade + tl.sum(weights)
-        acc = acc * fade + tl.sum(tl.dot(w, tl.trans(x)) * weights[None, :], 1)
-    tl.store(out + (token * HEADS + head) * N + n, acc / tl.maximum(total, 1.0), live & (n < N))
+
+    row_max = -float("inf")
+    row_sum = 0.0
+    acc = tl.zeros((BLOCK_N,), tl.float32)
+    end = tl.where(live, tl.maximum(num_partials, 1), 0)
+    for start in tl.range(0, end, BLOCK_P, num_stages=2):
+        partial = start + tl.arange(0, BLOCK_P)
+        x = tl.load(rows + partial[:, None] * HEADS * K + k, partial[:, None] < end, 0.0)
+        lse = tl.load(partial_lse + (first + partial) * HEADS + head, partial < num_partials, 0.0)
+        lse = tl.where(partial < end, lse, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(lse))
+        weights = tl.exp2(lse - new_max)
+        rescale = tl.exp2(row_max - new_max)
+        row_max = new_max
+        row_sum = row_sum * rescale + tl.sum(weights)
+        acc = acc * rescale + tl.sum(tl.dot(w, tl.trans(x)) * weights[None, :], 1)
+    tl.store(out + (token * HEADS + head) * N + n, acc / tl.maximum(row_sum, 1.0), live & (n < N))
 
 
-def latent_decode_triton(
-    q: Tensor, q_rope: Tensor, cache: Tensor, up: Tensor, out: Tensor, batch: Batch, scale: float
-) -> None:
-    (tokens, heads, width), value_up = out.shape, up[:, q.shape[2] :]
-    q_latent, mixed = q.new_empty(2, tokens, heads, up.shape[2])
-    head_linear_triton(q, up[:, : q.shape[2]].mT, q_latent, batch.decodes)
-    if tokens * heads > FEW_HEADS or batch.other_decode:
-        decode_attention_triton(q_latent, q_rope, cache, None, mixed, batch, scale)
-        head_linear_triton(mixed, value_up, out, batch.decodes)
+def mla_decode_triton(
+    q: Tensor, q_rope: Tensor, cache: Tensor, kv_b: Tensor,
+    out: Tensor, plan: AttentionPlan, scale: float,
+) -> None:  # fmt: skip
+    tokens, heads, v_head_dim = out.shape
+    rank = kv_b.shape[2]
+    w_uk, w_uv = kv_b.tensor_split([q.shape[2]], dim=1)
+    q_latent, o_latent = q.new_empty(2, tokens, heads, rank)
+    head_linear_triton(q, w_uk.mT, q_latent, plan.num_decodes)
+    if not plan.shape.tiling.fuses_merge(tokens):
+        decode_attention_triton(q_latent, q_rope, cache, None, o_latent, plan, scale)
+        head_linear_triton(o_latent, w_uv, out, plan.num_decodes)
         return
-    parts = attend_in_parts(q_latent, q_rope, cache, None, mixed, batch, scale)
+    partials = attend_split_kv(q_latent, q_rope, cache, None, o_latent, plan, scale)
     device.launch(
-        _merge_up, (triton.cdiv(width, ROWS.value), heads, tokens), *parts, mixed, value_up, out,
-        batch.decode_parts.starts, batch.decodes, up.stride(0), heads, width, up.shape[2],
+        _merge_and_project, (cdiv(v_head_dim, BLOCK_N.value), heads, tokens),
+        *partials, o_latent, w_uv, out, plan.decode_splits.starts, plan.num_decodes,
+        W_HEAD_STRIDE=kv_b.stride(0), HEADS=heads, N=v_head_dim, K=rank,
     )  # fmt: skip
 
 
-latent_decode = device.dispatch(latent_decode_triton, latent_decode_reference)
+mla_decode = device.dispatch(mla_decode_triton, mla_decode_reference)

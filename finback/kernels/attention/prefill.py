@@ -1,9 +1,13 @@
 """Causal attention of prompt chunks over their pages, the chunk's own tokens included.
 
-A program takes 128 queries of one head, so it is bound by arithmetic.
+    q             [tokens, heads, width]
+    keys, values  [pages, kv_heads, PAGE, width]
+    out           [tokens, heads, width of a value]
 
-For MLA `keys` and `values` are what `expand` made of the batch's prefill pages, and `latent` is
-the cache, whose rows end in the rotary key that the tail of each query meets.
+It is FlashAttention. A program takes 128 queries of one head, so it is compute-bound.
+
+For MLA `keys` and `values` are what `expand` made of the plan's prefill pages. `latent_cache` then
+supplies the rotary key that ends each of its rows, which the tail of each query meets.
 """
 
 import math
@@ -15,29 +19,44 @@ from torch import Tensor
 
 from finback.config import PAGE
 from finback.kernels import device
-from finback.kernels.attention.batch import Batch
 from finback.kernels.attention.decode import gather_pages
-from finback.kernels.attention.merge import merge_parts, part_buffers
-from finback.kernels.attention.prefill_plan import PREFILL_TILE, TILE_FIELDS
+from finback.kernels.attention.merge import Partials, merge_partials
+from finback.kernels.attention.plan import AttentionPlan
+from finback.kernels.attention.prefill_plan import (
+    PREFILL_TILE,
+    TILE_FIELDS,
+    TILE_KV_END,
+    TILE_KV_START,
+    TILE_NUM_QUERIES,
+    TILE_PAGE_OFFSET,
+    TILE_PARTIAL,
+    TILE_POSITION,
+    TILE_QUERY,
+)
+from finback.kernels.attention.tiling import choose_prefill_stages
 from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.quant.fp8 import as_bytes, from_fp8
 
 
 def prefill_attention_reference(
-    q: Tensor, keys: Tensor, values: Tensor, latent: Tensor | None,
-    out: Tensor, batch: Batch, scale: float,
+    q: Tensor, keys: Tensor, values: Tensor, latent_cache: Tensor | None,
+    out: Tensor, plan: AttentionPlan, scale: float,
 ) -> None:  # fmt: skip
-    """Fill the rows of `out` that the batch's tiles cover."""
-    tiles = batch.tiles[: int(batch.tile_count)]
-    for first, count, position, base in tiles[tiles[:, -1] == 0, :4].tolist():
+    """Fill the rows of `out` that the plan's tiles cover."""
+    tiles = plan.tiles[: int(plan.num_tiles)]
+    first_pieces = tiles[tiles[:, TILE_PARTIAL.value] == 0]
+    for first, count, position, page_offset, *_ in first_pieces.tolist():
         tokens = torch.arange(position + count, device=q.device)
-        index = base + tokens[None, ::PAGE] // PAGE
-        pages, length = batch.pages[index], tokens[-1:] + 1
-        kv_pages = pages if latent is None else index - batch.prefill_range[0]
-        k, v = gather_pages(keys, kv_pages, length), gather_pages(values, kv_pages, length)
-        if latent is not None:
-            rope = gather_pages(latent[..., k.shape[3] - q.shape[2] :], pages, length)
-            k = torch.cat([k, rope.expand(-1, k.shape[1], -1, -1)], -1)
+        length = tokens[-1:] + 1
+        page_indices = page_offset + tokens[None, ::PAGE] // PAGE
+        pages = plan.pages[page_indices]
+        kv_pages = pages if latent_cache is None else page_indices - plan.prefill_range[0]
+        k = gather_pages(keys, kv_pages, length)
+        v = gather_pages(values, kv_pages, length)
+        if latent_cache is not None:
+            rotary_dim = q.shape[2] - k.shape[3]
+            k_rope = gather_pages(latent_cache[..., -rotary_dim:], pages, length)
+            k = torch.cat([k, k_rope.expand(-1, k.shape[1], -1, -1)], -1)
         result = torch.nn.functional.scaled_dot_product_attention(
             q[None, first : first + count].transpose(1, 2).float(),
             k[:, :, : len(tokens)],
@@ -50,99 +69,125 @@ def prefill_attention_reference(
 
 
 @triton.jit
-def _attend(state: tl.tensor, q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
-            ropes: tl.tensor, pages: tl.tensor, start: tl.tensor, end: tl.tensor,
-            positions: tl.tensor, PAGE_STEP: tl.constexpr, LATENT_ROW: tl.constexpr,
-            SCALE: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr, HOPPER: tl.constexpr
+def _attend(state: tl.tensor, q: tl.tensor, q_rope: tl.tensor,
+            keys: tl.tensor, values: tl.tensor, k_ropes: tl.tensor, page_table: tl.tensor,
+            start: tl.tensor, end: tl.tensor, positions: tl.tensor,
+            PAGE_STRIDE: tl.constexpr, LATENT_STRIDE: tl.constexpr, SCALE: tl.constexpr,
+            PAGE: tl.constexpr, HOPPER: tl.constexpr, CAUSAL: tl.constexpr
             ) -> tl.tensor:  # fmt: skip
-    """Take the pages from token `start` to `end` into the running softmax."""
-    acc, top, total = state
+    """Take the pages from token `start` to `end` into the online softmax."""
+    acc, row_max, row_sum = state
     n = tl.arange(0, PAGE)
-    page = tl.load(pages + start // PAGE, start < end, 0)
+    next_page = tl.load(page_table + start // PAGE, start < end, 0)
     for first in range(start, end, PAGE):
-        cached = page.to(tl.int64)
-        offset = cached * PAGE_STEP if LATENT_ROW == 0 else first // PAGE * PAGE_STEP
-        # Fetched a round ahead, so that the pipeline spends its stages on keys and values.
-        page = tl.load(pages + first // PAGE + 1, first + PAGE < end, 0)
+        page = next_page.to(tl.int64)
+        # Expanded keys and values lie in the order of their tokens.
+        offset = page * PAGE_STRIDE if LATENT_STRIDE == 0 else first // PAGE * PAGE_STRIDE
+        # Fetched an iteration ahead, so that the pipeline spends its stages on keys and values.
+        next_page = tl.load(page_table + first // PAGE + 1, first + PAGE < end, 0)
         live = (first + n < end)[:, None] if CAUSAL else tl.full((PAGE, 1), 1, tl.int1)
-        s = tl.dot(q, tl.trans(from_fp8(tl.load(keys + offset, live, 0.0), q.dtype, HOPPER)))
-        if LATENT_ROW:
-            r = from_fp8(tl.load(ropes + cached * PAGE * LATENT_ROW, live, 0.0), q.dtype, HOPPER)
-            s = tl.dot(q_rope, tl.trans(r), s)
+        k = from_fp8(tl.load(keys + offset, live, 0.0), q.dtype, HOPPER)
+        scores = tl.dot(q, tl.trans(k))
+        if LATENT_STRIDE:
+            k_rope = tl.load(k_ropes + page * PAGE * LATENT_STRIDE, live, 0.0)
+            scores = tl.dot(q_rope, tl.trans(from_fp8(k_rope, q.dtype, HOPPER)), scores)
         if CAUSAL:
-            s = tl.where(first + n[None, :] <= positions[:, None], s, -float("inf"))
-        new_top = tl.maximum(top, tl.max(s, 1) * SCALE)
-        p, fade = tl.exp2(s * SCALE - new_top[:, None]), tl.exp2(top - new_top)
-        top, total = new_top, total * fade + tl.sum(p, 1)
+            scores = tl.where(first + n[None, :] <= positions[:, None], scores, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+        p = tl.exp2(scores * SCALE - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        row_max = new_max
+        row_sum = row_sum * rescale + tl.sum(p, 1)
         v = from_fp8(tl.load(values + offset, live, 0.0), q.dtype, HOPPER)
-        acc = tl.dot(p.to(q.dtype), v, acc * fade[:, None])
-    return acc, top, total
+        acc = tl.dot(p.to(q.dtype), v, acc * rescale[:, None])
+    return acc, row_max, row_sum
 
 
-@triton.jit(do_not_specialize=["group"])
-def _prefill(q: tl.tensor, keys: tl.tensor, values: tl.tensor, latent: tl.tensor, out: tl.tensor,
-             parts: tl.tensor, part_sums: tl.tensor, part_starts: tl.tensor, pages: tl.tensor,
-             tiles: tl.tensor, tile_count: tl.tensor, prefill_range: tl.tensor, group: tl.tensor,
-             kv_head_step: tl.tensor, SCALE: tl.constexpr, Q_ROW: tl.constexpr,
-             OUT_ROW: tl.constexpr, PAGE_STEP: tl.constexpr, KV_ROW: tl.constexpr,
-             LATENT_ROW: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr,
-             VALUE: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr, FIELDS: tl.constexpr,
-             HOPPER: tl.constexpr) -> None:  # fmt: skip
-    head, m, n = tl.program_id(0), tl.arange(0, TILE), tl.arange(0, PAGE)[:, None]
-    count = tl.load(tile_count)
+@triton.jit(do_not_specialize=["heads_per_kv"])
+def _prefill(q: tl.tensor, keys: tl.tensor, values: tl.tensor, latent_cache: tl.tensor,
+             out: tl.tensor, partials: tl.tensor, partial_lse: tl.tensor, partial_starts: tl.tensor,
+             pages: tl.tensor, tiles: tl.tensor, num_tiles: tl.tensor, prefill_range: tl.tensor,
+             heads_per_kv: tl.tensor, kv_head_stride: tl.tensor,
+             SCALE: tl.constexpr, Q_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
+             PAGE_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr, LATENT_STRIDE: tl.constexpr,
+             WIDTH: tl.constexpr, ROPE: tl.constexpr, V_WIDTH: tl.constexpr,
+             PAGE: tl.constexpr, BLOCK_M: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+    """Grid: heads, then programs that take the tiles in turn."""
+    head = tl.program_id(0)
+    m = tl.arange(0, BLOCK_M)
+    n = tl.arange(0, PAGE)[:, None]
+    count = tl.load(num_tiles)
     pdl_launch_and_wait(HOPPER)
     for index in range(tl.program_id(1), count, tl.num_programs(1)):
-        tile = tiles + FIELDS * index
-        token, size = tl.load(tile).to(tl.int64) + m[:, None], tl.load(tile + 1)
-        position, base = tl.load(tile + 2), tl.load(tile + 3)
-        queries, live = q + token * Q_ROW + head * (WIDTH + ROPE), m[:, None] < size
-        main = tl.load(queries + tl.arange(0, WIDTH), live, 0.0)
-        kv = head // group * kv_head_step
-        rope, ropes = main, keys
+        tile = tiles + TILE_FIELDS * index
+        query = tl.load(tile + TILE_QUERY).to(tl.int64) + m[:, None]
+        num_queries = tl.load(tile + TILE_NUM_QUERIES)
+        position = tl.load(tile + TILE_POSITION)
+        page_offset = tl.load(tile + TILE_PAGE_OFFSET)
+        q_rows = q + query * Q_STRIDE + head * (WIDTH + ROPE)
+        live = m[:, None] < num_queries
+        q_tile = tl.load(q_rows + tl.arange(0, WIDTH), live, 0.0)
+        kv_offset = head // heads_per_kv * kv_head_stride
+        rope_tile = q_tile  # these two are unused without ROPE
+        k_ropes = keys
         if ROPE:
-            rope = tl.load(queries + WIDTH + tl.arange(0, ROPE), live, 0.0)
-            ropes = latent + (n * LATENT_ROW + LATENT_ROW - ROPE + tl.arange(0, ROPE))
-            kv += (base - tl.load(prefill_range)) * PAGE_STEP
-        ks = keys + kv + (n * KV_ROW + tl.arange(0, WIDTH))
-        vs = values + kv + (n * KV_ROW + tl.arange(0, VALUE))
-        top = tl.full((TILE,), -float("inf"), tl.float32)
-        state = (tl.zeros((TILE, VALUE), tl.float32), top, tl.zeros((TILE,), tl.float32))
+            rope_tile = tl.load(q_rows + WIDTH + tl.arange(0, ROPE), live, 0.0)
+            k_ropes = latent_cache + (n * LATENT_STRIDE + LATENT_STRIDE - ROPE + tl.arange(0, ROPE))
+            kv_offset += (page_offset - tl.load(prefill_range)) * PAGE_STRIDE
+        ks = keys + kv_offset + (n * KV_STRIDE + tl.arange(0, WIDTH))
+        vs = values + kv_offset + (n * KV_STRIDE + tl.arange(0, V_WIDTH))
+
+        row_max = tl.full((BLOCK_M,), -float("inf"), tl.float32)
+        acc = tl.zeros((BLOCK_M, V_WIDTH), tl.float32)
+        row_sum = tl.zeros((BLOCK_M,), tl.float32)
+        start = tl.load(tile + TILE_KV_START)
+        end = tl.load(tile + TILE_KV_END)
         # Every query sees all of the pages before the first query's, so those need no mask.
-        start, end, edge = tl.load(tile + 4), tl.load(tile + 5), position // PAGE * PAGE
-        state = _attend(state, main, rope, ks, vs, ropes, pages + base, start,
-                        tl.minimum(edge, end), position + m, PAGE_STEP, LATENT_ROW, SCALE, PAGE,
-                        False, HOPPER)  # fmt: skip
-        acc, top, total = _attend(state, main, rope, ks, vs, ropes, pages + base, edge, end,
-                                  position + m, PAGE_STEP, LATENT_ROW, SCALE, PAGE,
-                                  True, HOPPER)  # fmt: skip
-        result, d = (acc * (1 / total)[:, None]).to(main.dtype), tl.arange(0, VALUE)
-        slots = part_starts + tl.load(tile)
-        cuts = tl.load(slots + 1) - tl.load(slots)
-        if cuts == 0:
-            tl.store(out + token * OUT_ROW + head * VALUE + d, result, live)
+        diagonal = position // PAGE * PAGE
+        state = _attend(
+            (acc, row_max, row_sum), q_tile, rope_tile, ks, vs, k_ropes, pages + page_offset,
+            start, tl.minimum(diagonal, end), position + m,
+            PAGE_STRIDE, LATENT_STRIDE, SCALE, PAGE, HOPPER, CAUSAL=False,
+        )  # fmt: skip
+        acc, row_max, row_sum = _attend(
+            state, q_tile, rope_tile, ks, vs, k_ropes, pages + page_offset,
+            diagonal, end, position + m,
+            PAGE_STRIDE, LATENT_STRIDE, SCALE, PAGE, HOPPER, CAUSAL=True,
+        )  # fmt: skip
+
+        result = (acc * (1 / row_sum)[:, None]).to(q_tile.dtype)
+        d = tl.arange(0, V_WIDTH)
+        starts = partial_starts + tl.load(tile + TILE_QUERY)
+        num_partials = tl.load(starts + 1) - tl.load(starts)  # the same for all of its queries
+        if num_partials == 0:
+            tl.store(out + query * OUT_STRIDE + head * V_WIDTH + d, result, live)
         else:
-            part = (tl.load(slots) + m * cuts + tl.load(tile + 6)) * tl.num_programs(0) + head
-            tl.store(parts + part[:, None] * VALUE + d, result, live)
-            tl.store(part_sums + part, top + tl.log2(total), m < size)
+            query_partial = tl.load(starts) + m * num_partials + tl.load(tile + TILE_PARTIAL)
+            partial = query_partial * tl.num_programs(0) + head
+            tl.store(partials + partial[:, None] * V_WIDTH + d, result, live)
+            tl.store(partial_lse + partial, row_max + tl.log2(row_sum), m < num_queries)
 
 
 def prefill_attention_triton(
-    q: Tensor, keys: Tensor, values: Tensor, latent: Tensor | None,
-    out: Tensor, batch: Batch, scale: float,
+    q: Tensor, keys: Tensor, values: Tensor, latent_cache: Tensor | None,
+    out: Tensor, plan: AttentionPlan, scale: float,
 ) -> None:  # fmt: skip
-    (tokens, heads, width), card = q.shape, device.card()
-    parts = part_buffers(out, batch.layout.prefill_part_slots)
+    tokens, heads, width = q.shape
+    partials = Partials.empty(out, plan.shape.max_prefill_partials)
+    latent_bytes = None if latent_cache is None else as_bytes(latent_cache)
+    grid = (heads, max(tokens // PREFILL_TILE + 4, device.card().sms // heads))
     device.launch(
-        _prefill, (heads, max(tokens // PREFILL_TILE + 4, card.sms // heads)),
-        q, as_bytes(keys), as_bytes(values), None if latent is None else as_bytes(latent),
-        out, *parts, batch.prefill_parts.starts, batch.pages, batch.tiles,
-        batch.tile_count, batch.prefill_range, heads // keys.shape[1], keys.stride(1),
-        scale / math.log(2), q.stride(0), out.stride(0), keys.stride(0), keys.stride(2),
-        0 if latent is None else latent.shape[3], keys.shape[3], width - keys.shape[3],
-        values.shape[3], PAGE, PREFILL_TILE, TILE_FIELDS,
-        num_warps=8, num_stages=3 if card.shared_bytes > 128 * 1024 else 2,
+        _prefill, grid, q, as_bytes(keys), as_bytes(values), latent_bytes,
+        out, *partials, plan.prefill_splits.starts,
+        plan.pages, plan.tiles, plan.num_tiles, plan.prefill_range,
+        heads_per_kv=heads // keys.shape[1], kv_head_stride=keys.stride(1),
+        SCALE=scale / math.log(2), Q_STRIDE=q.stride(0), OUT_STRIDE=out.stride(0),
+        PAGE_STRIDE=keys.stride(0), KV_STRIDE=keys.stride(2),
+        LATENT_STRIDE=0 if latent_cache is None else latent_cache.shape[3],
+        WIDTH=keys.shape[3], ROPE=width - keys.shape[3], V_WIDTH=values.shape[3],
+        PAGE=PAGE, BLOCK_M=PREFILL_TILE, num_warps=8, num_stages=choose_prefill_stages(),
     )  # fmt: skip
-    merge_parts(*parts, out, batch.prefill_parts)
+    merge_partials(partials, out, plan.prefill_splits)
 
 
 prefill_attention = device.dispatch(prefill_attention_triton, prefill_attention_reference)

@@ -5,40 +5,67 @@ gets a program, and their partial results are merged as decode's are.
 """
 
 import numpy as np
+import triton.language as tl
 
-from finback.arrays import Array, ragged_range, starts_of
+from finback.arrays import Array, cdiv, ragged_range, starts_of
 from finback.config import PAGE
 from finback.kernels.attention.decode_plan import plan_merge
+from finback.kernels.attention.packing import Arrays
+
+# The fields of a tile. One whose context is cut is listed once for each piece.
+TILE_QUERY = tl.constexpr(0)  # its first
+TILE_NUM_QUERIES = tl.constexpr(1)
+TILE_POSITION = tl.constexpr(2)  # of its first query
+TILE_PAGE_OFFSET = tl.constexpr(3)
+TILE_KV_START = tl.constexpr(4)
+TILE_KV_END = tl.constexpr(5)
+TILE_PARTIAL = tl.constexpr(6)  # which of each query's partial results it gives
+TILE_FIELDS = tl.constexpr(7)
 
 PREFILL_TILE = 128  # queries of one program
-TILE_FIELDS = 7  # first query, queries, first position, base in `pages`, first and end token, part
 WAVES = 4  # with this many programs for each SM, little is lost to the last wave
-LEAST_PIECE = 16  # pages; fewer do not pay for the merge
+MIN_PIECE_PAGES = 16  # fewer do not pay for the merge
 
 
-def most_pieces(sms: int, heads: int) -> int:
+def max_pieces(sms: int, heads: int) -> int:
     """Of all the tiles that are cut, when a launch takes `heads` heads."""
     return max(WAVES * sms // heads, 1)
 
 
 def plan_prefill(
-    first_token: int, starts: Array, counts: Array, bases: Array, pieces: int
-) -> dict[str, Array | int]:
-    """Plan for chunks of `counts` tokens after `starts` cached ones, at `pages[bases:]`."""
-    per_chunk = -(-counts // PREFILL_TILE)
-    chunk = np.repeat(np.arange(len(counts)), per_chunk)
-    offset = ragged_range(np.zeros_like(counts), per_chunk) * PREFILL_TILE
-    first = first_token + starts_of(counts)[chunk] + offset
-    sizes, positions = np.minimum(counts[chunk] - offset, PREFILL_TILE), starts[chunk] + offset
-    earlier = positions // PAGE  # pages that all of a tile's queries see
-    parts = np.maximum(earlier * pieces // max(earlier.sum(), LEAST_PIECE * pieces), 1)
-    tile, part = np.arange(len(parts)).repeat(parts), ragged_range(np.zeros_like(parts), parts)
-    start, end = (earlier[tile] * edge // parts[tile] * PAGE for edge in (part, part + 1))
-    end[parts.cumsum() - 1] = positions + sizes
-    own = (column[tile] for column in (first, sizes, positions, bases[chunk]))
+    first_query: int, starts: Array, counts: Array, page_offsets: Array, pieces: int
+) -> Arrays:
+    """Plan for chunks of `counts` tokens after `starts` cached ones, at `pages[page_offsets:]`."""
+    # For each tile:
+    tiles_per_chunk = cdiv(counts, PREFILL_TILE)
+    chunk = np.repeat(np.arange(len(counts)), tiles_per_chunk)
+    offset = ragged_range(np.zeros_like(counts), tiles_per_chunk) * PREFILL_TILE
+    query = first_query + starts_of(counts)[chunk] + offset
+    num_queries = np.minimum(counts[chunk] - offset, PREFILL_TILE)
+    position = starts[chunk] + offset
+    unmasked_pages = position // PAGE  # which all of its queries see
+    total_pages = max(unmasked_pages.sum(), MIN_PIECE_PAGES * pieces)
+    num_pieces = np.maximum(unmasked_pages * pieces // total_pages, 1)
+
+    # For each piece:
+    tile = np.arange(len(num_pieces)).repeat(num_pieces)
+    piece = ragged_range(np.zeros_like(num_pieces), num_pieces)
+    kv_start = unmasked_pages[tile] * piece // num_pieces[tile] * PAGE
+    kv_end = unmasked_pages[tile] * (piece + 1) // num_pieces[tile] * PAGE
+    kv_end[num_pieces.cumsum() - 1] = position + num_queries  # a tile's last takes the diagonal
+    fields = [
+        query[tile],
+        num_queries[tile],
+        position[tile],
+        page_offsets[chunk[tile]],
+        kv_start,
+        kv_end,
+        piece,
+    ]
+    longest_first = np.argsort(kv_start - kv_end)  # so that no SM is left with a long one
+    pieces_by_query = np.append(np.zeros(first_query, int), num_pieces.repeat(num_queries))
     return {
-        # The longest start first, so that no SM is left with one at the end.
-        "tiles": np.stack([*own, start, end, part], 1)[np.argsort(start - end)],
-        "tile_count": len(tile),
-        **plan_merge("prefill", np.append(np.zeros(first_token, int), parts.repeat(sizes))),
+        "tiles": np.stack(fields, 1)[longest_first],
+        "num_tiles": len(tile),
+        **plan_merge("prefill", pieces_by_query),
     }

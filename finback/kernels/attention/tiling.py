@@ -1,82 +1,167 @@
-"""The rules that divide attention's work, from a rank's heads and the card."""
+"""The rules that choose attention's kernels and tiles, from a rank's heads and the card."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import triton
+from torch import Tensor
 
+from finback.arrays import Array
 from finback.config import PAGE
 from finback.kernels import device
+from finback.kernels.gemm.tiling import Tile
 
-LEAST_ROWS = 16  # of a tile of queries: the fewest that a tensor core takes
-WIDE_ROWS = 64  # from here MLA is bound by arithmetic, and has a kernel of its own
-EXPANDED_ELEMENTS = 2**28  # of MLA's keys and values that exist at one time
+MIN_ROWS = 16  # of a tile of queries: the fewest that a tensor core takes
+WIDE_ROWS = 64  # from here MLA is compute-bound, and Hopper has a kernel of its own
+HOPPER_LATENT_WIDTH = 576  # the one width that this kernel is laid out for
+MAX_EXPANDED_ELEMENTS = 2**28  # of MLA's keys and values that exist at one time
+# Of tokens times heads. Several programs merge each head's parts, which pays only while SMs idle.
+MAX_FUSED_MERGE_HEADS = 32
+
+
+class Sequences(Protocol):
+    """What planning reads of a `ForwardStep`."""
+
+    starts: Array
+    counts: Array
+    pages: Array
+    tokens: Array
+
+
+class DecodeLibrary(Protocol):
+    """Another library's decode attention."""
+
+    max_tokens: int  # larger steps are nearly all prompt, and use our kernel for their few decodes
+
+    def plan(self, tokens: int, step: Sequences) -> None:
+        """Prepare for a step that is padded to `tokens`."""
+
+    def attend(
+        self, q: Tensor, q_rope: Tensor | None, keys: Tensor, values: Tensor | None, out: Tensor
+    ) -> None: ...
 
 
 class Heads(NamedTuple):
-    """One rank's attention."""
+    """One rank's share of a kind of attention. Layers with equal `Heads` share a step's plan."""
 
     query: int
     kv: int
     width: int  # of a cached key
-    expanded: int = 0  # MLA: the width of a head's key and value, once they are rebuilt
-
-    @property
-    def cached_tensors(self) -> int:
-        return 1 if self.expanded else 2  # a latent row is both key and value
+    expanded: int = 0  # MLA: the width of a head's key and value together, once they are rebuilt
 
 
 class DecodeTiling(NamedTuple):
-    programs: int  # shares; each is run once for each block of heads
+    programs: int  # that share the work; each is run once for each block of heads
     heads: int  # query heads in a block: they have one KV head
     rows: int  # of a tile: that block for each of several queries
-    block: int  # cached tokens in one round
+    block: int  # cached tokens in one iteration
     warps: int
     stages: int
+    hopper_mla: bool = False  # whether the kernel is the one in `mla_decode_hopper`
 
     @property
     def queries(self) -> int:
         return self.rows // self.heads
 
-    def part_slots(self, queries: int) -> int:
-        """A cut between shares adds one or two parts to a query, and sharing pages adds two."""
-        return 2 * self.programs * self.queries + (2 * queries if self.queries > 1 else 0)
+    def max_partials(self, tokens: int) -> int:
+        """A cut between programs adds one or two to a query, and a shared prefix adds two."""
+        from_cuts = 2 * self.programs * self.queries
+        from_prefixes = 2 * tokens if self.queries > 1 else 0
+        return from_cuts + from_prefixes
 
 
 class Tiling(NamedTuple):
+    """All that is decided at start-up for one kind of attention."""
+
     heads: Heads
     decode: DecodeTiling
     short_chunk: int  # up to here a chunk's tokens attend as decodes
     sms: int
+    library: DecodeLibrary | None = None
+
+    def library_for(self, tokens: int) -> DecodeLibrary | None:
+        """What takes our decode kernel's place in a step of this size."""
+        return self.library if self.library and tokens <= self.library.max_tokens else None
+
+    def fuses_merge(self, tokens: int) -> bool:
+        """Whether MLA's partial results are merged by the kernel that projects them."""
+        return tokens * self.heads.query <= MAX_FUSED_MERGE_HEADS and not self.library_for(tokens)
 
     def prefill_heads(self, pages: int) -> int:
         """How many heads one launch of the prefill kernel takes."""
-        per_head = max(pages * PAGE * self.heads.expanded, 1)
-        return min(max(EXPANDED_ELEMENTS // per_head, 1), self.heads.query)
+        elements_per_head = max(pages * PAGE * self.heads.expanded, 1)
+        return min(max(MAX_EXPANDED_ELEMENTS // elements_per_head, 1), self.heads.query)
 
 
-def _decode_tiling(heads: Heads, queries: int, item_bytes: int) -> DecodeTiling:
-    card, group, latent = device.card(), heads.query // heads.kv, bool(heads.expanded)
-
-    def tiling(most_heads: int, rows: int, per_sm: int, *rest: int) -> DecodeTiling:
-        together = max(n for n in range(1, most_heads + 1) if group % n == 0)
-        programs = max(per_sm * card.sms // (heads.query // together), 1)
-        return DecodeTiling(programs, together, rows, *rest)
-
-    if card.hopper and heads.width == 576 and group * queries > WIDE_ROWS // 2:
-        return tiling(WIDE_ROWS, WIDE_ROWS, 1, PAGE, 8, 2)
-    rows = triton.next_power_of_2(min(group, LEAST_ROWS) * queries)
-    rows = min(max(rows, LEAST_ROWS), 32 if latent else 64)
-    block = 32 if latent and item_bytes == 2 else PAGE
-    # Two programs on each SM hide each other's stalls. Each keeps up to three rounds in flight.
-    room = card.shared_bytes // 2 - 2 * rows * heads.width - 3072
-    rounds = room // (item_bytes * block * heads.width * (2 - latent))
-    return tiling(LEAST_ROWS, rows, 2, block, 4, 1 + min(max(rounds, 1), 3))
+class MergeTile(NamedTuple):
+    partials: int
+    columns: int
 
 
-def attention_tiling(heads: Heads, queries: int = 1, item_bytes: int = 2) -> Tiling:
-    """`queries` is how many tokens a decoding sequence may bring to a step, and `item_bytes` the
-    size of a cached value."""
-    # Where a long context costs about the same absorbed as expanded. Few heads are bound by
-    # reading it once for each query, so their turn comes sooner. GQA has nothing to expand.
-    short_chunk = (96 if heads.query >= WIDE_ROWS else 32) if heads.expanded else 16
-    return Tiling(heads, _decode_tiling(heads, queries, item_bytes), short_chunk, device.card().sms)
+def _heads_and_programs(heads: Heads, max_heads: int, programs_per_sm: int) -> tuple[int, int]:
+    """The largest block that divides a KV head's query heads, and the programs for each block."""
+    group = heads.query // heads.kv
+    block = max(size for size in range(1, max_heads + 1) if group % size == 0)
+    num_blocks = heads.query // block
+    return block, max(programs_per_sm * device.card().sms // num_blocks, 1)
+
+
+def _choose_decode(heads: Heads, queries: int, item_bytes: int) -> DecodeTiling:
+    card = device.card()
+    group = heads.query // heads.kv
+    if card.hopper and heads.width == HOPPER_LATENT_WIDTH and group * queries > WIDE_ROWS // 2:
+        block_heads, programs = _heads_and_programs(heads, WIDE_ROWS, programs_per_sm=1)
+        return DecodeTiling(
+            programs, block_heads, WIDE_ROWS, block=PAGE, warps=8, stages=2, hopper_mla=True
+        )
+    is_mla = heads.expanded > 0
+    rows = triton.next_power_of_2(min(group, MIN_ROWS) * queries)
+    rows = min(max(rows, MIN_ROWS), 32 if is_mla else 64)
+    block = 32 if is_mla and item_bytes == 2 else PAGE
+    # Two programs on each SM hide each other's stalls. Each keeps up to three blocks in flight.
+    block_heads, programs = _heads_and_programs(heads, MIN_ROWS, programs_per_sm=2)
+    query_bytes = 2 * rows * heads.width
+    free_bytes = card.shared_bytes // 2 - query_bytes - 3072
+    cached_tensors = 1 if is_mla else 2  # a latent is both key and value
+    block_bytes = item_bytes * block * heads.width * cached_tensors
+    in_flight = min(max(free_bytes // block_bytes, 1), 3)
+    return DecodeTiling(programs, block_heads, rows, block, warps=4, stages=1 + in_flight)
+
+
+def _choose_short_chunk(heads: Heads) -> int:
+    """For MLA, where a long context costs about the same absorbed as expanded."""
+    if not heads.expanded:
+        return 16
+    # Few heads are bound by reading the context once for each query, so their turn comes sooner.
+    return 96 if heads.query >= WIDE_ROWS else 32
+
+
+def choose_tiling(heads: Heads, queries: int = 1, item_bytes: int = 2) -> Tiling:
+    """A decoding sequence brings up to `queries` tokens. A cached value takes `item_bytes`."""
+    decode = _choose_decode(heads, queries, item_bytes)
+    return Tiling(heads, decode, _choose_short_chunk(heads), device.card().sms)
+
+
+def with_backend(
+    tiling: Tiling, backend: str, scale: float, like: Tensor, max_tokens: int, sequence_pages: int
+) -> Tiling:
+    """Apply `--attention-backend` to steps of up to `max_tokens`. `like` is as the queries are."""
+    if backend == "triton":
+        return tiling
+    from finback.kernels.attention.flashinfer import FlashInfer
+
+    return tiling._replace(library=FlashInfer(tiling, scale, like, max_tokens, sequence_pages))
+
+
+def choose_merge_tile(tokens: int) -> MergeTile:
+    """Few queries each have many partial results, and many queries have few."""
+    if tokens <= 4:
+        return MergeTile(partials=64, columns=64)
+    return MergeTile(partials=8 if tokens <= 128 else 4, columns=1024)
+
+
+def choose_expand_tile() -> Tile:
+    return Tile(m=128, n=256 if device.card().hopper else 128, k=64, warps=8, stages=3)
+
+
+def choose_prefill_stages() -> int:
+    return 3 if device.card().shared_bytes > 128 * 1024 else 2

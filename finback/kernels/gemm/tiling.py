@@ -1,79 +1,151 @@
-"""The rules that choose a product's tile, from its shape, its format and the card."""
+"""The rules that choose a dense GEMM's kernel and tile, from its shape, its format and the card."""
 
-from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import triton
-from torch import Tensor
+from torch.torch_version import TorchVersion
 
+from finback.arrays import cdiv
 from finback.kernels import device
-from finback.kernels.quant.fp8 import WHOLE, act_quant_group
+from finback.kernels.quant.fp8 import act_quant_group
 from finback.kernels.quant.weight import RUN, Kind, Weight
 
-SHALLOW = 384  # as deep as the last product of V2's experts at TP 4. V3's is 256 at TP 8
+FEW_TOKENS = 32  # up to here a GEMM only streams its weight, which our kernel does faster
+# cuBLAS has taken a scale for each block of FP8 weights since CUDA 12.9.
+CUBLAS_SCALES_BLOCKS = TorchVersion(torch.version.cuda or "0") >= "12.9"
+
+GEMV_MAX_K = 2**15
+GEMV_LOAD = 8  # adjacent values that a thread loads at once
+# A tensor core's tile: the most lanes in a packed row, and a program's rows times its lanes.
+GEMV_PACKED_LANES = 16
+GEMV_PACKED_PIECES = 64
+REGISTER_FILE_BYTES = 24e6  # of weight that the card's registers hold at one time
 
 
 class Tile(NamedTuple):
+    """One program's share of a GEMM, and how it is launched."""
+
     m: int  # tokens
     n: int  # weight rows
-    k: int
+    k: int  # inputs in one iteration of the mainloop
     warps: int
     stages: int
-    splits: int = 1  # programs that share its depth
+    splits: int = 1  # split-K: programs that share its inputs
+    # For experts:
     repeat: int = 1  # tiles side by side that one program takes
     tail: int = 0  # the height that it shrinks to if no more tokens are left
-    ahead: int = 0  # the rounds by which `_read_ahead` leads
+    prefetch: int = 0  # iterations by which weights are fetched into L2 ahead of their load
     registers: int | None = None  # the most that a thread may use
 
     def options(self, weight: Weight | None = None) -> dict[str, int | None]:
         """Launch options, with as many of the stages as the card's shared memory holds."""
-        x_bytes, w_bytes = 2.0, 2.0
-        if weight:
-            x_bytes = 1 if act_quant_group(weight) else 2
-            w_bytes = sum(each.nbytes for each in weight.tensors) / (weight.rows * weight.depth)
-        room, depth = device.card().shared_bytes, self.k
-        if weight and self.repeat > 1:  # a stage is a whole tile, and the output passes beside it
-            room, depth = room - 2 * self.m * self.n, weight.depth
-            if act_quant_group(weight):  # x is held throughout, and only its scales are staged
-                room, x_bytes = room - self.m * depth, 4 / RUN
-        stage_bytes = int((self.m * x_bytes + self.n * w_bytes) * depth)
-        stages = min(self.stages, room // stage_bytes)
+        stages = min(self.stages, self._stages_that_fit(weight))
         sizes = {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
         if weight:  # named in the loop, they also cover the loads of scales
             sizes["STAGES"] = stages
         return {**sizes, "num_warps": self.warps, "num_stages": stages, "maxnreg": self.registers}
 
-    def split(self, tiles: int, depth: int, per_sm: int = 1) -> "Tile":
-        """Cut the depth so that `tiles` of these give each SM about `per_sm` programs."""
-        most = min(per_sm * device.card().sms // tiles, depth // (2 * self.k), 8)
-        even = (n for n in range(2, most + 1) if depth % (n * self.k) == 0)
-        return self._replace(splits=max(even, default=1))
+    def _stages_that_fit(self, weight: Weight | None) -> int:
+        free_bytes = device.card().shared_bytes
+        if not weight:
+            return free_bytes // (2 * (self.m + self.n) * self.k)
+        x_bytes: float = 1 if act_quant_group(weight) else 2
+        w_bytes = sum(each.nbytes for each in weight.tensors) / (weight.rows * weight.k)
+        stage_k = self.k
+        if self.repeat > 1:  # a stage is a whole tile, and the output passes beside it
+            stage_k = weight.k
+            free_bytes -= 2 * self.m * self.n
+            if act_quant_group(weight):  # x is held throughout, and only its scales are staged
+                free_bytes -= self.m * weight.k
+                x_bytes = 4 / RUN
+        return free_bytes // int((self.m * x_bytes + self.n * w_bytes) * stage_k)
 
-    def meeting(self, tiles: int, like: Tensor) -> tuple[Tensor | None, Tensor | None, int]:
-        """The arguments of `split_k_reduce`."""
-        if self.splits == 1:
-            return None, None, 1
-        partials = like.new_empty(tiles, self.splits, self.m, self.n, dtype=torch.float32)
-        return partials, _arrivals(like.device), self.splits
+    def split_k(self, tiles: int, k: int, programs_per_sm: int = 1) -> "Tile":
+        """Cut `k` so that `tiles` of these give each SM about so many programs."""
+        max_splits = min(programs_per_sm * device.card().sms // tiles, k // (2 * self.k), 8)
+        even_splits = (n for n in range(2, max_splits + 1) if k % (n * self.k) == 0)
+        return self._replace(splits=max(even_splits, default=1))
 
 
-@cache
-def _arrivals(where: torch.device) -> Tensor:
-    """A counter for each tile. Every launch leaves them at zero."""
-    return torch.zeros(2**14, dtype=torch.int32, device=where)
+class GemvTile(NamedTuple):
+    """One program's share of a GEMV."""
+
+    rows: int
+    lanes: int  # that each row's inputs are dealt out to
+    warps: int
+
+    def options(self) -> dict[str, int]:
+        return {"ROWS": self.rows, "LANES": self.lanes, "num_warps": self.warps}
 
 
-def _round_depth(weight: Weight, wanted: int) -> int:
-    """A round takes one block's scales, and whole runs of packed weights."""
+class ThreadShare(NamedTuple):
+    """About how much of a weight a GEMV's thread takes."""
+
+    registers: int  # of an unpacked one that is too large to be held whole
+    runs: int  # of a packed one. Each needs some 20 registers, with its scales and the token
+
+
+DENSE_SHARE = ThreadShare(registers=20, runs=2)
+
+DenseChoice = GemvTile | Tile | Literal["cublas"]
+
+
+def choose_dense(tokens: int, dtype: torch.dtype, weight: Weight, gated: bool) -> DenseChoice:
+    """The kernel for x @ weight.T, told by its tile."""
+    if _suits_cublas(tokens, dtype, weight):
+        return "cublas"
+    if tokens == 1 and suits_gemv(weight):
+        return choose_gemv_tile(weight, weight.rows, gated, DENSE_SHARE)
+    return _dense_tile(tokens, weight)
+
+
+def _suits_cublas(tokens: int, dtype: torch.dtype, weight: Weight) -> bool:
+    if not act_quant_group(weight):
+        return weight.kind == Kind.PLAIN and tokens > FEW_TOKENS
+    # In FP8 it takes tiles of 128 x 128 and never splits them, so small GEMMs leave SMs idle.
+    if tokens <= 2 * FEW_TOKENS or tokens * weight.rows < 128 * 128 * device.card().sms // 4:
+        return False
+    if dtype != torch.bfloat16 or tokens % 4 or weight.rows % 16 or weight.k % 16:
+        return False
+    if weight.kind == Kind.FP8_ROWS:
+        return True
+    # It reads a row of block scales four at a time.
+    return CUBLAS_SCALES_BLOCKS and weight.scale_rows == RUN and weight.k % (4 * RUN) == 0
+
+
+def suits_gemv(weight: Weight) -> bool:
+    return weight.k % 16 == 0 and weight.k <= GEMV_MAX_K
+
+
+def choose_gemv_tile(weight: Weight, rows: int, gated: bool, share: ThreadShare) -> GemvTile:
+    """For a launch that reads `rows` of the weight's rows."""
+    if weight.is_packed:
+        lanes = min(triton.next_power_of_2(cdiv(weight.k, share.runs * RUN)), GEMV_PACKED_LANES)
+        return GemvTile(GEMV_PACKED_PIECES // lanes, lanes, warps=4)
+    item_bytes = weight.data.itemsize
+    loads = weight.k // GEMV_LOAD  # of one row
+    # A lane takes about four loads, or adding the lanes up would cost more than they do.
+    lanes = min(max(triton.next_power_of_2(loads) // 4, 8), 128 if loads <= 1024 else 256)
+    threads = max(lanes, 128)
+    fits_whole = rows * weight.k * item_bytes <= REGISTER_FILE_BYTES
+    program_bytes = 4 * threads * (40 if fits_whole else share.registers)
+    row_bytes = cdiv(loads, lanes) * lanes * GEMV_LOAD * item_bytes
+    max_rows = min(program_bytes // row_bytes, rows // device.card().sms)
+    max_rows = max(max_rows, 2 if gated else 1)
+    return GemvTile(1 << (max_rows.bit_length() - 1), lanes, warps=threads // 32)
+
+
+def block_k(weight: Weight, wanted: int) -> int:
+    """An iteration takes one block's scales, and whole runs of packed weights."""
     if weight.kind == Kind.FP8_BLOCKS:
         return RUN
-    if weight.kind >= Kind.INT4:
-        return wanted if wanted > RUN and weight.depth % wanted == 0 else RUN
+    if weight.is_packed:
+        return wanted if wanted > RUN and weight.k % wanted == 0 else RUN
     return wanted
 
 
-def _large_tile(weight: Weight, tokens: int) -> Tile:
+def compute_bound_tile(weight: Weight, tokens: int) -> Tile:
     if weight.kind == Kind.PLAIN:
         if tokens == 64:
             return Tile(64, 128, 64, warps=4, stages=3)
@@ -85,63 +157,32 @@ def _large_tile(weight: Weight, tokens: int) -> Tile:
     return Tile(tokens, 128, 128, warps=8, stages=3)
 
 
-def dense_tile(tokens: int, weight: Weight) -> Tile:
-    card, packed = device.card(), weight.kind >= Kind.INT4
-    if tokens > 64 and tokens * weight.rows >= 2**13 * card.sms:
+def _dense_tile(tokens: int, weight: Weight) -> Tile:
+    card = device.card()
+    outputs = tokens * weight.rows
+    if tokens > 64 and outputs >= 2**13 * card.sms:
         # Unpacking a weight is spread over more tokens, once the SMs are all busy.
-        tall = packed and card.hopper and tokens * weight.rows >= 2**16 * card.sms
-        return _large_tile(weight, 256 if tall else 128)
-    depth = _round_depth(weight, 128 if weight.kind == Kind.PLAIN or tokens > 32 else 256)
-    tile = Tile(min(max(triton.next_power_of_2(tokens), 16), 64), 64, depth, warps=4, stages=4)
-    blocks = triton.cdiv(weight.rows, tile.n) * triton.next_power_of_2(triton.cdiv(tokens, tile.m))
-    if packed:  # bound by unpacking, so each SM needs several programs to keep it busy
-        return tile._replace(stages=3).split(blocks, weight.depth, per_sm=4)
+        is_tall = weight.is_packed and card.hopper and outputs >= 2**16 * card.sms
+        return compute_bound_tile(weight, 256 if is_tall else 128)
+    m = min(max(triton.next_power_of_2(tokens), 16), 64)
+    k = block_k(weight, 128 if weight.kind == Kind.PLAIN or tokens > 32 else 256)
+    tile = Tile(m, 64, k, warps=4, stages=4)
+    tiles = cdiv(weight.rows, tile.n) * triton.next_power_of_2(cdiv(tokens, tile.m))
+    if weight.is_packed:  # bound by unpacking, so each SM needs several programs to keep it busy
+        return tile._replace(stages=3).split_k(tiles, weight.k, programs_per_sm=4)
     # Kernels that start early land on whichever SMs have room, often two on one. So unless there
     # are programs enough to even that out, each asks for most of an SM's shared memory.
-    tile = tile if blocks >= 2 * card.sms else tile._replace(stages=8)
-    # Joining splits costs a microsecond, which a shallow product wins back only if it is tiny.
-    few = blocks * (2 if weight.depth > 2048 else 16) <= card.sms
-    return tile.split(blocks, weight.depth) if few else tile
+    if tiles < 2 * card.sms:
+        tile = tile._replace(stages=8)
+    # The reduction costs a microsecond, which a short mainloop wins back only if the GEMM is tiny.
+    leaves_sms_idle = tiles * (2 if weight.k > 2048 else 16) <= card.sms
+    return tile.split_k(tiles, weight.k) if leaves_sms_idle else tile
 
 
-def _tile_for_few(pairs: int, experts: int, bank: Weight) -> Tile | None:
-    """For experts with so few pairs that nothing counts but reading their weights."""
-    shallow, plain = bank.depth <= SHALLOW, bank.kind == Kind.PLAIN
-    long_rounds = act_quant_group(bank) == WHOLE and not shallow and bank.depth % 256 == 0
-    if pairs > (16 if shallow or plain or long_rounds else 8) * experts:
-        return None
-    height = 16 if pairs <= 8 * experts else 32
-    if bank.kind >= Kind.INT4:
-        if pairs <= 2 * experts and bank.depth % 512 == 0:
-            return Tile(8, 64, 512, warps=4, stages=3)
-        # With no more registers, four programs fit on an SM.
-        return Tile(height, 64, _round_depth(bank, 256), warps=4, stages=3, registers=128)
-    tail = 16 if height > 16 else 0
-    if plain:
-        depth = 64 if bank.depth % 128 else 128
-        return Tile(height, 64, depth, warps=4, stages=3 if tail else 4, tail=tail)
-    depth, stages = (256, 3) if long_rounds else (128, 6)
-    return Tile(height, 64, depth, warps=4, stages=stages, tail=tail)
-
-
-def _tile_for_many(pairs: int, experts: int, bank: Weight) -> Tile:
-    plain = bank.kind == Kind.PLAIN
-    tile = _large_tile(bank, 64 if pairs <= (80 if plain else 64) * experts else 128)
-    if not plain:
-        return tile._replace(tail=32) if act_quant_group(bank) and tile.m == 128 else tile
-    # Where an expert has several tiles, all but one find its weights in L2 anyway.
-    reads_ahead = device.card().hopper and pairs <= 128 * experts
-    return tile._replace(tail=tile.m // 2, ahead=tile.stages - 1 if reads_ahead else 0)
-
-
-def expert_tile(pairs: int, experts: int, bank: Weight) -> Tile:
-    """Tall enough that most experts' weights are read once."""
-    few = _tile_for_few(pairs, experts, bank)
-    tile = few or _tile_for_many(pairs, experts, bank)
-    if bank.depth > SHALLOW or not (few or act_quant_group(bank)):
-        return tile
-    # A tile this shallow is over before its loads have got going, so a program takes several.
-    blocks = triton.cdiv(bank.rows // experts, tile.n)
-    most = min(min(pairs, experts) * blocks // (8 * device.card().sms), 16)
-    repeat = max((n for n in range(1, most + 1) if blocks % n == 0), default=1)
-    return tile._replace(repeat=repeat, stages=3)
+def choose_per_head_tile(tokens: int, k: int) -> Tile:
+    if tokens <= 16:
+        k = min(triton.next_power_of_2(k), 512)
+        return Tile(16, 128 if k <= 128 else 16, k, warps=4, stages=1)
+    if tokens <= 256:
+        return Tile(64, 64, 128, warps=4, stages=4)
+    return Tile(64, 128, 64, warps=4, stages=3)

@@ -1,9 +1,13 @@
-"""The sum of a token's experts, for when the next norm cannot take it as it reads them."""
+"""The sum of a token's experts, for when the next norm cannot take it as it reads them.
+
+It takes [tokens, pairs a token, width] and gives [tokens, width]. It is bound by memory.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from finback.arrays import cdiv
 from finback.kernels import device
 from finback.kernels.device import pdl_launch_and_wait
 
@@ -18,23 +22,27 @@ def combine_reference(pairs: Tensor, ids: Tensor, shared: Tensor | None) -> Tens
 
 @triton.jit
 def _combine(pairs: tl.tensor, ids: tl.tensor, shared: tl.tensor, out: tl.tensor,
-             PER_TOKEN: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr
-             ) -> None:  # fmt: skip
+             PAIRS_PER_TOKEN: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr,
+             HOPPER: tl.constexpr) -> None:  # fmt: skip
     pdl_launch_and_wait(HOPPER)
-    token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.program_id(0).to(tl.int64)
+    n = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     if shared is not None:
         total += tl.load(shared + token * N + n, n < N, 0.0)
-    for place in tl.static_range(PER_TOKEN):
-        pair = token * PER_TOKEN + place
+    for place in tl.static_range(PAIRS_PER_TOKEN):
+        pair = token * PAIRS_PER_TOKEN + place
         total += tl.load(pairs + pair * N + n, (n < N) & (tl.load(ids + pair) >= 0), 0.0)
     tl.store(out + token * N + n, total, n < N)
 
 
 def combine_triton(pairs: Tensor, ids: Tensor, shared: Tensor | None) -> Tensor:
-    tokens, per_token, width = pairs.shape
-    out, grid = pairs.new_empty(tokens, width), (tokens, triton.cdiv(width, BLOCK))
-    device.launch(_combine, grid, pairs, ids, shared, out, per_token, width, BLOCK)
+    tokens, pairs_per_token, width = pairs.shape
+    out = pairs.new_empty(tokens, width)
+    device.launch(
+        _combine, (tokens, cdiv(width, BLOCK)), pairs, ids, shared, out,
+        PAIRS_PER_TOKEN=pairs_per_token, N=width, BLOCK=BLOCK,
+    )  # fmt: skip
     return out
 
 

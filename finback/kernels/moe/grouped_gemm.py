@@ -1,151 +1,174 @@
-"""The grouped product, for any format and card: a program for each tile of an expert's pairs.
+"""The grouped GEMM, for any format and card: a program for each tile of an expert's pairs.
 
-The second product does not wait for the whole of the first, whose last programs would leave most
-SMs idle. Each tile waits until its own expert's rows are written.
+The gated projection gathers tokens, and writes rows in the order of the sorted pairs. The down
+projection reads those, and scatters weighted rows back to the pairs. `experts` gives the shapes.
+
+The down projection need not wait for the whole of the gated one, whose last programs would leave
+most SMs idle. Each of its tiles waits until its own expert's rows are written.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from finback.arrays import cdiv
 from finback.kernels import device
 from finback.kernels.device import pdl_launch_and_wait, pdl_launch_dependents, pdl_wait
 from finback.kernels.gemm.epilogue import epilogue
-from finback.kernels.gemm.mainloop import hold_rows, matrix_arguments, matrix_product
-from finback.kernels.gemm.tiling import expert_tile
-from finback.kernels.quant.fp8 import Activations, operand
+from finback.kernels.gemm.mainloop import load_all_blocks, mainloop, weight_arguments
+from finback.kernels.moe.sort import SortedPairs
+from finback.kernels.moe.tiling import choose_expert_tile
+from finback.kernels.quant.fp8 import Activations, gemm_operand
 from finback.kernels.quant.weight import Weight
-
-
-class Pairs(NamedTuple):
-    lists: Tensor  # each expert's pairs. Without counts nothing was sorted: each pair's expert
-    counts: Tensor | None = None
-    written: Tensor | None = None  # how many of each expert's outputs the first product has stored
 
 
 @triton.jit
 def _expert_at(place: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
     """Experts run from the last one down, first every second one and then the rest.
 
-    The shared ones are last, and bound by arithmetic. So each runs beside others' reading.
+    The shared ones are last, and compute-bound. So each runs beside others' reading.
     """
     expert = EXPERTS - 1 - 2 * place
     return tl.where(expert < 0, expert + (EXPERTS - 1 | 1), expert)
 
 
 @triton.jit
-def _sizes(counts: tl.tensor, EXPERTS: tl.constexpr, BINS: tl.constexpr) -> tl.tensor:
-    places = tl.arange(0, BINS)
+def _counts_in_order(counts: tl.tensor, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr) -> tl.tensor:
+    places = tl.arange(0, BLOCK_E)
     return tl.load(counts + _expert_at(places, EXPERTS), places < EXPERTS, 0)
 
 
 @triton.jit
 def _find_tile(lists: tl.tensor, counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr,
-               BINS: tl.constexpr, BLOCK_M: tl.constexpr) -> tl.tensor:  # fmt: skip
-    """A tile's expert, its first place in that expert's list and among all pairs, and its pairs."""
-    if counts is None:
+               BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """A tile's expert, its start in that expert's list and among all pairs, and the pairs left."""
+    if counts is None:  # nothing was sorted: `lists` holds each pair's expert
         expert = tl.load(lists + tile)
         return expert, 0, tile, (expert >= 0).to(tl.int32)
     else:
-        sizes = _sizes(counts, EXPERTS, BINS)
-        ends = tl.cumsum(tl.cdiv(sizes, BLOCK_M))
-        before = tl.sum((ends <= tile).to(tl.int32))
-        first = (tile - tl.max(tl.where(ends <= tile, ends, 0))) * BLOCK_M
-        expert = _expert_at(before, EXPERTS)
-        left = tl.load(counts + expert, before < EXPERTS, 0) - first
-        return expert, first, tl.sum(tl.where(ends <= tile, sizes, 0)) + first, left
+        sizes = _counts_in_order(counts, EXPERTS, BLOCK_E)
+        tile_ends = tl.cumsum(tl.cdiv(sizes, BLOCK_M))
+        experts_before = tl.sum((tile_ends <= tile).to(tl.int32))
+        first = (tile - tl.max(tl.where(tile_ends <= tile, tile_ends, 0))) * BLOCK_M
+        expert = _expert_at(experts_before, EXPERTS)
+        remaining = tl.load(counts + expert, experts_before < EXPERTS, 0) - first
+        pairs_before = tl.sum(tl.where(tile_ends <= tile, sizes, 0))
+        return expert, first, pairs_before + first, remaining
 
 
 @triton.jit
-def _begin(written: tl.tensor, FIRST: tl.constexpr, HOPPER: tl.constexpr) -> None:
-    """The second product starts only once every program of the first has, so it blocks none."""
+def _pdl_begin(written: tl.tensor, GATED: tl.constexpr, HOPPER: tl.constexpr) -> None:
+    """The down projection starts only once every gated program has, so it blocks none."""
     if written is None:
         pdl_launch_and_wait(HOPPER)
     else:
-        if FIRST:
+        if GATED:
             pdl_wait(HOPPER)
         pdl_launch_dependents(HOPPER)
 
 
 @triton.jit
-def _announce(written: tl.tensor, outputs: tl.tensor) -> None:
+def _signal_written(written: tl.tensor, outputs: tl.tensor) -> None:
     tl.debug_barrier()  # one thread speaks for the stores of all
     tl.atomic_add(written, outputs, sem="release")
 
 
 @triton.jit
-def _await_outputs(written: tl.tensor, outputs: tl.tensor) -> None:
+def _wait_written(written: tl.tensor, outputs: tl.tensor) -> None:
     while tl.atomic_add(written, 0, sem="acquire") < outputs:
         pass
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _grouped(x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, scales: tl.tensor, gains: tl.tensor,
-             FORM: tl.constexpr, out: tl.tensor, weights: tl.tensor, lists: tl.tensor,
-             counts: tl.tensor, written: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr,
-             BINS: tl.constexpr, PER_TOKEN: tl.constexpr, N: tl.constexpr, BLOCK_M: tl.constexpr,
-             BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
-             SPREAD: tl.constexpr, REPEAT: tl.constexpr, TAIL: tl.constexpr, AHEAD: tl.constexpr,
-             HOPPER: tl.constexpr) -> None:  # fmt: skip
-    """Without `weights`: from tokens to sorted pairs, gated. With: from those back to pairs."""
+def _grouped_gemm(x: tl.tensor, x_scales: tl.tensor,
+                  w: tl.tensor, scales: tl.tensor, channel_scales: tl.tensor, W: tl.constexpr,
+                  out: tl.tensor, weights: tl.tensor,
+                  lists: tl.tensor, counts: tl.tensor, written: tl.tensor, tokens: tl.tensor,
+                  EXPERTS: tl.constexpr, EP_SIZE: tl.constexpr, PAIRS_PER_TOKEN: tl.constexpr,
+                  N: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr,
+                  BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+                  REPEAT: tl.constexpr, TAIL: tl.constexpr, PREFETCH: tl.constexpr,
+                  HOPPER: tl.constexpr) -> None:  # fmt: skip
+    """The gated projection is the one without `weights`. `Tile` explains the last constants."""
     GATED: tl.constexpr = weights is None
-    ROWS: tl.constexpr = 2 * N if GATED else N
-    LANES: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N // REPEAT
-    # With no loop over the depth, the loop over tiles side by side is the one that is pipelined.
-    UNROLL: tl.constexpr = (FORM.depth + BLOCK_K - 1) // BLOCK_K if REPEAT > 1 else 1
-    _begin(written, GATED, HOPPER)
-    program, turns = tl.program_id(0), 1
+    EXPERT_ROWS: tl.constexpr = 2 * N if GATED else N
+    PROGRAMS_N: tl.constexpr = (EXPERT_ROWS + BLOCK_N - 1) // BLOCK_N // REPEAT  # for each tile
+    # With no loop over k, the loop over tiles side by side is the one that is pipelined.
+    UNROLL: tl.constexpr = (W.k + BLOCK_K - 1) // BLOCK_K if REPEAT > 1 else 1
+    _pdl_begin(written, GATED, HOPPER)
+    program = tl.program_id(0)
+    turns = 1
     # The grid fits the expected share of the pairs. Further turns cover an unlucky one.
-    if SPREAD > 1 and counts is not None:
-        needed = tl.sum(tl.cdiv(_sizes(counts, EXPERTS, BINS), BLOCK_M)) * LANES
-        turns = tl.cdiv(needed - program, tl.num_programs(0))
+    if EP_SIZE > 1 and counts is not None:
+        tiles = tl.sum(tl.cdiv(_counts_in_order(counts, EXPERTS, BLOCK_E), BLOCK_M))
+        turns = tl.cdiv(tiles * PROGRAMS_N - program, tl.num_programs(0))
     for turn in range(turns):
-        tile = (program + turn * tl.num_programs(0)) // LANES
-        expert, first, place, left = _find_tile(lists, counts, tile, EXPERTS, BINS, BLOCK_M)
-        for short in tl.static_range(2 if TAIL else 1):
-            if (left > 0) & ((left <= TAIL) == short):
-                m = tl.arange(0, TAIL if short else BLOCK_M)
-                live, places = m < left, (place + m).to(tl.int64)
-                pair = places
+        tile = (program + turn * tl.num_programs(0)) // PROGRAMS_N
+        expert, first, first_sorted, remaining = _find_tile(
+            lists, counts, tile, EXPERTS, BLOCK_E, BLOCK_M
+        )
+        # The body is compiled for both heights, and one of them runs.
+        for is_tail in tl.static_range(2 if TAIL else 1):
+            if (remaining > 0) & ((remaining <= TAIL) == is_tail):
+                m = tl.arange(0, TAIL if is_tail else BLOCK_M)
+                live = m < remaining
+                sorted_rows = (first_sorted + m).to(tl.int64)
+                pair = sorted_rows
                 if counts is not None:
                     pair = tl.load(lists + expert * tokens + first + m, live, 0).to(tl.int64)
                 if GATED:
-                    source, sources, target, weight = pair // PER_TOKEN, tokens, places, 1.0
+                    x_rows = pair // PAIRS_PER_TOKEN
+                    x_height = tokens
+                    out_rows = sorted_rows
+                    weight = 1.0
                 else:
-                    source, sources, target = places, tokens * PER_TOKEN, pair
+                    x_rows = sorted_rows
+                    x_height = tokens * PAIRS_PER_TOKEN
+                    out_rows = pair
                     weight = tl.load(weights + pair, live)[:, None]
                     if written is not None:
-                        _await_outputs(written + expert, (first + left) * FORM.depth)
-                held = None
+                        _wait_written(written + expert, (first + remaining) * W.k)
+                x_blocks = None
                 if REPEAT > 1 and x_scales is not None:
-                    held = hold_rows(x + source * FORM.depth, live, FORM.depth, BLOCK_K)
-                for step in tl.range(REPEAT, num_stages=STAGES):
-                    block = program % LANES * REPEAT + step
-                    acc = matrix_product(
-                        x, x_scales, sources, source, live, w, scales, gains, expert * ROWS,
-                        block * BLOCK_N, 0, FORM, FORM.depth, N, GATED, 1, BLOCK_N, BLOCK_K,
-                        STAGES, UNROLL, HOPPER, held, AHEAD,
+                    x_blocks = load_all_blocks(x + x_rows * W.k, live, W.k, BLOCK_K)
+                for repeat in tl.range(REPEAT, num_stages=STAGES):
+                    block = program % PROGRAMS_N * REPEAT + repeat
+                    acc = mainloop(
+                        x, x_scales, x_height, x_rows, live, w, scales, channel_scales, W,
+                        first_row=expert * EXPERT_ROWS, first_column=block * BLOCK_N, split=0,
+                        X_STRIDE=W.k, N=N, GATED=GATED, SPLITS=1,
+                        BLOCK_N=BLOCK_N, BLOCK_K=BLOCK_K, STAGES=STAGES, HOPPER=HOPPER,
+                        x_blocks=x_blocks, UNROLL=UNROLL, PREFETCH=PREFETCH,
                     )  # fmt: skip
-                    epilogue(out + target * N, live, acc * weight, block, N, GATED, KEEP=GATED)
+                    epilogue(
+                        out + out_rows * N, live, acc * weight, block, N, GATED, KEEP_IN_L2=GATED
+                    )
                 if GATED and written is not None:
-                    SPAN: tl.constexpr = REPEAT * BLOCK_N // 2
-                    columns = tl.minimum(SPAN, N - program % LANES * SPAN)
-                    _announce(written + expert, tl.minimum(left, BLOCK_M) * columns)
+                    COLUMNS: tl.constexpr = REPEAT * BLOCK_N // 2
+                    columns = tl.minimum(COLUMNS, N - program % PROGRAMS_N * COLUMNS)
+                    _signal_written(written + expert, tl.minimum(remaining, BLOCK_M) * columns)
     if not GATED and written is not None and program == tl.num_programs(0) - 1:
         pdl_wait(HOPPER)  # the next kernel waits only for this one
 
 
-def grouped_product(
-    x: Activations, bank: Weight, out: Tensor, weights: Tensor | None, chosen: Pairs,
-    tokens: int, count: int, spread: int,
+def grouped_gemm(
+    x: Activations, bank: Weight, out: Tensor, weights: Tensor | None, ids: Tensor,
+    by_expert: SortedPairs | None, ep_size: int, overlaps: bool,
 ) -> None:  # fmt: skip
-    (pairs, width), tile = out.shape, expert_tile(len(out) // spread, count, bank)
-    lanes = triton.cdiv(bank.rows // count, tile.n * tile.repeat)
-    tiles = pairs if chosen.counts is None else min(pairs, pairs // (tile.m * spread) + count)
+    """One projection. Without `by_expert`, each pair is a tile."""
+    pairs, width = out.shape
+    expert_rows = 2 * width if weights is None else width
+    experts = bank.rows // expert_rows
+    tile = choose_expert_tile(pairs // ep_size, experts, bank)
+    lists: tuple[Tensor | None, ...] = (ids, None, None)
+    tiles = pairs
+    if by_expert:
+        lists = (by_expert.lists, by_expert.counts, by_expert.written if overlaps else None)
+        tiles = min(pairs, pairs // (tile.m * ep_size) + experts)
     device.launch(
-        _grouped, (tiles * lanes,), *operand(x, bank), *matrix_arguments(bank),
-        out, weights, *chosen, tokens, count, triton.next_power_of_2(count), pairs // tokens, width,
-        SPREAD=spread, REPEAT=tile.repeat, TAIL=tile.tail, AHEAD=tile.ahead, **tile.options(bank),
+        _grouped_gemm, (tiles * cdiv(expert_rows, tile.n * tile.repeat),),
+        *gemm_operand(x, bank), *weight_arguments(bank), out, weights, *lists, len(ids),
+        EXPERTS=experts, EP_SIZE=ep_size, PAIRS_PER_TOKEN=ids.shape[1], N=width,
+        BLOCK_E=triton.next_power_of_2(experts), REPEAT=tile.repeat, TAIL=tile.tail,
+        PREFETCH=tile.prefetch, **tile.options(bank),
     )  # fmt: skip

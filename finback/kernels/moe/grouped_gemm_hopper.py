@@ -1,17 +1,17 @@
-"""The grouped product on Hopper for 16-bit experts with hundreds of pairs each, in Gluon.
+"""The grouped GEMM on Hopper for 16-bit experts with hundreds of pairs each, in Gluon.
 
-Arithmetic binds, and a program for each tile would leave the tensor cores idle while it starts
-and stores. So each SM runs one program, and they take turns at the tiles of 128 pairs by 256 weight
-rows. One warpgroup only fetches, and runs ahead from a tile into the next. Two more each multiply
-64 of the pairs. A tile's weight rows are two halves: the gate's and up's, or else neighbours.
+It is compute-bound, and a program for each tile would leave the tensor cores idle while it starts
+and stores. So the kernel is persistent: each SM runs one program, and they take turns at tiles of
+128 pairs by 256 weight rows. It is also warp-specialised. One warpgroup, the producer, only loads,
+and runs ahead from a tile into the next. Two consumers each multiply 64 of the pairs.
 
-With FP8 blocks it gains nothing over `grouped`, so only 16-bit weights come here.
+A tile's weight rows are two halves: the gate's and up's, or else neighbours. The arguments are as
+in `grouped_gemm`, over which it gains nothing with FP8 blocks.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -24,33 +24,40 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from finback.arrays import cdiv
 from finback.kernels import device
+from finback.kernels.activation import gated_activation
 from finback.kernels.device import pdl_launch_and_wait
-from finback.kernels.gluon_compat import barrier, load_box, load_rows
-from finback.kernels.quant.weight import Kind, Weight
+from finback.kernels.gluon_compat import barrier, cp_async, tma_load
+from finback.kernels.moe.sort import SortedPairs
+from finback.kernels.quant.weight import Weight
 
-LEAST_PAIRS = 384  # for each expert. A layer took 4% longer at 250, and 8% less at 1,000
-PAIRS, HALF, DEPTH, STAGES = map(gl.constexpr, (64, 128, 64, 4))
-FETCHER = gl.constexpr(2)  # the warpgroups that multiply are 0 and 1
-SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
+HALF_M = gl.constexpr(64)  # one consumer's pairs
+HALF_N = gl.constexpr(128)
+BLOCK_K = gl.constexpr(64)
+STAGES = gl.constexpr(4)
+PRODUCER = gl.constexpr(2)  # as a role; the consumers are 0 and 1
+
+# Layouts in registers, and then in shared memory.
+ACC = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 STORE = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
 SHARED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
 
 
 @dataclass(frozen=True)
-class Shape:
+class Problem:
+    """What the kernel is compiled for. It calls this `P`."""
+
     experts: int
-    per_token: int
-    width: int  # of the output
-    depth: int
-    rounds: int  # for each tile
+    pairs_per_token: int
+    n: int  # the output's width
+    k: int
+    k_blocks: int
     gated: bool
 
 
 class Operands(NamedTuple):
-    """As for the kernel in `grouped`."""
-
     x: gl.tensor
     w: gl.tensor
     out: gl.tensor
@@ -60,145 +67,180 @@ class Operands(NamedTuple):
     tokens: gl.tensor
 
 
-class Ring(NamedTuple):
-    """Shared memory for the rounds in flight, and each one's two barriers."""
+class Pipeline(NamedTuple):
+    """A ring of STAGES buffers in shared memory, each with two barriers."""
 
     x: gl.tensor
     w: gl.tensor
     full: gl.tensor
-    free: gl.tensor
+    empty: gl.tensor
 
 
-class Tile(NamedTuple):
+class WorkTile(NamedTuple):
     pairs: gl.tensor  # where its own begin in the lists
-    place: gl.tensor  # of its first pair among all
-    left: gl.tensor  # pairs from there to its expert's last
-    column: gl.tensor  # its first in the output
-    row: gl.tensor  # its first in the weight
-    begun: gl.tensor  # the program's rounds before it
+    first_sorted: gl.tensor  # its first pair's place among all
+    remaining: gl.tensor  # pairs from there to its expert's last
+    first_column: gl.tensor  # of the output
+    first_row: gl.tensor  # of the weight
+    first_iteration: gl.tensor  # counted over all of the program's tiles
 
 
 @gluon.jit
-def _fetch(tile: gl.tensor, ring: gl.tensor, given: gl.tensor, S: gl.constexpr) -> None:
-    m = gl.arange(0, 2 * PAIRS, gl.SliceLayout(1, COPY))
-    k = gl.arange(0, DEPTH, gl.SliceLayout(0, COPY))[None, :]
-    source = gl.load(tile.pairs + m, m < tile.left, 0) // S.per_token if S.gated else tile.place + m
-    xs = given.x + source.to(gl.int64)[:, None] * S.depth + k
-    for number in range(S.rounds):
-        start, turn, live = number * DEPTH, tile.begun + number, (m < tile.left)[:, None]
-        if gl.constexpr(S.depth) % DEPTH:
-            live &= k < S.depth - start
-        full, halves = ring.full.index(turn % STAGES), ring.w.index(turn % STAGES)
-        mbarrier.wait(ring.free.index(turn % STAGES), turn // STAGES & 1 ^ 1)
-        load_rows(ring.x.index(turn % STAGES), xs + start, live)
+def _produce(tile: gl.tensor, pipeline: gl.tensor, operands: gl.tensor, P: gl.constexpr) -> None:
+    m = gl.arange(0, 2 * HALF_M, gl.SliceLayout(1, COPY))
+    k = gl.arange(0, BLOCK_K, gl.SliceLayout(0, COPY))[None, :]
+    if P.gated:
+        x_rows = gl.load(tile.pairs + m, m < tile.remaining, 0) // P.pairs_per_token
+    else:
+        x_rows = tile.first_sorted + m
+    xs = operands.x + x_rows.to(gl.int64)[:, None] * P.k + k
+    for block in range(P.k_blocks):
+        start = block * BLOCK_K
+        iteration = tile.first_iteration + block
+        live = (m < tile.remaining)[:, None]
+        if gl.constexpr(P.k) % BLOCK_K:
+            live &= k < P.k - start
+        stage = iteration % STAGES
+        full = pipeline.full.index(stage)
+        w = pipeline.w.index(stage)
+        mbarrier.wait(pipeline.empty.index(stage), phase=iteration // STAGES & 1 ^ 1)
+        cp_async(pipeline.x.index(stage), xs + start, live)
         async_copy.mbarrier_arrive(full)
         barrier()  # every thread's copies must count before the one arrival that follows
-        mbarrier.expect(full, 2 * given.w.block_type.nbytes)
-        second = tile.row + (S.width if S.gated else HALF)
-        load_box(given.w, [tile.row, start], full, halves.slice(0, HALF))
-        load_box(given.w, [second, start], full, halves.slice(HALF, HALF))
+        mbarrier.expect(full, 2 * operands.w.block_type.nbytes)
+        second_row = tile.first_row + (P.n if P.gated else HALF_N)
+        tma_load(operands.w, [tile.first_row, start], full, w.slice(0, HALF_N))
+        tma_load(operands.w, [second_row, start], full, w.slice(HALF_N, HALF_N))
 
 
 @gluon.jit
-def _halves(tile: gl.tensor, ring: gl.tensor, PART: gl.constexpr, S: gl.constexpr) -> gl.tensor:
-    acc = gl.zeros([PAIRS, 2 * HALF], gl.float32, SUMS)
-    for turn in range(tile.begun, tile.begun + S.rounds):
-        mbarrier.wait(ring.full.index(turn % STAGES), turn // STAGES & 1)
-        x, w = ring.x.index(turn % STAGES).slice(PART * PAIRS, PAIRS), ring.w.index(turn % STAGES)
+def _mainloop(tile: gl.tensor, pipeline: gl.tensor, ROLE: gl.constexpr, P: gl.constexpr
+              ) -> gl.tensor:  # fmt: skip
+    """One consumer's accumulator, in the two halves of the weight rows."""
+    acc = gl.zeros([HALF_M, 2 * HALF_N], gl.float32, ACC)
+    end = tile.first_iteration + P.k_blocks
+    for iteration in range(tile.first_iteration, end):
+        stage = iteration % STAGES
+        mbarrier.wait(pipeline.full.index(stage), phase=iteration // STAGES & 1)
+        x = pipeline.x.index(stage).slice(ROLE * HALF_M, HALF_M)
+        w = pipeline.w.index(stage)
         acc = warpgroup_mma(x, w.permute((1, 0)), acc, is_async=True)
-        acc = warpgroup_mma_wait(1, deps=[acc])  # for the round before this one
-        mbarrier.arrive(ring.free.index((turn + STAGES - 1) % STAGES), pred=turn > tile.begun)
+        acc = warpgroup_mma_wait(1, deps=[acc])  # for the iteration before this one
+        previous = pipeline.empty.index((iteration + STAGES - 1) % STAGES)
+        mbarrier.arrive(previous, pred=iteration > tile.first_iteration)
     acc = warpgroup_mma_wait(0, deps=[acc])
-    mbarrier.arrive(ring.free.index((tile.begun + S.rounds - 1) % STAGES))
-    return gl.split(gl.permute(gl.reshape(acc, (PAIRS, 2, HALF)), (0, 2, 1)))
+    mbarrier.arrive(pipeline.empty.index((end - 1) % STAGES))
+    return gl.split(gl.permute(gl.reshape(acc, (HALF_M, 2, HALF_N)), (0, 2, 1)))
 
 
 @gluon.jit
-def _store(out: gl.tensor, target: gl.tensor, column: gl.tensor, y: gl.tensor, S: gl.constexpr
+def _store(out: gl.tensor, rows: gl.tensor, first_column: gl.tensor, y: gl.tensor, P: gl.constexpr
            ) -> None:  # fmt: skip
-    """Rows whose `target` is negative are left out."""
-    target = gl.convert_layout(target, gl.SliceLayout(1, STORE)).to(gl.int64)[:, None]
-    n = column + gl.arange(0, HALF, gl.SliceLayout(0, STORE))[None, :]
+    """Negative `rows` are left out."""
+    rows = gl.convert_layout(rows, gl.SliceLayout(1, STORE)).to(gl.int64)[:, None]
+    n = first_column + gl.arange(0, HALF_N, gl.SliceLayout(0, STORE))[None, :]
     y = gl.convert_layout(y.to(out.dtype.element_ty), STORE)
-    gl.store(out + target * S.width + n, y, (target >= 0) & (n < S.width))
+    gl.store(out + rows * P.n + n, y, (rows >= 0) & (n < P.n))
 
 
 @gluon.jit
-def _multiply(tile: gl.tensor, ring: gl.tensor, given: gl.tensor, PART: gl.constexpr,
-              S: gl.constexpr) -> None:  # fmt: skip
-    m = PART * PAIRS + gl.arange(0, PAIRS, gl.SliceLayout(1, SUMS))
-    if S.gated:
-        gate, up = _halves(tile, ring, PART, S)
-        places = gl.where(m < tile.left, tile.place + m, -1)
-        _store(given.out, places, tile.column, gate * up / (1 + gl.exp(-gate)), S)
+def _consume(tile: gl.tensor, pipeline: gl.tensor, operands: gl.tensor, ROLE: gl.constexpr,
+             P: gl.constexpr) -> None:  # fmt: skip
+    m = ROLE * HALF_M + gl.arange(0, HALF_M, gl.SliceLayout(1, ACC))
+    if P.gated:
+        gate, up = _mainloop(tile, pipeline, ROLE, P)
+        rows = gl.where(m < tile.remaining, tile.first_sorted + m, -1)
+        _store(operands.out, rows, tile.first_column, gated_activation(gate, up), P)
     else:
-        pair = gl.load(tile.pairs + m, m < tile.left, -1)
-        weight = gl.load(given.weights + pair, m < tile.left, 0.0)
-        halves = _halves(tile, ring, PART, S)
+        pair = gl.load(tile.pairs + m, m < tile.remaining, -1)
+        weight = gl.load(operands.weights + pair, m < tile.remaining, 0.0)
+        halves = _mainloop(tile, pipeline, ROLE, P)
         weight = gl.convert_layout(weight, gl.SliceLayout(1, halves[0].type.layout))[:, None]
         for half in gl.static_range(2):
-            _store(given.out, pair, tile.column + half * HALF, halves[half] * weight, S)
+            _store(operands.out, pair, tile.first_column + half * HALF_N, halves[half] * weight, P)
 
 
 @gluon.jit
-def _work(ring: gl.tensor, given: gl.tensor, PART: gl.constexpr, S: gl.constexpr) -> None:
+def _skip(tile: gl.tensor, pipeline: gl.tensor, P: gl.constexpr) -> None:
+    """A consumer with no pairs in a tile still releases its stages."""
+    for iteration in range(tile.first_iteration, tile.first_iteration + P.k_blocks):
+        mbarrier.wait(pipeline.full.index(iteration % STAGES), phase=iteration // STAGES & 1)
+        mbarrier.arrive(pipeline.empty.index(iteration % STAGES))
+
+
+@gluon.jit
+def _warpgroup(pipeline: gl.tensor, operands: gl.tensor, ROLE: gl.constexpr, P: gl.constexpr
+               ) -> None:  # fmt: skip
     """One warpgroup's part in each of the program's tiles."""
-    WIDTH: gl.constexpr = HALF if S.gated else 2 * HALF
-    BLOCKS: gl.constexpr = (WIDTH - 1 + S.width) // WIDTH
-    number, place, begun = gl.program_id(0), 0, 0
-    for expert in range(S.experts):
-        size = gl.load(given.counts + expert)
-        tiles = gl.cdiv(size, 2 * PAIRS) * BLOCKS
-        while number < tiles:
-            first, column = number // BLOCKS * 2 * PAIRS, number % BLOCKS * WIDTH
-            pairs = given.lists + expert * given.tokens + first
-            row = expert * S.width * (1 + S.gated) + column
-            tile = Tile(pairs, place + first, size - first, column, row, begun)
-            if PART == FETCHER:
-                _fetch(tile, ring, given, S)
-            elif tile.left > PART * PAIRS:
-                _multiply(tile, ring, given, PART, S)
+    COLUMNS: gl.constexpr = HALF_N if P.gated else 2 * HALF_N  # of a tile's output
+    BLOCKS_N: gl.constexpr = (COLUMNS - 1 + P.n) // COLUMNS
+    EXPERT_ROWS: gl.constexpr = 2 * P.n if P.gated else P.n
+    index = gl.program_id(0)  # of the next tile, among the expert's
+    pairs_before = 0
+    iteration = 0
+    for expert in range(P.experts):
+        count = gl.load(operands.counts + expert)
+        tiles = gl.cdiv(count, 2 * HALF_M) * BLOCKS_N
+        while index < tiles:
+            first = index // BLOCKS_N * 2 * HALF_M
+            column = index % BLOCKS_N * COLUMNS
+            pairs = operands.lists + expert * operands.tokens + first
+            row = expert * EXPERT_ROWS + column
+            tile = WorkTile(pairs, pairs_before + first, count - first, column, row, iteration)
+            if ROLE == PRODUCER:
+                _produce(tile, pipeline, operands, P)
+            elif tile.remaining > ROLE * HALF_M:
+                _consume(tile, pipeline, operands, ROLE, P)
             else:
-                for turn in range(begun, begun + S.rounds):
-                    mbarrier.wait(ring.full.index(turn % STAGES), turn // STAGES & 1)
-                    mbarrier.arrive(ring.free.index(turn % STAGES))
-            number, begun = number + gl.num_programs(0), begun + S.rounds
-        number, place = number - tiles, place + size
+                _skip(tile, pipeline, P)
+            index += gl.num_programs(0)
+            iteration += P.k_blocks
+        index -= tiles
+        pairs_before += count
 
 
 @gluon.jit(do_not_specialize=["tokens"])
-def _busy(x: gl.tensor, w: gl.tensor, out: gl.tensor, weights: gl.tensor, lists: gl.tensor,
-          counts: gl.tensor, tokens: gl.tensor, S: gl.constexpr, HOPPER: gl.constexpr
-          ) -> None:  # fmt: skip
-    ring = Ring(
-        gl.allocate_shared_memory(w.dtype, [STAGES, 2 * PAIRS, DEPTH], w.layout),
-        gl.allocate_shared_memory(w.dtype, [STAGES, 2 * HALF, DEPTH], w.layout),
+def _grouped_gemm_hopper(x: gl.tensor, w: gl.tensor, out: gl.tensor, weights: gl.tensor,
+                         lists: gl.tensor, counts: gl.tensor, tokens: gl.tensor, P: gl.constexpr,
+                         HOPPER: gl.constexpr) -> None:  # fmt: skip
+    pipeline = Pipeline(
+        gl.allocate_shared_memory(w.dtype, [STAGES, 2 * HALF_M, BLOCK_K], w.layout),
+        gl.allocate_shared_memory(w.dtype, [STAGES, 2 * HALF_N, BLOCK_K], w.layout),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
     )
     for stage in gl.static_range(STAGES):
-        mbarrier.init(ring.full.index(stage), count=1)
-        mbarrier.init(ring.free.index(stage), count=2)
+        mbarrier.init(pipeline.full.index(stage), count=1)
+        mbarrier.init(pipeline.empty.index(stage), count=2)
     fence_async_shared()
     pdl_launch_and_wait(HOPPER)
-    given = Operands(x, w, out, weights, lists, counts, tokens)
+    operands = Operands(x, w, out, weights, lists, counts, tokens)
     gl.warp_specialize(
-        [(_work, (ring, given, FETCHER, S)), (_work, (ring, given, gl.constexpr(0), S)),
-         (_work, (ring, given, gl.constexpr(1), S))],
-        worker_num_warps=[4, 4], worker_num_regs=[232, 232],
-    )  # fmt: skip
+        [
+            (_warpgroup, (pipeline, operands, PRODUCER, P)),
+            (_warpgroup, (pipeline, operands, gl.constexpr(0), P)),
+            (_warpgroup, (pipeline, operands, gl.constexpr(1), P)),
+        ],
+        worker_num_warps=[4, 4],
+        worker_num_regs=[232, 232],
+    )
 
 
-def are_busy(pairs: int, experts: int, *banks: Weight) -> bool:
-    copiable = all(bank.kind == Kind.PLAIN and bank.depth % 16 == 0 for bank in banks)
-    return device.card().hopper and copiable and pairs >= LEAST_PAIRS * experts
-
-
-def busy_product(
-    x: Tensor, bank: Weight, out: Tensor, weights: Tensor | None, lists: Tensor, counts: Tensor
+def grouped_gemm_hopper(
+    x: Tensor, bank: Weight, out: Tensor, weights: Tensor | None, by_expert: SortedPairs
 ) -> None:
-    (experts, tokens), rounds = lists.shape, triton.cdiv(bank.depth, DEPTH.value)
-    w = TensorDescriptor.from_tensor(bank.data, [HALF.value, DEPTH.value], SHARED)
-    shape = Shape(experts, len(out) // tokens, out.shape[1], bank.depth, rounds, weights is None)
-    arguments = (x, w, out, weights, lists, counts, tokens, shape)
-    device.launch(_busy, (device.card().sms,), *arguments, maxnreg=168)  # a third of an SM's
+    experts, tokens = by_expert.lists.shape
+    problem = Problem(
+        experts=experts,
+        pairs_per_token=len(out) // tokens,
+        n=out.shape[1],
+        k=bank.k,
+        k_blocks=cdiv(bank.k, BLOCK_K.value),
+        gated=weights is None,
+    )
+    w = TensorDescriptor.from_tensor(bank.data, [HALF_N.value, BLOCK_K.value], SHARED)
+    device.launch(
+        _grouped_gemm_hopper, (device.card().sms,),
+        x, w, out, weights, by_expert.lists, by_expert.counts, tokens,
+        P=problem, maxnreg=168,  # a third of an SM's
+    )  # fmt: skip

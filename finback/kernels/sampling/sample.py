@@ -1,8 +1,8 @@
 """Sampling by the Gumbel-max trick, with no softmax and no sort.
 
-    logits   float32 [samples, vocab]
-    params   float32 [samples, 4]      temperature (0 for greedy), top-k, top-p and min-p
-    keys     int32   [samples, 2]      of the noise: see `gumbel`
+    logits           float32 [samples, vocab]
+    sampling_params  float32 [samples, 4]      temperature (0 for greedy), top-k, top-p and min-p
+    keys             int32   [samples, 2]      of the noise: see `gumbel`
 
 The filters apply in that order, as in transformers, so top-p takes its share of the mass that top-k
 leaves. Tokens that tie are kept or dropped together. A token's mass is exp(logit / temperature),
@@ -33,7 +33,7 @@ from finback.kernels.sampling.gumbel import KEY_WORDS, gumbel_noise, gumbel_nois
 
 BLOCK = 4096
 
-# The columns of `params`.
+# The columns of `sampling_params`.
 PARAM_TEMPERATURE = tl.constexpr(0)
 PARAM_TOP_K = tl.constexpr(1)
 PARAM_TOP_P = tl.constexpr(2)
@@ -48,11 +48,11 @@ SUMMARY_MASS = tl.constexpr(3)  # relative to that maximum
 SUMMARY_FIELDS = tl.constexpr(4)
 
 
-def sample_reference(logits: Tensor, params: Tensor, keys: Tensor) -> Tensor:
+def sample_reference(logits: Tensor, sampling_params: Tensor, keys: Tensor) -> Tensor:
     """One int32 token for each row of logits, or -1 if its largest is not finite."""
     tokens = logits.argmax(-1)
-    random = params[:, PARAM_TEMPERATURE.value] > 0
-    temperature, top_k, top_p, min_p = params[random].split(1, dim=1)
+    random = sampling_params[:, PARAM_TEMPERATURE.value] > 0
+    temperature, top_k, top_p, min_p = sampling_params[random].split(1, dim=1)
     z = logits[random] / temperature
     ranked = z.sort(descending=True).values
     in_top_k = ranked >= ranked.gather(1, top_k.clamp(max=z.shape[1]).long() - 1)
@@ -67,7 +67,7 @@ def sample_reference(logits: Tensor, params: Tensor, keys: Tensor) -> Tensor:
 
 @triton.jit
 def _scan(
-    logits: tl.tensor, params: tl.tensor, keys: tl.tensor, summaries: tl.tensor,
+    logits: tl.tensor, sampling_params: tl.tensor, keys: tl.tensor, summaries: tl.tensor,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program summarises one block of one row. `summaries` is [samples, blocks, fields]."""
@@ -75,7 +75,7 @@ def _scan(
     row = tl.program_id(0).to(tl.int64)
     block = tl.program_id(1)
     token = block * BLOCK + tl.arange(0, BLOCK)
-    temperature = tl.load(params + row * PARAM_FIELDS + PARAM_TEMPERATURE)
+    temperature = tl.load(sampling_params + row * PARAM_FIELDS + PARAM_TEMPERATURE)
     z = tl.load(logits + row * VOCAB + token, token < VOCAB, -float("inf"))
     z = tl.where(z == z, z, float("inf"))  # a NaN must win, so that `_pick` reports it
     summary = summaries + (row * tl.num_programs(1) + block) * SUMMARY_FIELDS
@@ -160,9 +160,9 @@ def _bisect_top_k(
 
 @triton.jit
 def _pick(
-    logits: tl.tensor, params: tl.tensor, keys: tl.tensor, summaries: tl.tensor, tokens: tl.tensor,
-    VOCAB: tl.constexpr, BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr, BLOCK: tl.constexpr,
-    HOPPER: tl.constexpr,
+    logits: tl.tensor, sampling_params: tl.tensor, keys: tl.tensor, summaries: tl.tensor,
+    tokens: tl.tensor, VOCAB: tl.constexpr, BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr,
+    BLOCK: tl.constexpr, HOPPER: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program finds one row's winner, and replaces it until the filters keep it."""
     pdl_launch_and_wait(HOPPER)
@@ -175,7 +175,7 @@ def _pick(
     token = tl.min(tl.where(scores == tl.max(scores), winners, VOCAB)).to(tl.int32)
     token = tl.where(tl.abs(tl.max(scores)) < float("inf"), token, -1)
 
-    row_params = params + row * PARAM_FIELDS
+    row_params = sampling_params + row * PARAM_FIELDS
     temperature = tl.load(row_params + PARAM_TEMPERATURE)
     top_k = tl.load(row_params + PARAM_TOP_K)
     top_p = tl.load(row_params + PARAM_TOP_P)
@@ -212,17 +212,17 @@ def _pick(
     tl.store(tokens + row, token)
 
 
-def sample_triton(logits: Tensor, params: Tensor, keys: Tensor) -> Tensor:
+def sample_triton(logits: Tensor, sampling_params: Tensor, keys: Tensor) -> Tensor:
     samples, vocab = logits.shape
     blocks = cdiv(vocab, BLOCK)
     summaries = logits.new_empty(samples, blocks, SUMMARY_FIELDS.value)
     tokens = keys.new_empty(samples)
     device.launch(
-        _scan, (samples, blocks), logits, params, keys, summaries,
+        _scan, (samples, blocks), logits, sampling_params, keys, summaries,
         VOCAB=vocab, BLOCK=BLOCK, num_warps=8,
     )  # fmt: skip
     device.launch(
-        _pick, (samples,), logits, params, keys, summaries, tokens,
+        _pick, (samples,), logits, sampling_params, keys, summaries, tokens,
         VOCAB=vocab, BLOCKS=blocks, PADDED_BLOCKS=triton.next_power_of_2(blocks), BLOCK=BLOCK,
         num_warps=16,
     )  # fmt: skip

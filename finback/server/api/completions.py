@@ -42,8 +42,8 @@ class Completion(OpenAIAdapter):
         params = [service.jobs.with_model_defaults(request)] * len(prompts)
         top = most_logprobs(request.logprobs, request.prompt_logprobs)
         echoes_scores = request.echo and request.logprobs is not None
-        score_from = 1 if echoes_scores or request.prompt_logprobs is not None else None
-        self.jobs = service.jobs.build(prompts, params, 16, top, score_from)
+        prompt_logprobs_from = 1 if echoes_scores or request.prompt_logprobs is not None else None
+        self.jobs = service.jobs.build(prompts, params, 16, top, prompt_logprobs_from)
 
     def content(self, delta: Delta, first: bool) -> Json:
         choice = delta.choice

@@ -18,7 +18,7 @@ from finback.server.text.length import overflow
 Mode = Literal["auto", "none", "required"]
 ToolName = Annotated[str, Field(pattern=f"^{NAME}$")]
 
-MOST_TOKENISED = 2**19  # in one text, unless the context is longer
+MAX_TOKENISED = 2**19  # in one text, unless the context is longer
 
 
 class Function(Schema):
@@ -68,7 +68,7 @@ def choose_tools(
 def count_tokens(service: Service, conversation: Conversation) -> int:
     """Whatever the context holds. A huge prompt is counted in slices, within a few tokens each."""
     text = service.chat.render(conversation).text
-    most = max(service.max_length, MOST_TOKENISED)
+    most = max(service.max_length, MAX_TOKENISED)
     found = overflow(text, service.chat.encode, most, counted=float("inf"))
     return found.tokens if found else len(service.chat.encode(text).tokens)
 
@@ -98,7 +98,7 @@ def chat_jobs(
         strip_space=service.tokenizer.pads_first_word and not continued and not answer,
     )
     params = service.jobs.with_model_defaults(request)
-    score_from = 1 if score_prompt else None
+    prompt_logprobs_from = 1 if score_prompt else None
     return service.jobs.build(
-        [prompt], [params], service.max_length, top_logprobs, score_from, output
+        [prompt], [params], service.max_length, top_logprobs, prompt_logprobs_from, output
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from finback import __version__
 from finback.server.api.chat import ChatRequest
-from finback.server.api.conversation import MOST_TOKENISED
+from finback.server.api.conversation import MAX_TOKENISED
 from finback.server.errors import ApiError
 from finback.server.schemas import Json, Schema, Tokens
 from finback.server.service import Service
@@ -107,7 +107,7 @@ def tokenize(service: Service, body: Any) -> Json:
         encode = service.chat.encode
     else:
         raise ApiError("give either prompt or messages", "prompt")
-    most = max(service.max_length, MOST_TOKENISED)
+    most = max(service.max_length, MAX_TOKENISED)
     if overflow(text, encode, most, counted=most) or len(tokens := encode(text).tokens) > most:
         raise ApiError(f"{field}: at most {most} tokens", field)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": service.max_length}
@@ -115,7 +115,7 @@ def tokenize(service: Service, body: Any) -> Json:
 
 def detokenize(service: Service, body: Any) -> Json:
     request = DetokenizeRequest.model_validate(body)
-    if len(request.tokens) > (most := max(service.max_length, MOST_TOKENISED)):
+    if len(request.tokens) > (most := max(service.max_length, MAX_TOKENISED)):
         raise ApiError(f"tokens: at most {most}", "tokens")
     service.jobs.check_tokens(request.tokens, "tokens")
     text = service.tokenizer.decode(request.tokens, request.skip_special_tokens)

@@ -82,8 +82,12 @@ class Generate(ApiAdapter):
         prompts = service.jobs.prompts(given, field, service.tokenizer.encode)
         top = request.top_logprobs_num if request.return_logprob else None
         scored = request.return_logprob and request.logprob_start_len >= 0
-        score_from = min(request.logprob_start_len + 1, service.max_length) if scored else None
-        self.jobs = service.jobs.build(prompts, request.params(len(prompts)), 128, top, score_from)
+        prompt_logprobs_from = (
+            min(request.logprob_start_len + 1, service.max_length) if scored else None
+        )
+        self.jobs = service.jobs.build(
+            prompts, request.params(len(prompts)), 128, top, prompt_logprobs_from
+        )
         self._many = is_batch(given) or len(self.jobs) > 1
 
     def reply(self, generation: Generation) -> Any:

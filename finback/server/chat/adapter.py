@@ -22,7 +22,7 @@ To call one, write the following, with its arguments as a JSON object:
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates differ
 # Characters of arguments in one conversation. Parsed JSON can take 25 times its size.
-MOST_PARSED = 2**22
+MAX_PARSED = 2**22
 BLANK_DEFINITION = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
@@ -107,7 +107,7 @@ class Adapter:
 
     def _parsed(self, call: Call) -> Json | None:
         self._parsed_characters += len(call.arguments)
-        if self._parsed_characters > MOST_PARSED:
+        if self._parsed_characters > MAX_PARSED:
             return None
         try:
             return msgspec.json.decode(call.arguments or "{}", type=dict)

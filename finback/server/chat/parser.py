@@ -14,7 +14,7 @@ import regex
 
 from finback.server.chat.conversation import Tool, ToolChoice
 from finback.server.chat.fences import FENCE, read_fenced
-from finback.server.chat.formats.base import CallSyntax, Draft
+from finback.server.chat.formats.base import CallSyntax, PartialCall
 from finback.server.chat.reader import SPACE, Reader, Reading
 from finback.server.chat.reasoning import ReasoningSplitter, ReasoningTags, Start
 from finback.server.chat.strict import obeys_schema
@@ -73,8 +73,8 @@ class OutputParser:
         self._deltas: list[BlockDelta] = []
         self._reader = Reader()
         self._cut = False
-        self._draft: Draft | None = None
-        self._call: Block | None = None  # the draft's, once its arguments are streamed
+        self._partial: PartialCall | None = None
+        self._call: Block | None = None  # `_partial`'s block, once its arguments are streamed
         self._reading = self._read()
 
     def add(self, text: str, last: bool = False, cut: bool = False) -> None:
@@ -82,8 +82,8 @@ class OutputParser:
         self._reader.add(text, last)
         self._cut = cut
         next(self._reading, None)
-        if self._draft:
-            self._stream_arguments(self._draft, self._held_arguments)
+        if self._partial:
+            self._stream_arguments(self._partial, self._held_arguments)
 
     def take_deltas(self) -> list[BlockDelta]:
         deltas = self._deltas
@@ -138,22 +138,22 @@ class OutputParser:
         """False if what follows the opening is text."""
         reader = self._reader
         reader.ran_out = False
-        draft = self._draft = Draft()
-        whole = yield from self._syntax.read(reader, draft)
+        partial = self._partial = PartialCall()
+        whole = yield from self._syntax.read(reader, partial)
         cut = not whole and reader.ran_out and self._cut
         self._stream_arguments(
-            draft, 0 if cut and self._options.cut_calls else self._held_arguments
+            partial, 0 if cut and self._options.cut_calls else self._held_arguments
         )
         call = self._call
-        self._draft = self._call = None
+        self._partial = self._call = None
         if cut and call:
             reader.take()
             return True
-        if not whole or not self._is_valid(draft):
+        if not whole or not self._is_valid(partial):
             return False
         if not call:
-            call = self._open("call", draft.name or "")
-            self._grow("call", draft.arguments or "{}")
+            call = self._open("call", partial.name or "")
+            self._grow("call", partial.arguments or "{}")
         call.complete = True
         yield from self._skip_closing()
         return True
@@ -168,15 +168,15 @@ class OutputParser:
         yield from reader.match(TRAILING_SPACE)
         reader.position = len(reader.text) if reader.ran_out else position
 
-    def _stream_arguments(self, draft: Draft, held: float) -> None:
+    def _stream_arguments(self, partial: PartialCall, held: float) -> None:
         """Send what has been read of them, if that is more than `held` characters."""
-        if draft.start is None or draft.end - draft.start <= held:
+        if partial.start is None or partial.end - partial.start <= held:
             return
         if not self._call:
-            if not draft.name or not self._may_call(draft.name):
+            if not partial.name or not self._may_call(partial.name):
                 return
-            self._call = self._open("call", draft.name)
-        self._grow("call", self._reader.text[draft.start + len(self._call.text) : draft.end])
+            self._call = self._open("call", partial.name)
+        self._grow("call", self._reader.text[partial.start + len(self._call.text) : partial.end])
 
     def _tool(self, name: str | None) -> Tool | None:
         return next((tool for tool in self._choice.tools if tool.name == name), None)
@@ -185,14 +185,14 @@ class OutputParser:
         """Bare JSON must name an offered tool. A tag marks a call, whatever it names."""
         return self._syntax.trigger is not None or self._tool(name) is not None
 
-    def _is_valid(self, draft: Draft) -> bool:
-        if not draft.name or not self._may_call(draft.name):
+    def _is_valid(self, partial: PartialCall) -> bool:
+        if not partial.name or not self._may_call(partial.name):
             return False
         try:
-            arguments = msgspec.json.decode(draft.arguments or "{}", type=dict)
+            arguments = msgspec.json.decode(partial.arguments or "{}", type=dict)
         except (msgspec.MsgspecError, RecursionError):
             return False
-        tool = self._tool(draft.name)
+        tool = self._tool(partial.name)
         if not tool or not tool.strict:
             return True
         verdict = obeys_schema(arguments, tool.parameters)

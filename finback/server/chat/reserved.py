@@ -20,7 +20,7 @@ from finback.server.text.tokenizer import Encoded, Tokenizer
 # Digits, because no filter of a template's changes them. The first is unlike the others, so that
 # digits beside a mark never shift where it is found.
 MARK = "9" + "".join(secrets.choice("012345678") for _ in range(19))
-MOST_MARKS = 2**18  # in one conversation
+MAX_MARKS = 2**18  # in one conversation
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 
 
@@ -94,8 +94,8 @@ class Marker:
         position = 0
         for start in self._starts(text, keep):
             self._marks += 1
-            if self._marks > MOST_MARKS:
-                raise ApiError(f"messages: at most {MOST_MARKS} special tokens as text", "messages")
+            if self._marks > MAX_MARKS:
+                raise ApiError(f"messages: at most {MAX_MARKS} special tokens as text", "messages")
             pieces.append(text[position : start + 1])
             position = start + 1
         return MARK.join([*pieces, text[position:]])

@@ -16,7 +16,7 @@ from finback.server.text.patterns import compile_pattern
 Errors = Iterator[ValidationError]
 
 NO_PARAMETERS = {"additionalProperties": False}
-MOST_KEYWORDS = 2000  # checked for one call: about 20 ms
+MAX_KEYWORDS = 2000  # checked for one call: about 20 ms
 
 
 def _matches(pattern: str, text: str) -> bool:
@@ -55,7 +55,7 @@ def _without_dialect(schema: Json) -> Json:
 
 def obeys_schema(arguments: Json, schema: Json | None) -> bool | None:
     """None if that cannot be told within the bounds."""
-    budget = iter(range(MOST_KEYWORDS))
+    budget = iter(range(MAX_KEYWORDS))
 
     def counted(check: Callable[..., Errors]) -> Callable[..., Errors]:
         def keyword(*args: Any) -> Errors:

@@ -8,7 +8,7 @@ from finback.server.errors import ApiError
 Json = dict[str, Any]
 Grammars = list[Json]  # the first is the whole, and may refer to the others by name
 
-MOST_BYTES = 2**20
+MAX_BYTES = 2**20
 # One space after each separator and no other, so that an answer cannot loop on whitespace.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ESCAPES = str.maketrans({mark: "\\" + mark for mark in "\\.+*?()|[]{}^$/"})
@@ -33,8 +33,8 @@ class Constraint(NamedTuple):
 
 
 def check_size(characters: int, field: str) -> None:
-    if characters > MOST_BYTES:
-        raise ApiError(f"{field}: a grammar may take {MOST_BYTES >> 20} MiB", field)
+    if characters > MAX_BYTES:
+        raise ApiError(f"{field}: a grammar may take {MAX_BYTES >> 20} MiB", field)
 
 
 def escaped(text: str) -> str:

@@ -138,7 +138,8 @@ def _add_operating_routes(app: FastAPI, service: Service) -> None:
         service.check_serving()
         if service.engine.open:
             raise ApiError("the cache cannot be flushed while requests run or wait")
-        service.engine.flush()
+        await service.engine.flush()
+        service.check_serving()
         return Response("Cache flushed.\n", media_type="text/plain")
 
 

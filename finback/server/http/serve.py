@@ -108,10 +108,10 @@ def _announce(service: Service, listener: socket.socket) -> None:
     print(f"finback is ready at {url}. Try:\n  {curl}", flush=True)
 
 
-async def _serve(options: Options, shape: ModelConfig, ranks: Ranks) -> str | None:
+async def _serve(options: Options, config: ModelConfig, ranks: Ranks) -> str | None:
     listener = _listen(options)
     engine = EngineClient(ranks)
-    service = Service(options, shape, engine)
+    service = Service(options, config, engine)
     results = asyncio.create_task(
         engine.run(lambda: _announce(service, listener), service.metrics.count_update)
     )
@@ -127,7 +127,7 @@ async def _serve(options: Options, shape: ModelConfig, ranks: Ranks) -> str | No
     return failure
 
 
-def serve(options: Options, shape: ModelConfig, ranks: Ranks) -> str | None:
+def serve(options: Options, config: ModelConfig, ranks: Ranks) -> str | None:
     """Returns the cause, if the engine failed."""
     set_up_logging(options.log_level)
-    return uvloop.run(_serve(options, shape, ranks))
+    return uvloop.run(_serve(options, config, ranks))

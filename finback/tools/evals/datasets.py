@@ -78,10 +78,12 @@ def _gsm8k(record: Record) -> Question:
 
 def _mmlu(record: Record) -> Question:
     if "choices" in record.values:  # the hub's form
-        choices, label = tuple(map(str, record.get("choices", list))), record.text("answer")
+        choices = tuple(map(str, record.get("choices", list)))
+        label = record.text("answer")
         label = dict(zip("0123", LETTERS, strict=True)).get(label, label)
     else:
-        choices, label = tuple(map(record.text, LETTERS.lower())), record.text("answer").upper()
+        choices = tuple(map(record.text, LETTERS.lower()))
+        label = record.text("answer").upper()
     if len(choices) != len(LETTERS) or label not in tuple(LETTERS):
         raise record.fault(f"expected four choices and an answer from A to D, not {label!r}")
     return Question(

@@ -42,7 +42,8 @@ class Task(NamedTuple):
 def _parser() -> ArgumentParser:
     parser = ArgumentParser("finback run_eval", description=__doc__, allow_abbrev=False)
     remote.add_address_flags(parser)
-    add, count = parser.add_argument, number_in(int, 1)
+    add = parser.add_argument
+    count = number_in(int, 1)
     add("--eval-name", choices=HUB_FILES, default="mmlu", help="(mmlu)")
     add("--data-path", type=Path, help="the set's published file or folder; default: the hub's")
     add("--num-questions", "--num-examples", type=count, help="default: all")
@@ -108,7 +109,8 @@ async def _ask(http: aiohttp.ClientSession, args: Namespace, task: Task) -> dict
     async with http.post(route, json=body) as response:
         await remote.check_status(response)
         reply = await response.json()
-    choice, question = reply["choices"][0], task.question
+    choice = reply["choices"][0]
+    question = task.question
     text = (choice["message"]["content"] if chat else choice["text"]) or ""
     answer = question.read_answer(text)
     return {
@@ -120,7 +122,9 @@ async def _ask(http: aiohttp.ClientSession, args: Namespace, task: Task) -> dict
 
 
 async def _run(args: Namespace, tasks: list[Task]) -> None:
-    slots, errors, start = asyncio.Semaphore(args.parallel), Counter[str](), time.monotonic()
+    slots = asyncio.Semaphore(args.parallel)
+    errors = Counter[str]()
+    start = time.monotonic()
     tokens: list[int] = []
 
     async def one(task: Task) -> None:
@@ -144,7 +148,8 @@ async def _run(args: Namespace, tasks: list[Task]) -> None:
     if errors:
         causes = "; ".join(f"{count} with {cause}" for cause, count in errors.most_common(5))
         raise StartupError(f"no score, as {errors.total()} requests failed: {causes}")
-    saved, seconds = _saved(args), time.monotonic() - start
+    saved = _saved(args)
+    seconds = time.monotonic() - start
     print_score([saved[task[:2]] for task in tasks])
     print(f"Latency: {seconds:.3f} s\nOutput throughput: {sum(tokens) / seconds:.3f} token/s")
 

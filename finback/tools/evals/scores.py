@@ -47,7 +47,8 @@ def sign_test(better: int, worse: int) -> float:
 
 def print_comparison(first: Path, second: Path) -> None:
     """Pairing the questions removes their difficulty from the noise."""
-    old, new = _means(read_records(first)), _means(read_records(second))
+    old = _means(read_records(first))
+    new = _means(read_records(second))
     if len(common := sorted(old.keys() & new.keys())) < 2:
         raise StartupError(f"{first} and {second} have no two questions in common")
     changes = {question: new[question] - old[question] for question in common}

@@ -77,11 +77,13 @@ class Trace:
         if chunk.error:
             raise aiohttp.ClientError(f"the stream failed: {str(chunk.error)[:300]}")
         if meta := chunk.meta_info:  # /generate repeats all earlier text
-            count, before = meta.completion_tokens or 0, self.counts[-1] if self.counts else 0
+            count = meta.completion_tokens or 0
+            before = self.counts[-1] if self.counts else 0
             if chunk.text and count > before:
                 self.times.append(now)
                 self.counts.append(count)
-            self.texts, self.tokens = [chunk.text or ""], meta.completion_tokens
+            self.texts = [chunk.text or ""]
+            self.tokens = meta.completion_tokens
             self.complete = meta.finish_reason is not None
         if chunk.usage:
             self.tokens = chunk.usage.completion_tokens
@@ -94,10 +96,15 @@ class Trace:
 
 
 class Client:
+    """Sends prompts to one route, and keeps a `Trace` of each."""
+
     def __init__(
         self, http: aiohttp.ClientSession, route: str, model: str, extra: dict[str, Any]
     ) -> None:
-        self._http, self._route, self._model, self._extra = http, route, model, extra
+        self._http = http
+        self._route = route
+        self._model = model
+        self._extra = extra
 
     def _body(self, prompt: Prompt) -> dict[str, Any]:
         greedy = {"temperature": 0, "ignore_eos": True}
@@ -121,7 +128,8 @@ class Client:
             async with self._http.post(self._route, data=body, headers=json) as response:
                 await remote.check_status(response)
                 async for data in response.content.iter_any():
-                    now, (*lines, rest) = perf_counter(), (rest + data).split(b"\n")
+                    now = perf_counter()
+                    *lines, rest = (rest + data).split(b"\n")
                     for line in lines:
                         if line.startswith(b"data:"):
                             trace.read(line[5:], now)
@@ -134,12 +142,12 @@ class Client:
         self,
         prompts: list[Prompt],
         rate: float,
-        most: int | None,
+        concurrency: int | None,
         seed: int,
         done: Callable[[], object],
     ) -> list[Trace]:
-        """Poisson arrivals at `rate` a second, with at most `most` in flight."""
-        slots = asyncio.Semaphore(most or len(prompts))
+        """Poisson arrivals at `rate` a second, with at most `concurrency` in flight."""
+        slots = asyncio.Semaphore(concurrency or len(prompts))
         rng = random.Random(seed)
         due = perf_counter()
         tasks = []

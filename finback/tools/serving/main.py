@@ -35,7 +35,8 @@ SHARED_PREFIX = {
 def _parser() -> ArgumentParser:
     parser = ArgumentParser("finback bench_serving", description=__doc__, allow_abbrev=False)
     remote.add_address_flags(parser)
-    add, count = parser.add_argument, number_in(int, 1)
+    add = parser.add_argument
+    count = number_in(int, 1)
     add("--backend", choices=ROUTES, default="sglang", help="picks the route (sglang: /generate)")
     add("--tokenizer", help="a folder or a Hugging Face id; default: the model's")
     add(
@@ -93,8 +94,9 @@ async def _warm_up(
                 raise StartupError(f"/flush_cache gave status {response.status}")
 
 
-def _summarise(traces: list[Trace], duration: float, tokenizer: Tokenizer) -> Figures:
-    errors, good = Counter(t.error for t in traces if t.error), [t for t in traces if not t.error]
+def _summarize(traces: list[Trace], duration: float, tokenizer: Tokenizer) -> Figures:
+    errors = Counter(t.error for t in traces if t.error)
+    good = [t for t in traces if not t.error]
     for error, count in errors.most_common():
         print(f"Failed requests: {count} with {error}")
     if not good:
@@ -106,7 +108,7 @@ def _summarise(traces: list[Trace], duration: float, tokenizer: Tokenizer) -> Fi
 
 async def _run_once(
     http: aiohttp.ClientSession, client: Client, args: Namespace, tokenizer: Tokenizer,
-    seed: int, rate: float, most: int | None,
+    seed: int, rate: float, concurrency: int | None,
 ) -> Figures:  # fmt: skip
     prompts = make_prompts(args, tokenizer, seed)
     if "chat" in ROUTES[args.backend]:  # it takes no token ids
@@ -118,17 +120,19 @@ async def _run_once(
     gc.freeze()
     gc.set_threshold(50_000)
     with tqdm(total=len(prompts), unit="request", disable=args.disable_tqdm) as bar:
-        start, busy = time.perf_counter(), time.thread_time()
-        traces = await client.load(prompts, rate, most, seed, bar.update)
-        duration, busy = time.perf_counter() - start, time.thread_time() - busy
+        start = time.perf_counter()
+        busy = time.thread_time()
+        traces = await client.load(prompts, rate, concurrency, seed, bar.update)
+        duration = time.perf_counter() - start
+        busy = time.thread_time() - busy
     if busy > BUSY * duration:
         print(f"Warning: this client was {busy / duration:.0%} busy, so it may be the limit.")
     info = await _server_info(http)
-    return _summarise(traces, duration, tokenizer) | {
+    return _summarize(traces, duration, tokenizer) | {
         "backend": args.backend,
         "dataset_name": args.dataset_name,
         "request_rate": None if rate == math.inf else rate,
-        "max_concurrency": most,
+        "max_concurrency": concurrency,
         "accept_length": (info.get("internal_states") or [{}])[0].get("avg_spec_accept_length"),
         "server_info": info,
     }
@@ -137,7 +141,8 @@ async def _run_once(
 async def _run(args: Namespace) -> int:
     """Returns the count of failed requests. Each run of a sweep has a seed of its own."""
     async with remote.session(args) as http:
-        model, failed = await remote.model_name(http, args), 0
+        model = await remote.model_name(http, args)
+        failed = 0
         info = await _server_info(http)
         words = args.tokenizer or info.get("tokenizer_path") or info.get("model_path") or model
         tokenizer = load_backend(model_folder(words))
@@ -151,7 +156,8 @@ async def _run(args: Namespace) -> int:
 
 
 def main(arguments: list[str] | None) -> None:
-    args, failed = _parser().parse_args(arguments), 0
+    args = _parser().parse_args(arguments)
+    failed = 0
     args.output_file = args.output_file or Path(f"{args.backend}_{time.strftime('%m%d')}.jsonl")
     if not args.results:
         raise_file_limit()

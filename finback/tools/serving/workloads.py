@@ -15,7 +15,9 @@ SHAREGPT = (
     "anon8231489123/ShareGPT_Vicuna_unfiltered",
     "ShareGPT_V3_unfiltered_cleaned_split.json",
 )
-LEAST_TOKENS, MOST_PROMPT, MOST_TOTAL = 4, 1024, 2048
+MIN_TOKENS = 4
+MAX_PROMPT = 1024
+MAX_TOTAL = 2048
 
 
 class Prompt(NamedTuple):
@@ -34,7 +36,7 @@ def _sharegpt(args: Namespace, tokenizer: Tokenizer, rng: random.Random) -> Iter
             raise record.fault("a turn has no text in 'value'")
         length, output = (len(tokenizer.encode(turn["value"])) for turn in turns)
         output = args.sharegpt_output_len or output
-        if LEAST_TOKENS <= length <= MOST_PROMPT and LEAST_TOKENS <= output <= MOST_TOTAL - length:
+        if MIN_TOKENS <= length <= MAX_PROMPT and MIN_TOKENS <= output <= MAX_TOTAL - length:
             yield Prompt(turns[0]["value"], length, output)
 
 
@@ -54,7 +56,8 @@ def _random(args: Namespace, tokenizer: Tokenizer, rng: random.Random) -> Iterat
 
 
 def _shared_prefix(args: Namespace, tokenizer: Tokenizer, rng: random.Random) -> list[Prompt]:
-    tokens, prompts = _ordinary_tokens(tokenizer), []
+    tokens = _ordinary_tokens(tokenizer)
+    prompts = []
     for _ in range(args.gsp_num_groups):
         prefix = rng.choices(tokens, k=args.gsp_system_prompt_len)
         for _ in range(args.gsp_prompts_per_group):

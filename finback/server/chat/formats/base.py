@@ -21,7 +21,7 @@ STRUCTURE = regex.compile('["{}]')
 
 
 @dataclass
-class Draft:
+class PartialCall:
     """A call while it is read. Positions are in the reader's text."""
 
     name: str | None = None
@@ -42,7 +42,7 @@ class CallSyntax(ABC):
     closing: tuple[Pattern, ...] = ()  # markup that may follow a whole call, in order
 
     @abstractmethod
-    def read(self, reader: Reader, draft: Draft) -> Reading[bool]:
+    def read(self, reader: Reader, partial: PartialCall) -> Reading[bool]:
         """Read on from the opening, as far as makes the call whole. False if it is none."""
 
     def write(self, calls: list[tuple[str, str]]) -> str:
@@ -51,60 +51,60 @@ class CallSyntax(ABC):
         return self.around[0] + self.between.join(written) + self.around[1]
 
 
-def read_arguments(reader: Reader, draft: Draft) -> Reading[bool]:
+def read_arguments(reader: Reader, partial: PartialCall) -> Reading[bool]:
     """An object, a string that holds one, or null. Whether it is valid JSON is judged later."""
     if (yield from reader.match(OPEN_BRACE)):
-        draft.start = reader.position - 1
-        if not (yield from _read_object(reader, draft)):
+        partial.start = reader.position - 1
+        if not (yield from _read_object(reader, partial)):
             return False
-        draft.arguments = reader.text[draft.start : draft.end]
+        partial.arguments = reader.text[partial.start : partial.end]
     elif (yield from reader.match(OPEN_QUOTE)):
         start = reader.position - 1
-        if not (yield from _read_string(reader, Draft())):
+        if not (yield from _read_string(reader, PartialCall())):
             return False
         try:
             inner = msgspec.json.decode(reader.text[start : reader.position], type=str)
         except msgspec.DecodeError:
             return False
-        draft.arguments = inner.strip() or "{}"
+        partial.arguments = inner.strip() or "{}"
     elif (yield from reader.match(NULL)):
-        draft.arguments = "{}"
-    return draft.arguments is not None
+        partial.arguments = "{}"
+    return partial.arguments is not None
 
 
-def _read_run(reader: Reader, run: Pattern, draft: Draft) -> Reading[None]:
-    """The draft follows the reader, so that its arguments can be streamed."""
+def _read_run(reader: Reader, run: Pattern, partial: PartialCall) -> Reading[None]:
+    """The call follows the reader, so that its arguments can be streamed."""
     while True:
         found = run.match(reader.text, reader.position)
         assert found  # a run may be empty
-        draft.end = reader.position = found.end()
+        partial.end = reader.position = found.end()
         if reader.position < len(reader.text) or reader.ended:
             return
         yield
 
 
-def _read_string(reader: Reader, draft: Draft) -> Reading[bool]:
+def _read_string(reader: Reader, partial: PartialCall) -> Reading[bool]:
     """From after its opening quote."""
     while True:
-        yield from _read_run(reader, QUOTED_RUN, draft)
+        yield from _read_run(reader, QUOTED_RUN, partial)
         if (yield from reader.match(STRING_END)):
             return True
         if not (yield from reader.match(ESCAPE)):  # one that the end of a piece cut in two
             return False
 
 
-def _read_object(reader: Reader, draft: Draft) -> Reading[bool]:
+def _read_object(reader: Reader, partial: PartialCall) -> Reading[bool]:
     """From after its opening brace."""
     depth = 1
     while depth:
-        yield from _read_run(reader, BARE_RUN, draft)
+        yield from _read_run(reader, BARE_RUN, partial)
         if not (found := (yield from reader.match(STRUCTURE))):
             return False
         if found[0] == "{":
             depth += 1
         elif found[0] == "}":
             depth -= 1
-        elif not (yield from _read_string(reader, draft)):
+        elif not (yield from _read_string(reader, partial)):
             return False
-    draft.end = reader.position
+    partial.end = reader.position
     return True

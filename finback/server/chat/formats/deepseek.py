@@ -2,7 +2,7 @@
 
 import regex
 
-from finback.server.chat.formats.base import NAME, CallSyntax, Draft, read_arguments
+from finback.server.chat.formats.base import NAME, CallSyntax, PartialCall, read_arguments
 from finback.server.chat.reader import SPACE, Pattern, Reader, Reading
 
 CALLS_BEGIN = "<｜tool▁calls▁begin｜>"
@@ -20,13 +20,13 @@ class DeepSeek(CallSyntax):
     head: Pattern  # all before the arguments; its group is the name
     bare: Pattern  # a whole call that has none
 
-    def read(self, reader: Reader, draft: Draft) -> Reading[bool]:
+    def read(self, reader: Reader, partial: PartialCall) -> Reading[bool]:
         if found := (yield from reader.match(self.bare)):
-            draft.name = found[1]
+            partial.name = found[1]
             return True
         if found := (yield from reader.match(self.head)):
-            draft.name = found[1]
-            return (yield from read_arguments(reader, draft))
+            partial.name = found[1]
+            return (yield from read_arguments(reader, partial))
         return False
 
 

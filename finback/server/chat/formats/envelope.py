@@ -2,7 +2,7 @@
 
 import regex
 
-from finback.server.chat.formats.base import NAME, CallSyntax, Draft, read_arguments
+from finback.server.chat.formats.base import NAME, CallSyntax, PartialCall, read_arguments
 from finback.server.chat.reader import SPACE, Reader, Reading
 
 NAME_FIELD = regex.compile(f'{SPACE}"name"{SPACE}:{SPACE}"({NAME})"')
@@ -12,18 +12,18 @@ COMMA = regex.compile(SPACE + ",")
 CLOSE_BRACE = regex.compile(SPACE + r"\}")
 
 
-def _read_fields(reader: Reader, draft: Draft) -> Reading[bool]:
+def _read_fields(reader: Reader, partial: PartialCall) -> Reading[bool]:
     """In any order. Any other field would be lost, so it makes the object text."""
     while True:
-        if not draft.name and (found := (yield from reader.match(NAME_FIELD))):
-            draft.name = found[1]
-        elif not draft.arguments and (yield from reader.match(ARGUMENTS_KEY)):
-            if not (yield from read_arguments(reader, draft)):
+        if not partial.name and (found := (yield from reader.match(NAME_FIELD))):
+            partial.name = found[1]
+        elif not partial.arguments and (yield from reader.match(ARGUMENTS_KEY)):
+            if not (yield from read_arguments(reader, partial)):
                 return False
         elif not (yield from reader.match(TYPE_FIELD)):
             return False
         if not (yield from reader.match(COMMA)):
-            return draft.name is not None
+            return partial.name is not None
 
 
 class Hermes(CallSyntax):
@@ -35,8 +35,8 @@ class Hermes(CallSyntax):
     # Models often leave out the outer brace when the arguments end with one.
     _end = regex.compile(rf"{SPACE}\}}|(?={SPACE}</tool_call>)")
 
-    def read(self, reader: Reader, draft: Draft) -> Reading[bool]:
-        return (yield from _read_fields(reader, draft)) and bool(
+    def read(self, reader: Reader, partial: PartialCall) -> Reading[bool]:
+        return (yield from _read_fields(reader, partial)) and bool(
             (yield from reader.match(self._end))
         )
 
@@ -46,7 +46,7 @@ class Llama3(CallSyntax):
     opening = r"(?:<\|python_tag\|>)?\{"
     closing = (regex.compile(";"),)  # which Llama 3.2 puts between calls
 
-    def read(self, reader: Reader, draft: Draft) -> Reading[bool]:
-        return (yield from _read_fields(reader, draft)) and bool(
+    def read(self, reader: Reader, partial: PartialCall) -> Reading[bool]:
+        return (yield from _read_fields(reader, partial)) and bool(
             (yield from reader.match(CLOSE_BRACE))
         )

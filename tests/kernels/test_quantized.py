@@ -9,9 +9,7 @@ import torch
 from finback.config import StartupError
 from finback.kernels import activation, norm
 from finback.kernels.gemm import linear
-from finback.kernels.gemm import tiling as product_tiling
-from finback.kernels.moe import experts
-from finback.kernels.moe import grouped_gemm as grouped
+from finback.kernels.moe import experts, grouped_gemm, tiling
 from finback.kernels.quant import fp8
 from finback.kernels.quant.weight import FP8, RUN, Kind, Weight
 from finback.weights import formats
@@ -28,29 +26,31 @@ FORMATS = {
 TYPES = [torch.bfloat16, torch.float16] if GPU else [DTYPE]
 
 
-def matrix_of(name, heights, depth):
+def weight_of(name, heights, k):
     """As the loader would leave it."""
     stored, packer = FORMATS[name]
-    matrix, first = stored.allocate(heights, depth, partial(torch.empty, device=DEVICE)), 0
+    weight, first = stored.allocate(heights, k, partial(torch.empty, device=DEVICE)), 0
     for height in heights:
-        part = Shard.whole("w.weight", height, depth)
-        tensors, value = packer(torch.randn(height, depth) * depth**-0.5)
+        part = Shard.whole("w.weight", height, k)
+        tensors, value = packer(torch.randn(height, k) * k**-0.5)
         read = (tensors[each.name[2:]].to(DEVICE) for each in stored.stored(part))
-        matrix.slice(first, height).copy_from(stored.convert(part, *read))
-        torch.testing.assert_close(matrix.slice(first, height).value(torch.float32).cpu(), value)
+        weight.slice(first, height).copy_from(stored.convert(part, *read))
+        torch.testing.assert_close(
+            weight.slice(first, height).dequantize(torch.float32).cpu(), value
+        )
         first += height
-    return matrix
+    return weight
 
 
 def test_a_4_bit_weight_with_an_odd_height_is_refused():
     with pytest.raises(StartupError, match="even number of rows"):
-        matrix_of("nvfp4", [3, 5], 128)
+        weight_of("nvfp4", [3, 5], 128)
 
 
 def as_multiplied(x, weight):
     """In float32. The rounding kernel has its own test."""
     return (
-        value_of(fp8.round_triton(x, group))
+        value_of(fp8.quantize_triton(x, group))
         if (group := fp8.act_quant_group(weight))
         else x.float()
     )
@@ -59,13 +59,13 @@ def as_multiplied(x, weight):
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(
-    ("tokens", "rows", "depth"),
+    ("tokens", "rows", "k"),
     [(1, 24, 1216), (2, 64, 2048), (20, 104, 320), (136, 128, 512)]
     + [(1, 1056, 7168), (1, 128, 18432), (1100, 1024, 512), (2300, 2048, 128)] * GPU,
 )
-def test_linear(form, name, tokens, rows, depth, dtype):
-    x = randn(tokens, depth + 64, dtype=dtype)[:, :depth]
-    weight = matrix_of(name, [rows] * 2, depth)
+def test_linear(form, name, tokens, rows, k, dtype):
+    x = randn(tokens, k + 64, dtype=dtype)[:, :k]
+    weight = weight_of(name, [rows] * 2, k)
     bias, seen = randn(2 * rows, dtype=dtype), as_multiplied(x, weight) if tokens > 1 else x.float()
     wanted = linear.linear_reference(seen, weight, bias.float())
     assert_close(linear.linear_triton(x, weight, bias), wanted)
@@ -92,27 +92,27 @@ def test_a_few_tokens_in_deep_experts(form, name, tokens, inner):
 @pytest.mark.parametrize("name", ["rows", "blocks"])
 def test_experts_that_hold_their_rows_for_several_tiles(form, name, monkeypatch):
     def tile(*arguments):
-        return product_tiling.expert_tile(*arguments)._replace(n=64, repeat=2, stages=2)
+        return tiling.choose_expert_tile(*arguments)._replace(n=64, repeat=2, stages=2)
 
-    monkeypatch.setattr(grouped, "expert_tile", tile)
+    monkeypatch.setattr(grouped_gemm, "choose_expert_tile", tile)
     check_experts(name, 20, 192, 3, width=256)
 
 
 def check_experts(name, tokens, inner, count, width=None):
     width = width or (7168 if GPU else 512 if tokens <= 3 else 256)
-    gate_up = matrix_of(name, [inner] * 2 * count, width)
-    down = matrix_of(name, [width] * count, inner)
+    gate_up = weight_of(name, [inner] * 2 * count, width)
+    down = weight_of(name, [width] * count, inner)
     x, (weights, ids) = randn(tokens, width), torch.rand(tokens, count, device=DEVICE).topk(2)
     with (
-        mock.patch.object(experts, "grouped_product", wraps=grouped.grouped_product) as tiled,
-        mock.patch.object(experts, "pair_products", wraps=experts.pair_products) as untiled,
+        mock.patch.object(experts, "grouped_gemm", wraps=experts.grouped_gemm) as tiled,
+        mock.patch.object(experts, "pair_gemv", wraps=experts.pair_gemv) as untiled,
     ):
-        found = experts.experts_triton(x, gate_up, down, ids.int(), weights).flatten(0, 1)
-    # Each product is checked alone, as the first one's last bit decides how its result is rounded.
+        found = experts.experts_triton(x, (gate_up, down), ids.int(), weights).flatten(0, 1)
+    # Each GEMM is checked alone, as the first one's last bit decides how its result is rounded.
     hidden, ids = (tiled.call_args or untiled.call_args).args[0], ids.flatten()
     seen = as_multiplied if tiled.called else lambda x, _: x.float()
     turns = (count - 1 - ids) % 2 * count - ids  # the order of `_expert_at`
-    pairs = (turns * (tokens > experts.UNSORTED_TOKENS)).argsort(stable=True)
+    pairs = (turns * (tokens > tiling.MAX_UNSORTED_TOKENS)).argsort(stable=True)
     for expert in ids.unique().tolist():
         own, last = gate_up.slice(2 * inner * expert, 2 * inner), down.slice(width * expert, width)
         middle, pair = hidden[ids[pairs] == expert], pairs[ids[pairs] == expert]
@@ -122,19 +122,19 @@ def check_experts(name, tokens, inner, count, width=None):
 
 
 @pytest.mark.parametrize("name", [*FORMATS, "plain"])
-@pytest.mark.parametrize(("held", "spread"), [([], 8), ([4], 8), ([0, 3, 7], 8), ([1, 2, 6], 4)])
-def test_one_token_with_its_shared_expert(form, name, held, spread):
+@pytest.mark.parametrize(("held", "ep_size"), [([], 8), ([4], 8), ([0, 3, 7], 8), ([1, 2, 6], 4)])
+def test_one_token_with_its_shared_expert(form, name, held, ep_size):
     def projections(count, inner):
         sizes = ([inner] * 2 * count, width), ([width] * count, inner)
         if name == "plain":
             return [Weight.plain(randn(sum(rows), k, scale=k**-0.5)) for rows, k in sizes]
-        return [matrix_of(name, *size) for size in sizes]
+        return [weight_of(name, *size) for size in sizes]
 
     width, inner, shared_inner = (3584, 1152, 256) if GPU else (128, 128, 64)
     routed, shared = projections(3, inner), projections(1, shared_inner)
     ids = torch.full((1, 8), -1, dtype=torch.int32, device=DEVICE)
     ids[0, held] = ints([2, 0, 1][: len(held)])
-    x, rest = randn(1, width), (routed, shared, ids, torch.rand(1, 8, device=DEVICE), spread)
+    x, rest = randn(1, width), (routed, shared, ids, torch.rand(1, 8, device=DEVICE), ep_size)
     found = experts.token_experts_triton(x, *rest)
     assert_close(found, experts.token_experts_reference(x.float(), *rest))
 
@@ -143,24 +143,24 @@ def test_one_token_with_its_shared_expert(form, name, held, spread):
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_other_awq_groups(group, tokens, monkeypatch):
     monkeypatch.setitem(FORMATS, "awq", (formats.Awq(group), partial(packers.awq, group=group)))
-    x, weight = randn(tokens, 512), matrix_of("awq", [32], 512)
+    x, weight = randn(tokens, 512), weight_of("awq", [32], 512)
     assert_close(linear.linear_triton(x, weight), linear.linear_reference(x.float(), weight))
 
 
 def assert_rounded(found, x):
     """A value may go either way only if it lies halfway between two, to float32's precision."""
-    wanted = fp8.round_reference(x, found.group)
+    wanted = fp8.quantize_reference(x, found.group)
     torch.testing.assert_close(found.scales, wanted.scales)
     torch.testing.assert_close((value_of(found) - x).abs(), (value_of(wanted) - x).abs())
 
 
-@pytest.mark.parametrize("group", [RUN, fp8.WHOLE])
+@pytest.mark.parametrize("group", [RUN, fp8.WHOLE_ROW])
 @pytest.mark.parametrize("width", [192, 2368])
 def test_rounding_alone_and_in_the_kernels_that_make_activations(group, width):
     x, gain = randn(3, 2 * width), randn(width)
     x[2] = 0
     half = x[:, :width]
-    assert_rounded(fp8.round_triton(half, group), half.float())
+    assert_rounded(fp8.quantize_triton(half, group), half.float())
     assert_rounded(activation.swiglu_triton(x, group), activation.swiglu_reference(x.float()))
     normed = norm.rms_norm_reference(half.float(), gain.float(), 1e-6)
     assert_rounded(norm.rms_norm_triton(half, gain, 1e-6, None, group), normed)
@@ -169,12 +169,12 @@ def test_rounding_alone_and_in_the_kernels_that_make_activations(group, width):
 def test_every_fp8_value_survives_widening_and_rounding(form):
     codes = torch.arange(256, device=DEVICE).to(torch.uint8).view(FP8)
     values = codes.float().nan_to_num()
-    weight = matrix_of("rows", [256], 128)
+    weight = weight_of("rows", [256], 128)
     weight.data.copy_(values[:, None].expand(-1, 128))
-    weight.gains.fill_(1)
+    weight.channel_scales.fill_(1)
     assert weight.kind == Kind.FP8_ROWS
     found = linear.linear_triton(torch.eye(1, 128, dtype=DTYPE, device=DEVICE), weight)
     assert torch.equal(found[0].float(), values)
     halfway = (values[:126] + values[1:127]) / 2
     x = torch.cat([values, halfway, -halfway])[None].to(DTYPE)
-    assert torch.equal(fp8.round_triton(x, fp8.WHOLE).data.float(), x.to(FP8).float())
+    assert torch.equal(fp8.quantize_triton(x, fp8.WHOLE_ROW).data.float(), x.to(FP8).float())

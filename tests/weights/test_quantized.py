@@ -19,8 +19,10 @@ FOR_DEEPSEEK, FOR_QWEN = list(FORMATS)[:5], list(FORMATS)[5:]
 
 def scores(folder, prompt, **options):
     runner = start_runner(folder, device="cpu", max_total_tokens=512, **options)
-    submit = Submit(0, prompt, Sampling(0), top_logprobs=0, score_from=1)
-    return torch.tensor([each.value for each in run(pipeline_of(runner), {0: [submit]})[0].scores])
+    submit = Submit(0, prompt, Sampling(0), top_logprobs=0, prompt_logprobs_from=1)
+    return torch.tensor(
+        [each.value for each in run(pipeline_of(runner), {0: [submit]})[0].prompt_logprobs]
+    )
 
 
 def assert_scores(found, logprobs, prompt):

@@ -1,0 +1,107 @@
+"""The rules that choose the experts' kernels and tiles, from the load, the format and the card.
+
+`pairs` counts those that a rank can expect: with expert parallelism, its share of all.
+"""
+
+from typing import Literal, NamedTuple
+
+from finback.arrays import cdiv
+from finback.kernels import device
+from finback.kernels.gemm.linear import Projections
+from finback.kernels.gemm.tiling import ThreadShare, Tile, block_k, compute_bound_tile, suits_gemv
+from finback.kernels.quant.fp8 import WHOLE_ROW, act_quant_group
+from finback.kernels.quant.weight import Kind, Weight
+
+# So few tokens rarely meet at a routed expert, so each pair is a tile and nothing is sorted.
+MAX_UNSORTED_TOKENS = 2
+# For each expert. With the persistent kernel a layer took 4% longer at 250, and 8% less at 1,000.
+MIN_PERSISTENT_PAIRS = 384
+SHORT_K = 384  # as in the down projection of V2's experts at TP 4. V3's is 256 at TP 8
+GEMV_SHARE = ThreadShare(registers=80, runs=4)  # above a dense one, as finding an expert takes time
+
+
+class ExpertsChoice(NamedTuple):
+    """How both projections of a layer's experts run."""
+
+    kernel: Literal["gemv", "grouped", "grouped_hopper"]
+    sorts: bool  # whether pairs are listed by expert first
+    overlaps: bool  # whether the down projection may start on the experts whose rows are written
+
+
+def _gemv_is_faster(pairs: int, banks: Projections) -> bool:
+    """It is if tiles of 64 weight rows would leave SMs idle."""
+    _, down = banks
+    tiles = pairs * 2 * down.k // 64
+    return tiles < 2 * device.card().sms and all(map(suits_gemv, banks))
+
+
+def _suits_hopper_kernel(pairs: int, experts: int, banks: Projections) -> bool:
+    tma_can_copy = all(bank.kind == Kind.PLAIN and bank.k % 16 == 0 for bank in banks)
+    return device.card().hopper and tma_can_copy and pairs >= MIN_PERSISTENT_PAIRS * experts
+
+
+def choose_experts(tokens: int, pairs: int, experts: int, banks: Projections) -> ExpertsChoice:
+    _, down = banks
+    if tokens <= MAX_UNSORTED_TOKENS:
+        if _gemv_is_faster(pairs, banks):
+            return ExpertsChoice("gemv", sorts=False, overlaps=False)
+        return ExpertsChoice("grouped", sorts=False, overlaps=False)
+    if _suits_hopper_kernel(pairs, experts, banks):
+        return ExpertsChoice("grouped_hopper", sorts=True, overlaps=False)
+    # A kernel that quantises between the two projections waits for the whole of the first.
+    return ExpertsChoice("grouped", sorts=True, overlaps=not act_quant_group(down))
+
+
+def fuses_shared_mlp(
+    tokens: int, top_k: int, ep_size: int, routed: Projections, shared: Projections
+) -> bool:
+    """Whether to run `token_experts`. It takes the experts in turn, so most must be elsewhere."""
+    if tokens > 1 or ep_size == 1:
+        return False
+    alike = all(a.kind == b.kind and suits_gemv(b) for a, b in zip(routed, shared, strict=True))
+    return alike and _gemv_is_faster(top_k // ep_size, routed)
+
+
+def _memory_bound_tile(pairs: int, experts: int, bank: Weight) -> Tile | None:
+    """For experts with so few pairs that nothing counts but reading their weights."""
+    is_short = bank.k <= SHORT_K
+    is_plain = bank.kind == Kind.PLAIN
+    long_blocks = act_quant_group(bank) == WHOLE_ROW and not is_short and bank.k % 256 == 0
+    if pairs > (16 if is_short or is_plain or long_blocks else 8) * experts:
+        return None
+    m = 16 if pairs <= 8 * experts else 32
+    if bank.is_packed:
+        if pairs <= 2 * experts and bank.k % 512 == 0:
+            return Tile(8, 64, 512, warps=4, stages=3)
+        # With no more registers, four programs fit on an SM.
+        return Tile(m, 64, block_k(bank, 256), warps=4, stages=3, registers=128)
+    tail = 16 if m > 16 else 0
+    if is_plain:
+        k = 64 if bank.k % 128 else 128
+        return Tile(m, 64, k, warps=4, stages=3 if tail else 4, tail=tail)
+    if long_blocks:
+        return Tile(m, 64, 256, warps=4, stages=3, tail=tail)
+    return Tile(m, 64, 128, warps=4, stages=6, tail=tail)
+
+
+def _tall_tile(pairs: int, experts: int, bank: Weight) -> Tile:
+    is_plain = bank.kind == Kind.PLAIN
+    tile = compute_bound_tile(bank, 64 if pairs <= (80 if is_plain else 64) * experts else 128)
+    if not is_plain:
+        return tile._replace(tail=32) if act_quant_group(bank) and tile.m == 128 else tile
+    # Where an expert has several tiles, all but one find its weights in L2 anyway.
+    prefetches = device.card().hopper and pairs <= 128 * experts
+    return tile._replace(tail=tile.m // 2, prefetch=tile.stages - 1 if prefetches else 0)
+
+
+def choose_expert_tile(pairs: int, experts: int, bank: Weight) -> Tile:
+    """For `grouped_gemm`: tall enough that most experts' weights are read once."""
+    memory_bound = _memory_bound_tile(pairs, experts, bank)
+    tile = memory_bound or _tall_tile(pairs, experts, bank)
+    if bank.k > SHORT_K or not (memory_bound or act_quant_group(bank)):
+        return tile
+    # A mainloop this short is over before its loads have got going, so a program takes several.
+    blocks = cdiv(bank.rows // experts, tile.n)
+    max_repeat = min(min(pairs, experts) * blocks // (8 * device.card().sms), 16)
+    repeat = max((n for n in range(1, max_repeat + 1) if blocks % n == 0), default=1)
+    return tile._replace(repeat=repeat, stages=3)

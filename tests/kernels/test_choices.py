@@ -1,0 +1,90 @@
+"""Which kernel each operation gets. The rules are plain data, so no card need be present."""
+
+import pytest
+import torch
+
+from finback.kernels import device
+from finback.kernels.attention.tiling import Heads, choose_tiling
+from finback.kernels.gemm.tiling import GemvTile, Tile, choose_dense
+from finback.kernels.moe.tiling import ExpertsChoice, choose_experts, fuses_shared_mlp
+from finback.weights.formats import Format, Fp8Rows, Nvfp4
+from tests.kernels.compile_for import CARDS
+
+
+@pytest.fixture
+def card(request, monkeypatch):
+    monkeypatch.setattr(device, "card", lambda: CARDS[request.param])
+
+
+def weight(stored_as, rows, k):
+    with torch.device("meta"):
+        return stored_as.allocate([rows], k, torch.empty)
+
+
+def banks(stored_as, experts):
+    return weight(stored_as, experts * 2 * 1408, 2048), weight(stored_as, experts * 2048, 1408)
+
+
+@pytest.mark.parametrize(
+    ("card", "stored_as", "tokens", "kind"),
+    [
+        ("H100", Format(), 1, GemvTile),
+        ("H100", Format(), 32, Tile),
+        ("H100", Format(), 48, str),
+        ("H100", Fp8Rows(), 64, Tile),
+        ("H100", Fp8Rows(), 1024, str),
+        ("A100", Fp8Rows(), 1024, Tile),
+        ("H100", Nvfp4(), 1024, Tile),
+    ],
+    indirect=["card"],
+)
+def test_cublas_gets_the_large_gemms_whose_format_it_knows(card, stored_as, tokens, kind):
+    choice = choose_dense(tokens, torch.bfloat16, weight(stored_as, 4096, 4096), gated=False)
+    assert type(choice) is kind
+
+
+@pytest.mark.parametrize("card", ["H100"], indirect=True)
+def test_only_a_gemm_with_few_rows_splits_k(card):
+    def splits(rows):
+        return choose_dense(8, torch.bfloat16, weight(Format(), rows, 7168), gated=False).splits
+
+    assert splits(256) > 1
+    assert splits(16384) == 1
+
+
+@pytest.mark.parametrize(
+    ("card", "stored_as", "tokens", "wanted"),
+    [
+        ("H100", Format(), 1, ExpertsChoice("grouped", sorts=False, overlaps=False)),
+        ("H100", Format(), 256, ExpertsChoice("grouped", sorts=True, overlaps=True)),
+        ("H100", Fp8Rows(), 256, ExpertsChoice("grouped", sorts=True, overlaps=False)),
+        ("H100", Format(), 8192, ExpertsChoice("grouped_hopper", sorts=True, overlaps=False)),
+        ("A100", Format(), 8192, ExpertsChoice("grouped", sorts=True, overlaps=True)),
+    ],
+    indirect=["card"],
+)
+def test_experts(card, stored_as, tokens, wanted):
+    assert choose_experts(tokens, 8 * tokens, 66, banks(stored_as, 66)) == wanted
+
+
+@pytest.mark.parametrize("card", ["H100"], indirect=True)
+def test_the_shared_mlp_is_fused_only_for_one_token_under_expert_parallelism(card):
+    routed = banks(Format(), 8)
+    shared = banks(Format(), 1)
+    assert fuses_shared_mlp(tokens=1, top_k=6, ep_size=8, routed=routed, shared=shared)
+    assert not fuses_shared_mlp(tokens=2, top_k=6, ep_size=8, routed=routed, shared=shared)
+    assert not fuses_shared_mlp(tokens=1, top_k=6, ep_size=1, routed=routed, shared=shared)
+
+
+@pytest.mark.parametrize(
+    ("card", "heads", "queries", "wanted"),
+    [
+        ("H100", 128, 1, True),
+        ("H100", 16, 1, False),
+        ("H100", 16, 4, True),
+        ("A100", 128, 1, False),
+    ],
+    indirect=["card"],
+)
+def test_compute_bound_mla_gets_hoppers_kernel(card, heads, queries, wanted):
+    assert choose_tiling(Heads(heads, 1, 576, 256), queries).decode.hopper_mla == wanted
