@@ -15,6 +15,7 @@ from finback.server.service import Service
 from tests.servers import SMOLLM
 
 END = 2
+CHUNK = 512  # prompt tokens scored in a step: this engine works on the server's own loop
 
 
 class ScriptedEngine:
@@ -45,10 +46,12 @@ class ScriptedEngine:
         if not (output := self.open.get(submit.id)) or not self.group:
             return
         script = script[: submit.sampling.max_tokens]
-        if submit.prompt_logprobs_from and not output.tokens:
-            output.prompt_logprobs = [
-                _logprob(submit, t) for t in submit.prompt[submit.prompt_logprobs_from :]
-            ]
+        if submit.prompt_logprobs_from:
+            unscored = submit.prompt[submit.prompt_logprobs_from + len(output.prompt_logprobs) :]
+            output.prompt_logprobs += [_logprob(submit, token) for token in unscored[:CHUNK]]
+            if len(unscored) > CHUNK:
+                asyncio.get_running_loop().call_soon(self._step, submit, script)
+                return
         for token in script[len(output.tokens) :][: self.group]:
             output.tokens.append(token)
             if submit.top_logprobs is not None:
