@@ -199,7 +199,7 @@ class Engine:
         except TypeError as error:
             raise ApiError(str(error)) from None
         try:
-            return adapt(self._service, msgspec.json.decode(encoded))
+            return adapt(self._service, Caller().key, msgspec.json.decode(encoded))
         except ValidationError as error:
             raise ApiError.from_validation(error) from None
 

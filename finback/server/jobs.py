@@ -166,7 +166,6 @@ class JobFactory:
             asked = default_max_tokens if p.max_tokens is None else p.max_tokens
             max_tokens = min(asked, self._context() - len(prompt.tokens))
             min_tokens = min(p.min_tokens, max_tokens)
-            salt = f"{len(p.cache_salt)}:{p.cache_salt}{p.extra_key}"  # no two pairs give the same
             for sample in range(p.n):
                 seed = self._seeds.getrandbits(64) if p.seed is None else p.seed + (sample << 48)
                 submit = Submit(
@@ -177,7 +176,7 @@ class JobFactory:
                     ),
                     top_logprobs=top_logprobs,
                     prompt_logprobs_from=prompt_logprobs_from,
-                    cache_salt=salt,
+                    cache_salt=p.salt(),
                     priority=p.priority,
                 )
                 jobs.append(Job(submit, prompt, sample, text))

@@ -150,6 +150,10 @@ class SamplingParams(Parameters):
             raise ApiError(f"logit_bias: at most {MAX_LISTED_TOKENS} tokens", "logit_bias")
         return super().prepared(data)
 
+    def salt(self) -> str:
+        """`cache_salt` and `extra_key` as one text. No two pairs give the same."""
+        return f"{len(self.cache_salt)}:{self.cache_salt}{self.extra_key}"
+
     def constraints(self) -> list[Constraint]:
         given = [
             Constraint("regex", "regex", self.regex),

@@ -50,4 +50,5 @@ class ApiAdapter(ABC):
         self.rids = [request.rid] if isinstance(request.rid, str) else request.rid or ()
 
 
-Adapt = Callable[[Service, Any], ApiAdapter]
+# Its arguments are the service, which of the API keys the caller has, and the body.
+Adapt = Callable[[Service, int, Any], ApiAdapter]

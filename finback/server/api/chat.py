@@ -168,7 +168,7 @@ class Chat(OpenAIAdapter):
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, service: Service, body: Any) -> None:
+    def __init__(self, service: Service, key: int, body: Any) -> None:
         request = ChatRequest.model_validate(body)
         super().__init__(service, request)
         self._top = request.top_logprobs if request.logprobs or request.top_logprobs else None
@@ -176,6 +176,7 @@ class Chat(OpenAIAdapter):
         self._call_counts = [0] * request.n
         self.jobs = chat_jobs(
             service,
+            key,
             request,
             request.conversation(),
             "messages",

@@ -27,7 +27,7 @@ class Completion(OpenAIAdapter):
     id_prefix = "cmpl"
     reply_object = chunk_object = "text_completion"
 
-    def __init__(self, service: Service, body: Any) -> None:
+    def __init__(self, service: Service, key: int, body: Any) -> None:
         request = CompletionRequest.model_validate(body)
         if request.best_of > request.n:
             raise ApiError("best_of is not supported above n", "best_of")

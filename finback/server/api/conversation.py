@@ -13,7 +13,7 @@ from finback.server.errors import ApiError
 from finback.server.jobs import ChatOutput, Job
 from finback.server.schemas import GenerationRequest, Json, Schema
 from finback.server.service import Service
-from finback.server.text.length import overflow
+from finback.server.text.length import Encode, overflow
 
 Mode = Literal["auto", "none", "required"]
 ToolName = Annotated[str, Field(pattern=f"^{NAME}$")]
@@ -50,6 +50,10 @@ class ConversationRequest(GenerationRequest):
         given = {name: value for name, value in (asked | hints).items() if value is not None}
         return given | self.chat_template_kwargs
 
+    def encoder(self, service: Service, key: int) -> Encode:
+        """It reuses token ids among the same requests that share cached prefixes."""
+        return partial(service.chat.encode, owner=f"{key}:{self.salt()}")
+
 
 def choose_tools(
     tools: list[Tool], mode: Mode, names: Collection[str] | None, parallel: bool
@@ -65,16 +69,17 @@ def choose_tools(
     return ToolChoice(chosen, forced=mode == "required", parallel=parallel)
 
 
-def count_tokens(service: Service, conversation: Conversation) -> int:
+def count_tokens(service: Service, encode: Encode, conversation: Conversation) -> int:
     """Whatever the context holds. A huge prompt is counted in slices, within a few tokens each."""
     text = service.chat.render(conversation).text
     most = max(service.max_length, MAX_TOKENISED)
-    found = overflow(text, service.chat.encode, most, counted=float("inf"))
-    return found.tokens if found else len(service.chat.encode(text).tokens)
+    found = overflow(text, encode, most, counted=float("inf"))
+    return found.tokens if found else len(encode(text).tokens)
 
 
 def chat_jobs(
     service: Service,
+    key: int,
     request: ConversationRequest,
     conversation: Conversation,
     field: str,
@@ -85,7 +90,7 @@ def chat_jobs(
     """`field` is the one that holds the conversation. `ParserOptions` explains `cut_calls`."""
     chat = service.chat
     rendered = chat.render(conversation)
-    prompt = service.jobs.prompt(rendered.text, field, chat.encode)
+    prompt = service.jobs.prompt(rendered.text, field, request.encoder(service, key))
     answer = request.constraint()
     choice = conversation.choice
     start = rendered.start if request.separate_reasoning else "answer"

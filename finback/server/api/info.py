@@ -92,7 +92,7 @@ def short_loads(service: Service) -> list[Json]:
     ]
 
 
-def tokenize(service: Service, body: Any) -> Json:
+def tokenize(service: Service, key: int, body: Any) -> Json:
     request = TokenizeRequest.model_validate(body)
     encode: Encode
     if request.prompt is not None:
@@ -104,7 +104,7 @@ def tokenize(service: Service, body: Any) -> Json:
         # A template writes its own special tokens.
         chat = ChatRequest.model_validate(body | {"add_special_tokens": False})
         text = service.chat.render(chat.conversation()).text
-        encode = service.chat.encode
+        encode = chat.encoder(service, key)
     else:
         raise ApiError("give either prompt or messages", "prompt")
     most = max(service.max_length, MAX_TOKENISED)
@@ -113,7 +113,7 @@ def tokenize(service: Service, body: Any) -> Json:
     return {"tokens": tokens, "count": len(tokens), "max_model_len": service.max_length}
 
 
-def detokenize(service: Service, body: Any) -> Json:
+def detokenize(service: Service, key: int, body: Any) -> Json:
     request = DetokenizeRequest.model_validate(body)
     if len(request.tokens) > (most := max(service.max_length, MAX_TOKENISED)):
         raise ApiError(f"tokens: at most {most}", "tokens")

@@ -68,7 +68,7 @@ class Generate(ApiAdapter):
 
     route = "/generate"
 
-    def __init__(self, service: Service, body: Any) -> None:
+    def __init__(self, service: Service, key: int, body: Any) -> None:
         request = GenerateRequest.model_validate(body)
         self.id = uuid.uuid4().hex
         self.streamed = request.stream

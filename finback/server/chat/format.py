@@ -17,6 +17,7 @@ from finback.server.chat.probes import Abilities, Probes
 from finback.server.chat.reasoning import ReasoningTags, Start
 from finback.server.chat.reserved import MARK, Marker, ReservedTokens, unmarked
 from finback.server.chat.template import Template, find_sources
+from finback.server.chat.token_cache import TokenCache
 from finback.server.errors import ApiError
 from finback.server.grammar.build import Constraint, Grammars
 from finback.server.text.tokenizer import Encoded, Tokenizer
@@ -64,6 +65,7 @@ class ChatFormat:
         # Some tokenizers add ordinary words or runs of spaces, which are no markup.
         used = [word for word in tokenizer.added if re.search(r"[^\w\s]", word) and word in written]
         self._reserved = ReservedTokens(tokenizer, [*used, *self._own_tags, *RESULT_TAGS])
+        self._token_cache = TokenCache(self._reserved.encode)
         # The parser must see its tags, also those that the tokenizer marks special.
         self.pieces = tokenizer.pieces_showing(self._own_tags)
         self._grammars = GrammarWriter(tokenizer, self.tags, self.syntax)
@@ -74,9 +76,12 @@ class ChatFormat:
         text = self._render(conversation)
         return ChatPrompt(text, self._start_after(text))
 
-    def encode(self, text: str) -> Encoded:
-        """Only the template's own markup becomes special tokens."""
-        return self._reserved.encode(text)
+    def encode(self, text: str, owner: str) -> Encoded:
+        """Only the template's own markup becomes special tokens.
+
+        Turns that the same `owner` has sent before are not tokenised again.
+        """
+        return Encoded(self._token_cache.encode(self._reserved.parts(text), owner))
 
     def parser(self, start: Start, choice: ToolChoice, options: ParserOptions) -> OutputParser:
         return OutputParser(self.tags, start, self.syntax, choice, options)

@@ -8,14 +8,14 @@ alias, the marks are removed, and a tokenizer that knows these tokens only by al
 
 import secrets
 from collections.abc import Collection, Iterable
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import regex
 import tokenizers
 
 from finback.server.errors import ApiError
-from finback.server.text.tokenizer import Encoded, Tokenizer
+from finback.server.text.tokenizer import Tokenizer
 
 # Digits, because no filter of a template's changes them. The first is unlike the others, so that
 # digits beside a mark never shift where it is found.
@@ -68,13 +68,34 @@ class ReservedTokens:
             self._backend.token_to_id(token.content): token_id
             for token_id, token in renamed.items()
         }
+        cuts = [
+            token.content
+            for token in renamed.values()
+            if token.content.startswith(f"<{secret}") and _ignores_what_precedes(token, own)
+        ]
+        self._cut = regex.compile(_any_of(cuts))
 
-    def encode(self, rendered: str) -> Encoded:
-        aliased = self._whole_token.sub(lambda found: self._aliases[found[0]], rendered)
+    def parts(self, rendered: str) -> list[str]:
+        """A prompt with its aliases, cut at markup into parts that can be tokenised separately."""
+        aliased = unmarked(self._whole_token.sub(lambda found: self._aliases[found[0]], rendered))
+        starts = [found.start() for found in self._cut.finditer(aliased)]
+        return [aliased[start:end] for start, end in pairwise([0, *starts, len(aliased)])]
+
+    def encode(self, parts: list[str]) -> list[list[int]]:
         # Only the batch forms let other threads run.
-        (encoding,) = self._backend.encode_batch_fast([unmarked(aliased)], add_special_tokens=False)
-        ids = encoding.ids
-        return Encoded(list(map(self._real_ids.get, ids, ids)))
+        encodings = self._backend.encode_batch_fast(parts, add_special_tokens=False)
+        return [[self._real_ids.get(token, token) for token in each.ids] for each in encodings]
+
+
+def _ignores_what_precedes(token: tokenizers.AddedToken, backend: tokenizers.Tokenizer) -> bool:
+    """A tokenizer splits its text at added tokens first, so most can as well begin a text."""
+    if token.lstrip or token.single_word:
+        return False
+    if not token.normalized or backend.normalizer is None:
+        return True
+    # It is found only after normalising, which may add to a text's start or trim its end.
+    normalize = backend.normalizer.normalize_str
+    return normalize("a ") + normalize(token.content) == normalize(f"a {token.content}")
 
 
 def unmarked(text: str) -> str:

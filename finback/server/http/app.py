@@ -48,8 +48,8 @@ def _add_generating_routes(app: FastAPI, service: Service, bodies: Bodies) -> No
     stores = [Store(STORED_BYTES // keys) for _ in range(keys)]
 
     async def answer(request: Request, adapt: Adapt, quick: bool = True) -> Response:
-        adapter = await bodies.parse(request, partial(adapt, service), quick)
         caller = request.scope["caller"]
+        adapter = await bodies.parse(request, partial(adapt, service, caller.key), quick)
         generation = await service.start(adapter.jobs, adapter.streamed, caller, adapter.names)
         return Reply(generation, adapter, service.metrics)
 
@@ -80,8 +80,9 @@ def _add_inspecting_routes(app: FastAPI, service: Service, bodies: Bodies) -> No
     async def tell(_: Request, facts: Callable[[Service], Any]) -> Response:
         return json_response(facts(service))
 
-    async def work_out(request: Request, read: Callable[[Service, Any], Any]) -> Response:
-        return json_response(await bodies.parse(request, partial(read, service)))
+    async def work_out(request: Request, read: Callable[[Service, int, Any], Any]) -> Response:
+        key = request.scope["caller"].key
+        return json_response(await bodies.parse(request, partial(read, service, key)))
 
     for facts in (info.model_info, info.server_info, info.tokenizer_info):
         for prefix in ("/", "/get_"):

@@ -20,8 +20,10 @@ DELTAS = {
 }
 
 
-def count_input_tokens(service: Service, body: Any) -> Json:
-    return {"input_tokens": count_tokens(service, CountRequest.model_validate(body).conversation())}
+def count_input_tokens(service: Service, key: int, body: Any) -> Json:
+    request = CountRequest.model_validate(body)
+    encode = request.encoder(service, key)
+    return {"input_tokens": count_tokens(service, encode, request.conversation())}
 
 
 def _content(block: Block, text: str) -> Json:
@@ -43,13 +45,15 @@ class Messages(BlockAdapter):
 
     route = "/v1/messages"
 
-    def __init__(self, service: Service, body: Any) -> None:
+    def __init__(self, service: Service, key: int, body: Any) -> None:
         request = MessagesRequest.model_validate(body)
         super().__init__(request, f"msg_{uuid.uuid4().hex}")
         self._model = service.name
         self._asked_tokens = request.max_tokens
         # A call's input is an object, so one that is cut short can only be shown as text.
-        self.jobs = chat_jobs(service, request, request.conversation(), "messages", cut_calls=False)
+        self.jobs = chat_jobs(
+            service, key, request, request.conversation(), "messages", cut_calls=False
+        )
 
     def whole(self, choice: Choice) -> Json:
         content = [_content(block, block.text) for block in choice.blocks]

@@ -60,14 +60,15 @@ class Responses(BlockAdapter):
 
     route = "/v1/responses"
 
-    def __init__(self, store: Store, service: Service, body: Any) -> None:
+    def __init__(self, store: Store, service: Service, key: int, body: Any) -> None:
         request = ResponsesRequest.model_validate(body)
         super().__init__(request, f"resp_{uuid.uuid4().hex}")
         self._toolbox = request.toolbox()
         conversation = request.conversation(store, self._toolbox.tools)
         if request.truncation == "auto":
-            conversation = truncated(service, conversation, request.max_tokens)
-        self.jobs = chat_jobs(service, request, conversation, "input")
+            encode = request.encoder(service, key)
+            conversation = truncated(service, encode, conversation, request.max_tokens)
+        self.jobs = chat_jobs(service, key, request, conversation, "input")
         self._store = store
         history = conversation.messages[1:] if request.instructions else conversation.messages
         prompt_tokens = len(self.jobs[0].prompt.tokens)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from finback.server.chat.conversation import Conversation, Message
 from finback.server.service import Service
-from finback.server.text.length import overflow
+from finback.server.text.length import Encode, overflow
 
 REPLY_SHARE = 0.25  # of the context, the most that is freed for the reply
 
@@ -19,16 +19,18 @@ def _from(messages: list[Message], cut: int) -> list[Message]:
     return [messages[index] for index in sorted(kept)] + messages[cut:]
 
 
-def truncated(service: Service, conversation: Conversation, reply: int | None) -> Conversation:
+def truncated(
+    service: Service, encode: Encode, conversation: Conversation, reply: int | None
+) -> Conversation:
     """If the last turn alone is too long, so is the result."""
     messages = conversation.messages
     context = service.max_length
 
     def fits(kept: list[Message], most: int) -> bool:
         text = service.chat.render(replace(conversation, messages=kept)).text
-        if overflow(text, service.chat.encode, most, counted=most):
+        if overflow(text, encode, most, counted=most):
             return False
-        return len(service.chat.encode(text).tokens) <= most
+        return len(encode(text).tokens) <= most
 
     # A result is never parted from its call.
     cuts = [index for index, each in enumerate(messages) if each.role in ("user", "assistant")]
