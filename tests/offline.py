@@ -15,7 +15,9 @@ def start_runner(folder, **options):
 
 
 def pipeline_of(runner, reuse=True):
-    return OverlapLoop(Scheduler(runner.limits, runner.cache.num_pages, 0, reuse), runner)
+    pages = runner.cache.num_pages
+    host_pages = runner.host_cache.num_pages
+    return OverlapLoop(Scheduler(runner.limits, pages, 0, reuse, host_pages=host_pages), runner)
 
 
 def run(pipeline, arrivals):
@@ -40,6 +42,7 @@ def run(pipeline, arrivals):
             results[request].cached = cached
         for request, reason in update.finished.items():
             results[request].finish = reason
+            results[request].last_step = step
     return results
 
 

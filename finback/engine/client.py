@@ -194,7 +194,10 @@ class EngineClient:
             pool_tokens = [each.pool_tokens for each in all_ready]
             max_length = min(each.max_length for each in all_ready)
             self._router = Router(pool_tokens)
-            self.ready = Ready(sum(pool_tokens), max_length, gpu=ready.gpu)
+            host_pool_tokens = sum(each.host_pool_tokens for each in all_ready)
+            self.ready = Ready(
+                sum(pool_tokens), max_length, gpu=ready.gpu, host_pool_tokens=host_pool_tokens
+            )
 
     async def run(self, on_ready: Callable[[], None], on_update: Callable[[Update], None]) -> None:
         """Deliver results until the engine fails."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import zmq
 
-from finback.config import Options
+from finback.config import PAGE, Options
 from finback.config.roofline import GPUS, known_gpu
 from finback.engine.cluster import network
 from finback.engine.cluster.launcher import Placement
@@ -41,6 +41,7 @@ from finback.engine.startup.start import start_rank
 from finback.engine.step import (
     Extent,
     ForwardStep,
+    PageCopy,
     SampleStep,
     ToFollower,
     decode_step,
@@ -72,6 +73,8 @@ def _follow(runner: Runner, inbox: zmq.Socket) -> None:
             runner.forward(message)
         elif isinstance(message, SampleStep):
             runner.sample(message)
+        elif isinstance(message, PageCopy):
+            runner.copy(message)
         else:
             _run_command(message.command, profiler, scheduler=None)
 
@@ -96,6 +99,14 @@ class GroupRunner:
     def sample(self, step: SampleStep) -> PendingOutput:
         self.tell_followers(step)
         return self._runner.sample(step)
+
+    def copy(self, copy: PageCopy) -> None:
+        self.tell_followers(copy)
+        self._runner.copy(copy)
+
+    def copies_done(self) -> int:
+        """This rank's count does for all, as it only decides when a step is worth launching."""
+        return self._runner.copies_done()
 
     def should_run(self, plan: ForwardPlan) -> bool:
         """With DP attention the groups meet in every MLP, so all run the same shapes, or none."""
@@ -141,6 +152,7 @@ class Leader:
             options.schedule_conservativeness,
             prefix_caching=not options.disable_radix_cache,
             step_seconds=_step_seconds(options, runner),
+            host_pages=runner.host_cache.num_pages,
         )
         self._group = GroupRunner(runner, followers)
         self._loop = OverlapLoop(self.scheduler, self._group, self._group.should_run)
@@ -225,6 +237,7 @@ def run_rank(place: Placement, process: int, frontend: zmq.Socket) -> None:
         scheduler=index,
         inbox=address,
         gpu=runner.device_name,
+        host_pool_tokens=runner.host_cache.num_pages * PAGE,
     )
     leader.send(ready)
     leader.serve(inbox)

@@ -99,6 +99,8 @@ class Load(Struct):
     used_tokens: int = 0
     retractions: int = 0
     waiting_tokens: int = 0  # in the prompts of the waiting requests
+    host_tokens: int = 0  # that the host tier has
+    restored_tokens: int = 0  # from there, since the start
 
 
 # "grammar failed" stands for any constraint that leaves no token to sample.
@@ -128,6 +130,7 @@ class Ready(Struct, tag=True):
     scheduler: int = 0
     inbox: str = ""
     gpu: str = ""
+    host_pool_tokens: int = 0
 
 
 class Failed(Struct, tag=True):

@@ -37,6 +37,16 @@ class ForwardStep(Struct, tag=True):
     tokens: Array  # ids, or placeholders for those that only the device has: see `FutureTokens`
     next_tokens: Array | None = None  # for the MTP layer: each token's successor, or 0 if unknown
     padded_to: Extent | None = None  # the largest among the data-parallel attention groups
+    after_copy: int = 0  # the number of the last `PageCopy` that it must wait for
+
+
+class PageCopy(Struct, tag=True):
+    """Pages to copy between the GPU and the host, after the steps that were launched before."""
+
+    number: int
+    pages: list[int]
+    host_pages: list[int]
+    to_host: bool
 
 
 class LogitEdits(NamedTuple):
@@ -133,7 +143,7 @@ class StepOutput(NamedTuple):
 
 
 # What a group's first rank sends to the others, which must act on each in order.
-ToFollower = ForwardStep | SampleStep | Control
+ToFollower = ForwardStep | SampleStep | PageCopy | Control
 
 
 def _pack_array(array: Array) -> tuple[str, tuple[int, ...], bytes]:

@@ -17,6 +17,7 @@ class CacheSpec(NamedTuple):
     heads: int
     width: int
     dtype: torch.dtype
+    replicated: bool = False  # whether all ranks of an attention group hold the same values
 
     @property
     def bytes_per_token(self) -> int:

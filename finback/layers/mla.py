@@ -84,7 +84,7 @@ class MLA:
         self.o = Linear(weights, weights.row_parallel(f"{name}.o_proj", hidden_size, o_size))
 
     def cache_specs(self, dtype: torch.dtype) -> tuple[CacheSpec, ...]:
-        return (CacheSpec("latent", 1, self.heads.width, dtype),)
+        return (CacheSpec("latent", 1, self.heads.width, dtype, replicated=True),)
 
     def __call__(self, x: Activations, batch: Batch, cache: LayerCache) -> Tensor:
         latent_cache = cache["latent"]

@@ -113,6 +113,7 @@ class _Footprint:
                 token_fp8_flops += flops
             else:
                 token_flops += flops
+        attn_tp_size = self._parallel.attn_tp_size
         specs = built.attention.cache_specs(self._cache_dtype)
         return Costs(
             weight_bytes=weights.nbytes,
@@ -120,8 +121,11 @@ class _Footprint:
             expert_bytes=expert_bytes,
             token_flops=token_flops,
             token_fp8_flops=token_fp8_flops,
-            pair_flops=layer.attention.pair_flops / self._parallel.attn_tp_size,
+            pair_flops=layer.attention.pair_flops / attn_tp_size,
             kv_bytes=sum(spec.bytes_per_token for spec in specs),
+            host_kv_bytes=sum(
+                spec.bytes_per_token / (attn_tp_size if spec.replicated else 1) for spec in specs
+            ),
         )
 
 

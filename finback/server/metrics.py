@@ -8,7 +8,7 @@ from typing import NamedTuple
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from finback.engine.client import EngineClient, Output
-from finback.engine.messages import Update
+from finback.engine.messages import Load, Update
 from finback.server.jobs import Job
 
 RATE_SECONDS = 5
@@ -34,8 +34,11 @@ class Metrics:
         self._engine = engine
         self._model = model
         self._recent: deque[_Step] = deque()
-        self._token_count = self._draft_count = 0
-        self._prompt_count = self._cached_count = self._retraction_count = 0
+        self._token_count = 0
+        self._draft_count = 0
+        self._prompt_count = 0
+        self._cached_count = 0
+        self._counted_load = Load()
         engine.on_first_token = self._count_first_token
 
         def counter(name: str, meaning: str) -> Counter:
@@ -70,10 +73,15 @@ class Metrics:
         self._cached = counter("cached_tokens_total", "Prompt tokens found in the prefix cache")
         self._generated = counter("generation_tokens_total", "Tokens generated")
         self._retracted = counter("num_retracted_reqs_total", "Retractions for want of KV pages")
+        self._restored = counter("load_back_tokens_total", "Tokens restored from the host tier")
         gauge("num_running_reqs", "Sequences that hold KV pages", lambda: engine.load.running)
         gauge("num_queue_reqs", "Sequences that wait for room", lambda: engine.load.waiting)
         gauge("num_used_tokens", "KV slots that are held", lambda: engine.load.used_tokens)
         gauge("max_total_num_tokens", "KV slots in the pool", self.pool_tokens)
+        gauge(
+            "hicache_host_used_tokens", "Tokens in the host tier", lambda: engine.load.host_tokens
+        )
+        gauge("hicache_host_total_tokens", "Room in the host tier", self._host_pool_tokens)
         gauge("token_usage", "Share of the pool that is held", self._usage)
         gauge("cache_hit_rate", "Share of all prompt tokens that were cached", self._hit_rate)
         gauge("gen_throughput", f"Tokens a second, over {RATE_SECONDS} s", self.throughput)
@@ -118,9 +126,10 @@ class Metrics:
         self._cached.inc(cached)
         self._cached_count += cached
         self._generated.inc(len(update.tokens))
-        retractions = self._engine.load.retractions
-        self._retracted.inc(retractions - self._retraction_count)
-        self._retraction_count = retractions
+        load = self._engine.load
+        self._retracted.inc(load.retractions - self._counted_load.retractions)
+        self._restored.inc(load.restored_tokens - self._counted_load.restored_tokens)
+        self._counted_load = load
         step = _Step(time.monotonic(), len(update.tokens), update.accepted, update.prefill_tokens)
         self._recent_steps().append(step)
         self._token_count += step.tokens
@@ -147,6 +156,9 @@ class Metrics:
 
     def pool_tokens(self) -> int:
         return self._engine.ready.pool_tokens if self._engine.ready else 0
+
+    def _host_pool_tokens(self) -> int:
+        return self._engine.ready.host_pool_tokens if self._engine.ready else 0
 
     def _usage(self) -> float:
         return self._engine.load.used_tokens / max(self.pool_tokens(), 1)

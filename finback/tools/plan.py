@@ -2,7 +2,7 @@
 
 import sys
 
-from finback.config import ModelConfig, Options
+from finback.config import PAGE, ModelConfig, Options
 from finback.config.roofline import GIB, GPUS, Costs, Gpu
 from finback.server.flags import parse_options, server_parser
 
@@ -20,6 +20,7 @@ def _floors(costs: Costs, gpu: Gpu, pool_tokens: int) -> None:
 def _report(options: Options, config: ModelConfig, name: str) -> bool:
     from finback.engine.startup.defaults import choose_dtype, dtype_warning
     from finback.engine.startup.estimate import estimate_fit, layouts_that_fit
+    from finback.engine.startup.host_tier import asked_host_pages
 
     if warning := dtype_warning(options, config):
         print(warning, file=sys.stderr)
@@ -35,6 +36,11 @@ def _report(options: Options, config: ModelConfig, name: str) -> bool:
         "KV for a token": f"{costs.kv_bytes / 1024:.1f} KiB on each GPU",
         "KV pool": f"{pool:,} tokens{pools}",
     }
+    if host_tokens := PAGE * asked_host_pages(options, pool // PAGE, PAGE * costs.host_kv_bytes):
+        size = host_tokens * costs.host_kv_bytes / GIB
+        lines["Host tier, if memory allows"] = (
+            f"{host_tokens:,} tokens{pools}, {size:.1f} GiB a GPU"
+        )
     for label, value in lines.items():
         print(f"{label + ':':36}{value}")
     _floors(costs, gpu, pool)

@@ -188,3 +188,29 @@ def test_plan_names_the_type_that_deepseek_is_served_in(capsys):
     printed = capsys.readouterr()
     assert "deepseek_v2 in bfloat16" in printed.out
     assert "using bfloat16" in printed.err
+
+
+@pytest.mark.parametrize(
+    ("memberships", "files"),
+    [
+        (
+            "0::/\n",
+            {
+                "memory.max": GIB,
+                "memory.current": GIB - 100,
+                "memory.stat": "anon 5\nshmem 7\nactive_file 20\ninactive_file 3",
+            },
+        ),
+        (
+            "4:memory:/\n",
+            {
+                "memory/memory.limit_in_bytes": GIB,
+                "memory/memory.usage_in_bytes": GIB - 100,
+                "memory/memory.stat": "active_file 1\ntotal_active_file 20\ntotal_inactive_file 3",
+            },
+        ),
+    ],
+)
+def test_a_cgroups_page_cache_counts_as_free(cgroups, memberships, files):
+    cgroups(memberships, files)
+    assert host_memory.free_host_memory() == 123

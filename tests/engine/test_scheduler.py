@@ -1,4 +1,4 @@
-"""The scheduler with no model: a pretend device whose every output depends on the whole context."""
+"""The scheduler with no model, on a pretend device."""
 
 import tracemalloc
 from collections import defaultdict
@@ -9,9 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from finback.arrays import cdiv, ragged_range
 from finback.config import PAGE
-from finback.engine.limits import Limits
 from finback.engine.messages import (
     Abort,
     Control,
@@ -23,162 +21,10 @@ from finback.engine.messages import (
     decode_batch,
     encode_batch,
 )
-from finback.engine.scheduler.overlap import OverlapLoop
 from finback.engine.scheduler.page_pool import PagePool
-from finback.engine.scheduler.scheduler import DECAY_STEPS, Scheduler
-from finback.engine.step import NO_DRAFT, Logprobs, Penalties, StepOutput, decode_step, encode_step
+from finback.engine.scheduler.scheduler import DECAY_STEPS
+from tests.engine.pretend import STOP, VOCAB, alone, engine, prompt_of
 from tests.offline import run
-
-VOCAB, STOP = 50, 7
-
-
-def digest(tokens):
-    return hash(tuple(map(int, tokens))) % 1_000_003
-
-
-class Device:
-    """A slot's KV is its token, so a wrong, stale or unwritten page changes the next token.
-
-    With an MTP layer a slot also holds the token after it. One draft in `wrong_every` is wrong.
-    It keeps the penalty table as it is told to, and checks that against each sample's context.
-    """
-
-    def __init__(self, pages, limits, wrong_every):
-        self.limits = limits
-        self.wrong_every = wrong_every
-        self.seen = np.full((limits.running, VOCAB), -1)
-        self.cache = np.full((pages, PAGE), -1)
-        self.mtp_cache = np.full((pages, PAGE), -1)
-        # Both by token id or placeholder, as in `FutureTokens`.
-        self.resolved = np.arange(limits.placeholder(limits.running, 0))
-        self.rollback = np.zeros_like(self.resolved)
-        self.steps = []
-        self.sample_step_bytes = []
-
-    def locate(self, step):
-        """Each token's page table and position, and each token's slot."""
-        tables = np.split(step.pages, cdiv(step.starts + step.counts, PAGE).cumsum()[:-1])
-        positions = ragged_range(step.starts, step.counts) - self.rollback[step.tokens]
-        token_tables = [tables[i] for i in np.arange(len(step.counts)).repeat(step.counts)]
-        where = list(zip(token_tables, positions, strict=True))
-        slots = [table[position // PAGE] * PAGE + position % PAGE for table, position in where]
-        assert len(set(slots)) == len(slots)
-        return where, slots
-
-    def context(self, index):
-        table, position = self.where[index]
-        return self.cache[table].ravel()[: position + 1].tolist()
-
-    def forward(self, step):
-        step = decode_step(encode_step(step))  # as the other ranks get it
-        self.steps.append(step)
-        self.where, self.slots = self.locate(step)
-        self.cache.flat[self.slots] = self.resolved[step.tokens]
-
-    def sample(self, step):
-        def digests(indices):
-            return np.array([digest(self.context(i)) for i in indices], int)
-
-        def logprobs(values):
-            return Logprobs(values, *np.zeros((2, len(values), 0)))
-
-        self.sample_step_bytes.append(len(encode_step(step)))
-        step = decode_step(encode_step(step))
-        if new := step.histories:
-            self.seen[new.rows] = 0
-            self.seen[new.rows.repeat(new.prompt_lengths), new.prompts] = 1
-            self.seen[new.output_rows, new.output_tokens] = 1 + new.output_counts
-        if step.penalties:
-            self.check_penalties(step)
-        sampled = digests(step.token_indices)
-        prompt_values = digests(step.prompt_logprob_indices) + step.prompt_logprob_tokens
-        output = StepOutput(
-            tokens=sampled % VOCAB,
-            logprobs=logprobs(sampled[step.logprob_samples]),
-            prompt_logprobs=logprobs(prompt_values),
-        )
-        if step.verify:
-            output = self.verify_and_draft(step, output)
-        else:
-            self.resolved[self.limits.placeholder(step.rows, 0)] = output.tokens
-        return SimpleNamespace(result=lambda: output)
-
-    def check_penalties(self, step):
-        """A test's request gives its prompt's length as its repetition penalty."""
-
-        def enter(entries, tokens):
-            for token in tokens:
-                entries[token] = max(entries[token], 1) + 1
-            return entries
-
-        for one in map(Penalties._make, zip(*step.penalties, strict=True)):
-            enter(self.seen[one.rows], one.confirmed[one.confirmed >= 0])
-            for column in range(one.sample_counts):
-                context = self.context(step.token_indices[one.first_samples + column])
-                wanted = np.isin(np.arange(VOCAB), context).astype(int)
-                wanted += np.bincount(context[int(one.repetition) :], minlength=VOCAB)
-                assert (enter(self.seen[one.rows].copy(), one.drafts[:column]) == wanted).all()
-
-    def verify_and_draft(self, step, output):
-        verify = step.verify
-        num_accepted = (output.tokens[verify.sample_indices] != verify.drafts).argmax(1)
-        drafts = []
-        if self.limits.draft_layer:
-            self.mtp_cache.flat[self.slots] = self.steps[-1].next_tokens
-            self.mtp_cache.flat[[self.slots[i] for i in step.token_indices]] = output.tokens
-        for i, row in enumerate(step.rows):
-            last = verify.sample_indices[i, num_accepted[i]]
-            tokens = [*self.context(step.token_indices[last]), output.tokens[last]]
-            table, position = self.where[step.token_indices[last]]
-            assert len(tokens) == verify.num_confirmed[i] + num_accepted[i] + 1
-            if self.limits.draft_layer:
-                assert self.mtp_cache[table].ravel()[: position + 1].tolist() == tokens[1:]
-            for _ in range(self.limits.drafts):
-                error = 1 if digest(tokens) % self.wrong_every == 0 else 0
-                tokens.append((digest(tokens) + error) % VOCAB)
-            placeholders = self.limits.placeholder(row, np.arange(self.limits.drafts + 1))
-            self.resolved[placeholders] = tokens[-len(placeholders) :]
-            num_drafts = np.count_nonzero(verify.drafts[i] != NO_DRAFT)
-            self.rollback[placeholders] = num_drafts - num_accepted[i]
-            drafts.append(tokens[-self.limits.drafts :])
-        for mtp_step in verify.mtp_steps:
-            _, slots = self.locate(mtp_step)
-            self.mtp_cache.flat[slots] = -1
-        return output._replace(
-            num_accepted=num_accepted, drafts=np.reshape(drafts, (-1, self.limits.drafts))
-        )
-
-
-def engine(
-    pages=100, running=8, chunk=1000, conservativeness=0.0, prefix_caching=True, drafts=(0, False),
-    wrong_every=7, **more
-):  # fmt: skip
-    limits = Limits(VOCAB, pages * PAGE - 2 * drafts[0], running, chunk, *drafts)
-    device = Device(pages, limits, wrong_every)
-    return OverlapLoop(
-        Scheduler(limits, pages, conservativeness, prefix_caching, **more), device
-    ), device
-
-
-def alone(submit):
-    """The tokens, logprobs and prompt logprobs that a request must get."""
-    prompt = submit.prompt
-    tokens = list(prompt)
-    values = []
-    while len(values) < submit.sampling.max_tokens:
-        values.append(digest(tokens))
-        tokens.append(values[-1] % VOCAB)
-        if tokens[-1] in submit.sampling.stop_tokens:
-            break
-    first = submit.prompt_logprobs_from or len(prompt)
-    prompt_logprobs = [digest(prompt[:i]) + prompt[i] for i in range(first, len(prompt))]
-    return tokens[len(prompt) :], values if submit.top_logprobs is not None else [], prompt_logprobs
-
-
-def prompt_of(family, shared, own=0):
-    """Prompts of one family begin alike."""
-    common = np.random.default_rng(family).integers(VOCAB, size=shared).tolist()
-    return common + np.random.default_rng(100 + own).integers(VOCAB, size=own).tolist()
 
 
 @st.composite
@@ -220,13 +66,16 @@ def scenes(draw):
             "running": draw(st.integers(1, 8)),
             "chunk": draw(st.sampled_from([7, 64, 100, 1000])),
             "conservativeness": draw(st.sampled_from([0.0, 0.1, 1.0])),
-            "prefix_caching": draw(st.booleans()),
+            "prefix_caching": draw(st.sampled_from([True, True, False])),
             "drafts": drafts,
             "wrong_every": draw(st.sampled_from([2, 3, 7])),
             "step_seconds": draw(st.just(np.ones_like) | st.integers(0, 9).map(erratic_seconds)),
+            "host_pages": draw(st.sampled_from([0, 2, 7, 16, 40])),
+            "copy_delay": draw(st.sampled_from([0, 1, 5, 1000])),
         },
         steps_since_retraction=draw(st.sampled_from([0, DECAY_STEPS])),
         forget_at=draw(st.none() | st.integers(0, 80)),
+        flush_at=draw(st.none() | st.integers(0, 80)),
         crowded=draw(st.booleans()),
         traffic=draw(st.lists(requests(pages * PAGE - 2 * drafts[0]), min_size=1, max_size=12)),
     )
@@ -242,7 +91,7 @@ def press_on_the_pool(scheduler, step):
 
 def assert_eviction_takes_leaves(pool):
     nodes = pool._node_by_page.values()
-    assert {node.edge: node for node in nodes} == pool._node_by_edge
+    assert {node.edge: node for node in (*nodes, *pool.host.pages)} == pool._node_by_edge
     assert all(node.page == page for page, node in pool._node_by_page.items())
     page_of = {node.id: node.page for node in nodes}
     turns = {page: turn for turn, page in enumerate(pool._evictable)}
@@ -253,6 +102,16 @@ def assert_eviction_takes_leaves(pool):
             assert parent in page_of
             above = page_of[parent]
             assert above not in turns or turns.get(node.page, pool.size) < turns[above]
+
+
+def assert_the_host_is_whole(pool):
+    host = pool.host
+    assert sorted([*host.pages.values(), *host._free]) == list(range(host.size))
+    turns = {node.id: turn for turn, node in enumerate(host.pages)}
+    for node in host.pages:
+        parent, _ = node.edge
+        assert isinstance(parent, str) or turns[node.id] < turns[parent]
+        assert node.page is None or pool._node_by_page[node.page] is node
 
 
 def assert_all_cached(pool, submit, output):
@@ -282,8 +141,11 @@ def test_no_answer_changes_and_no_page_is_lost(scene):
             press_on_the_pool(scheduler, step + 1)
         if scene.forget_at == step:
             scheduler.kv.forget()
+        if scene.flush_at == step:
+            scheduler.kv.flush()
         update = loop.advance()
         assert_eviction_takes_leaves(scheduler.kv.pool)
+        assert_the_host_is_whole(scheduler.kv.pool)
         assert not finished.keys() & {*update.ids, *update.prompt_logprobs, *update.finished}
         for number, token in zip(update.ids, update.tokens, strict=True):
             found[number][0].append(token)
@@ -319,6 +181,15 @@ def test_a_full_pool_retracts_the_newest_request():
     results = run(loop, {0: submits})
     assert [results[s.id].tokens for s in submits] == [alone(s)[0] for s in submits]
     assert loop.scheduler.report().load.retractions > 0
+
+
+def test_the_lowest_priority_is_retracted_first():
+    loop, _ = engine(pages=4)
+    low = Submit(0, prompt_of(0, 60), Sampling(150), priority=-5)
+    high = Submit(1, prompt_of(1, 60), Sampling(150), priority=100)
+    results = run(loop, {0: [low], 2: [high]})
+    assert [results[s.id].tokens for s in (low, high)] == [alone(low)[0], alone(high)[0]]
+    assert results[high.id].last_step < results[low.id].last_step
 
 
 def test_caution_admits_less_and_retracts_less():

@@ -2,10 +2,11 @@
 
 import os
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from pydoc_data.topics import topics
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -13,6 +14,7 @@ from tokenizers import Tokenizer
 
 from finback.arrays import starts_of
 from finback.config import model_folder
+from finback.engine.step import PageCopy
 from finback.kernels.attention.batch import BatchShape
 from finback.kernels.attention.plan import page_counts
 from finback.layers import moe
@@ -55,6 +57,27 @@ def with_a_dropped_page(runner, run):
         return run()
 
 
+def with_restored_pages(runner, run):
+    """Before each step its cached pages go to the host, are wiped, and come back."""
+    forward = runner.forward
+    numbers = count(1)
+
+    def after_a_round_trip(step):
+        pages = np.unique(step.pages).tolist()
+        host_pages = list(reversed(range(len(pages))))
+        saved = PageCopy(next(numbers), pages, host_pages, to_host=True)
+        runner.copy(saved)
+        runner.host_cache.await_copy(saved.number)
+        for bank in runner.banks:
+            bank.words[pages] = -1
+        step.after_copy = next(numbers)
+        runner.copy(PageCopy(step.after_copy, pages, host_pages, to_host=False))
+        forward(step)
+
+    with mock.patch.object(runner, "forward", after_a_round_trip):
+        return run()
+
+
 def without_graphs(runner, run):
     with mock.patch.dict(runner.graphs.captured, clear=True):
         return run()
@@ -80,11 +103,18 @@ def refuse_to_compile(**details):
 
 def finback_runs(folder, dtype, prompts, temperature):
     free_gpu_memory()
-    runner = start_runner(folder, dtype=dtype, max_total_tokens=16384)
+    runner = start_runner(
+        folder,
+        dtype=dtype,
+        max_total_tokens=16384,
+        enable_hierarchical_cache=True,
+        hicache_ratio=1.0,
+    )
     assert runner.graphs.captured
     run = partial(generate, runner, prompts, temperature)
     with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", refuse_to_compile):
         runs = {"finback": run(), "dropped page": with_a_dropped_page(runner, run)}
+        runs["finback with restored pages"] = with_restored_pages(runner, run)
     if isinstance(runner.model.layers[-1].mlp, moe.MoE):
         runs["finback without graphs"] = without_graphs(runner, run)
         runs["wrong expert"] = with_a_wrong_expert(runner, run)

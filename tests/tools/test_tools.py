@@ -189,6 +189,13 @@ def test_plan_says_what_fits(capsys):
     assert "does not fit. These do:\n  --tp 16 --nnodes 2" in capsys.readouterr().out
 
 
+def test_plan_keeps_a_latent_cache_once_on_the_host(capsys):
+    flags = ["--tp", "16", "--max-total-tokens", "65536", "--enable-hierarchical-cache"]
+    run("plan", ["--model-path", str(CONFIGS / "DeepSeek-V3"), *flags])
+    size = 3 * 65536 * 61 * 576 * 2 / 16 / 2**30
+    assert f"196,608 tokens, {size:.1f} GiB a GPU" in capsys.readouterr().out
+
+
 def test_check_env_warns_of_an_old_card_and_a_missing_compiler(monkeypatch):
     monkeypatch.setenv("PATH", "")
     faults = " ".join(gpu_faults([SimpleNamespace(name="V100", major=7)], "535"))

@@ -11,7 +11,7 @@ from finback.config import PAGE
 from finback.engine.runner.future_tokens import FutureTokens
 from finback.engine.runner.graphs import Graphs, Job
 from finback.engine.runner.inputs import InputBuffer, StagedBatch
-from finback.engine.runner.kv_cache import KVCache
+from finback.engine.runner.kv_cache import Bank, KVCache
 from finback.engine.runner.sampler import Sampler
 from finback.engine.runner.transfer import upload
 from finback.engine.step import ForwardStep, SampleStep
@@ -42,6 +42,10 @@ class Drafter(ABC):
 
     @abstractmethod
     def use_cache(self, cache: KVCache) -> None: ...
+
+    def banks(self) -> list[Bank]:
+        """What it keeps for each page, outside the KV cache."""
+        return []
 
     def observe(self, tokens: Tensor, batch: Batch) -> None:  # noqa: B027 (it is optional)
         """See a step's tokens, before the model runs them."""
@@ -77,6 +81,9 @@ class NgramDrafter(Drafter):
 
     def use_cache(self, cache: KVCache) -> None:
         self._history = self._future.tokens.new_zeros(cache.num_pages * PAGE + 1)
+
+    def banks(self) -> list[Bank]:
+        return [Bank(self._history[:-1].view(-1, 1, PAGE).view(torch.int64))]
 
     def observe(self, tokens: Tensor, batch: Batch) -> None:
         self._history[batch.slots] = tokens  # padding's -1 is the spare slot at the end

@@ -1,12 +1,33 @@
 """The KV cache's memory. Which request has which page is the scheduler's business."""
 
 from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from finback.config import PAGE
 from finback.layers.cache import CacheSpec
+
+
+class Bank(NamedTuple):
+    """Tensors of one size as plain words, so that one operation moves a page of them all."""
+
+    words: Tensor  # int64 [pages, tensors, words]
+    replicated: bool = False  # see `CacheSpec`
+
+
+def _banks(memory: Tensor, specs: list[CacheSpec], num_pages: int) -> list[Bank]:
+    banks = []
+    words = memory.view(torch.int64)
+    runs = groupby(specs, key=lambda spec: (PAGE * spec.bytes_per_token, spec.replicated))
+    for (page_bytes, replicated), run in runs:
+        count = len(list(run))
+        size = count * num_pages * page_bytes // words.itemsize
+        banks.append(Bank(words[:size].view(count, num_pages, -1).transpose(0, 1), replicated))
+        words = words[size:]
+    return banks
 
 
 class KVCache:
@@ -20,7 +41,8 @@ class KVCache:
     ) -> None:
         """`specs` holds each layer's, as `Decoder.cache_specs` gives them."""
         self.num_pages = num_pages
-        page_bytes = [PAGE * spec.bytes_per_token for layer in specs for spec in layer]
+        all_specs = [spec for layer in specs for spec in layer]
+        page_bytes = [PAGE * spec.bytes_per_token for spec in all_specs]
         self.bytes_per_page = sum(page_bytes)
         memory = torch.empty(self.nbytes, dtype=torch.uint8, device=device)
         regions = iter(memory.split([num_pages * size for size in page_bytes]))
@@ -29,6 +51,7 @@ class KVCache:
             return next(regions).view(spec.dtype).view(num_pages, spec.heads, PAGE, spec.width)
 
         self.layers = [{spec.name: carve(spec) for spec in layer} for layer in specs]
+        self.banks = _banks(memory, all_specs, num_pages)
 
     @property
     def nbytes(self) -> int:

@@ -9,12 +9,13 @@ from finback.engine.limits import Limits
 from finback.engine.runner.drafters import Drafter, MTPDrafter, NgramDrafter
 from finback.engine.runner.future_tokens import FutureTokens
 from finback.engine.runner.graphs import Graphs, Job
+from finback.engine.runner.host_cache import HostCache
 from finback.engine.runner.inputs import EMPTY_STEP, InputBuffer, StagedBatch
-from finback.engine.runner.kv_cache import KVCache
+from finback.engine.runner.kv_cache import Bank, KVCache
 from finback.engine.runner.sampler import Sampler
 from finback.engine.runner.sizes import DECODE_SIZES, MAX_GRAPH_TOKENS, covering, padded, unpadded
 from finback.engine.runner.transfer import PendingOutput
-from finback.engine.step import ForwardStep, SampleStep
+from finback.engine.step import ForwardStep, PageCopy, SampleStep
 from finback.kernels.attention.batch import BatchShape
 from finback.kernels.attention.tiling import Tiling, choose_tiling, with_backend
 from finback.kernels.device import runs_triton
@@ -74,6 +75,21 @@ class Runner:
         self.cache = KVCache(self.model.cache_specs(self._cache_dtype), num_pages, self.device)
         if self.drafter:
             self.drafter.use_cache(self.cache)
+        self.allocate_host_cache(num_pages=0)
+
+    @property
+    def banks(self) -> list[Bank]:
+        """All that a page consists of."""
+        return self.cache.banks + (self.drafter.banks() if self.drafter else [])
+
+    def allocate_host_cache(self, num_pages: int) -> None:
+        self.host_cache = HostCache(self.banks, num_pages, self.model.groups.attn_tp)
+
+    def copy(self, copy: PageCopy) -> None:
+        self.host_cache.launch(copy)
+
+    def copies_done(self) -> int:
+        return self.host_cache.num_done()
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:
@@ -94,6 +110,7 @@ class Runner:
     @torch.inference_mode()
     def forward(self, step: ForwardStep, shape: BatchShape | None = None) -> None:
         """Launch the first half of a step, padded to `shape` if one is given."""
+        self.host_cache.await_copy(step.after_copy)
         self._forward_step = step
         self._staged = self.inputs.stage(step, shape)
         self.graphs.run(self.forward_job(self._staged))

@@ -72,7 +72,7 @@ def build_forward_plan(
     positions = ragged_range(starts, counts)
     num_confirmed = table.num_confirmed[token_rows]
     tokens = _input_tokens(table, limits, token_rows, positions, num_confirmed)
-    step = ForwardStep(starts, counts, page_tables.pages, tokens)
+    step = ForwardStep(starts, counts, page_tables.pages, tokens, after_copy=kv.last_copy_for(rows))
     if limits.draft_layer:
         after = positions + 1
         step.next_tokens = np.where(after < num_confirmed, table.tokens[token_rows, after], 0)

@@ -3,8 +3,8 @@
 Reuse relies on stream order. A page is published as soon as the step that fills it is planned, and
 is handed out again as soon as it is released, even if a step in flight still reads or writes it.
 Both are safe only because the device runs steps in the order of their launch, and a layer writes
-all of a step's KV before it attends. Any other reader, such as a copy on another stream, must wait
-for the step that writes a page, and must hold the page (`PagePool.hold`) until it is done.
+all of a step's KV before it attends. Copies to and from the host run on another stream, so each
+waits for the steps before it, and a step waits for the copies that touch its pages.
 """
 
 from typing import NamedTuple
@@ -14,6 +14,7 @@ import numpy as np
 from finback.arrays import Array, cdiv, starts_of
 from finback.config import PAGE
 from finback.engine.limits import Limits
+from finback.engine.scheduler.host_pool import Node
 from finback.engine.scheduler.page_pool import PagePool
 from finback.engine.scheduler.request import Request
 from finback.engine.scheduler.table import RequestTable
@@ -22,8 +23,12 @@ from finback.engine.scheduler.table import RequestTable
 class CachedPrefix(NamedTuple):
     """A hit in the prefix cache. It holds no page, so it is good only until the next allocation."""
 
-    pages: list[int]
-    num_tokens: int
+    pages: list[int]  # on the GPU
+    on_host: list[Node]  # those after them
+
+    @property
+    def num_tokens(self) -> int:
+        return (len(self.pages) + len(self.on_host)) * PAGE
 
 
 class PageTables(NamedTuple):
@@ -42,16 +47,25 @@ class KVManager:
     """
 
     def __init__(
-        self, table: RequestTable, limits: Limits, pool_pages: int, prefix_caching: bool = True
+        self,
+        table: RequestTable,
+        limits: Limits,
+        pool_pages: int,
+        prefix_caching: bool = True,
+        host_pages: int = 0,
     ) -> None:
         self._table = table
         self._spare_slots = limits.spare_slots
         self.prefix_caching = prefix_caching
         # The MTP layer's KV at a position depends on the next token too.
-        self.pool = PagePool(pool_pages, lookahead=1 if limits.draft_layer else 0)
+        self.pool = PagePool(pool_pages, 1 if limits.draft_layer else 0, host_pages)
         self.page_table = np.zeros((limits.running, limits.sequence_pages), np.int32)
         self.num_pages = np.zeros(limits.running, int)
         self.max_chunk_context = limits.chunk_pages * PAGE
+        # Numbers of copies: for each row the last that its admission needs, and for the steps the
+        # last that any page handed out by `grow` needs.
+        self.ready_after = np.zeros(limits.running, int)
+        self._grown_after = 0
 
     @property
     def pool_tokens(self) -> int:
@@ -73,8 +87,9 @@ class KVManager:
     def match(self, request: Request) -> CachedPrefix:
         """The longest cached prefix that the request can use."""
         tokens = request.tokens[: request.max_cached_tokens + self.pool.lookahead]
-        pages = self.pool.match(tokens, request.salt)
-        return CachedPrefix(pages, len(pages) * PAGE)
+        nodes = self.pool.match(tokens, request.salt)
+        pages = [node.page for node in nodes if node.page is not None]
+        return CachedPrefix(pages, on_host=nodes[len(pages) :])
 
     def can_admit(
         self,
@@ -99,9 +114,12 @@ class KVManager:
         """Give a new row its cached pages, and fresh ones for the whole of its prompt."""
         num_pages = self._prompt_pages(self._table.requests[row])
         self.pool.hold(prefix.pages)
-        fresh = self.pool.allocate(num_pages - len(prefix.pages))
-        self.page_table[row, :num_pages] = prefix.pages + fresh
+        cached = prefix.pages + self.pool.restore(prefix.on_host)
+        fresh = self.pool.allocate(num_pages - len(cached))
+        self.page_table[row, :num_pages] = cached + fresh
         self.num_pages[row] = num_pages
+        copies = self.pool.copies
+        self.ready_after[row] = max(copies.before_reading(cached), copies.before_writing(fresh))
 
     def grow(self, rows: Array) -> bool:
         """Add a page to each row that needs one. If there are too few, add none and say False."""
@@ -110,9 +128,15 @@ class KVManager:
         if len(growing) > self.pool.available:
             return False
         if len(growing):
-            self.page_table[growing, self.num_pages[growing]] = self.pool.allocate(len(growing))
+            fresh = self.pool.allocate(len(growing))
+            self.page_table[growing, self.num_pages[growing]] = fresh
             self.num_pages[growing] += 1
+            self._grown_after = max(self._grown_after, self.pool.copies.before_writing(fresh))
         return True
+
+    def last_copy_for(self, rows: Array) -> int:
+        """The copy that a step of these rows must wait for."""
+        return int(self.ready_after[rows].max(initial=self._grown_after))
 
     def publish(self, row: int) -> None:
         """Put a running row's full pages in the prefix cache. Even this step may hit them."""
@@ -129,7 +153,7 @@ class KVManager:
             self.pool.release(self.pages_of(row))
 
     def flush(self) -> None:
-        """Drop the cached prefixes that no request is using."""
+        """Drop the cached prefixes that no request is using, from both tiers."""
         self.pool.flush()
 
     def forget(self) -> None:

@@ -6,7 +6,7 @@ from typing import Protocol
 from finback.engine.messages import Update
 from finback.engine.scheduler.forward_step import ForwardPlan
 from finback.engine.scheduler.scheduler import Scheduler
-from finback.engine.step import ForwardStep, SampleStep, StepOutput
+from finback.engine.step import ForwardStep, PageCopy, SampleStep, StepOutput
 
 
 class PendingOutput(Protocol):
@@ -14,11 +14,15 @@ class PendingOutput(Protocol):
 
 
 class Device(Protocol):
-    """Runs the halves of steps in the order of the calls. Neither call waits for it."""
+    """Runs the halves of steps in the order of the calls. No call waits for it."""
 
     def forward(self, step: ForwardStep) -> None: ...
 
     def sample(self, step: SampleStep) -> PendingOutput: ...
+
+    def copy(self, copy: PageCopy) -> None: ...
+
+    def copies_done(self) -> int: ...
 
 
 def _has_tokens(plan: ForwardPlan) -> bool:
@@ -46,13 +50,14 @@ class OverlapLoop:
         should_run: Callable[[ForwardPlan], bool] = _has_tokens,
     ) -> None:
         self.scheduler = scheduler
+        self._copies = scheduler.kv.pool.copies
         self._device = device
         self._should_run = should_run
         self._launched: ForwardPlan | None = None  # and not yet sampled
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle and not self._launched
+        return self.scheduler.idle and not self._launched and not self._copies.unsent
 
     def advance(self) -> Update:
         if not self._launched:
@@ -64,7 +69,10 @@ class OverlapLoop:
         return self.scheduler.commit(sample_plan, pending.result())
 
     def _launch_forward(self) -> None:
-        plan = self.scheduler.plan_forward()
+        plan = self.scheduler.plan_forward(self._device.copies_done())
+        # Only here are both halves of every step launched, and the MTP layer writes in the second.
+        for copy in self._copies.take():
+            self._device.copy(copy)
         self._launched = plan if self._should_run(plan) else None
         if self._launched:
             self._device.forward(plan.step)

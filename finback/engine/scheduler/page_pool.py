@@ -2,21 +2,11 @@
 
 import itertools
 from collections import OrderedDict
-from typing import NamedTuple
 
 from finback.arrays import Array
 from finback.config import PAGE
-
-Parent = int | str  # a node's id or, above a sequence's first page, the request's salt
-Edge = tuple[Parent, bytes]  # with a page's tokens
-
-
-class Node(NamedTuple):
-    """One full page of tokens in the tree. Its children name it by `id`, wherever its KV lies."""
-
-    id: int
-    edge: Edge
-    page: int
+from finback.engine.scheduler.copies import CopyQueue
+from finback.engine.scheduler.host_pool import Edge, HostPool, Node, Parent
 
 
 class PagePool:
@@ -24,14 +14,17 @@ class PagePool:
 
     A node of the tree is found by its parent and its exact tokens. Each salt is a root of its own,
     so different salts share nothing. A page that no request holds is free or, if it is in the tree,
-    evictable: it waits to be reused, and the least recently used goes first.
+    evictable: it waits to be reused, and the least recently used goes first. An evicted node stays
+    in the tree for as long as the `HostPool` has a copy of it.
 
     With a `lookahead`, a node is also found by that many of the tokens after its page.
     """
 
-    def __init__(self, size: int, lookahead: int = 0) -> None:
+    def __init__(self, size: int, lookahead: int = 0, host_size: int = 0) -> None:
         self.size = size
         self.lookahead = lookahead
+        self.copies = CopyQueue(size)
+        self.host = HostPool(host_size, self.copies)
         self._ref_counts = [0] * size
         self._free = list(reversed(range(size)))
         self._node_ids = itertools.count()
@@ -69,16 +62,24 @@ class PagePool:
             else:
                 self._free.append(page)
 
-    def match(self, tokens: Array, salt: str = "") -> list[int]:
-        """The cached pages that `tokens` begin with. `hold` them before allocating."""
-        pages: list[int] = []
+    def match(self, tokens: Array, salt: str = "") -> list[Node]:
+        """The cached nodes that `tokens` begin with: first any on the GPU, then the host's."""
+        nodes: list[Node] = []
         parent: Parent = salt
         for index in range(self._num_full_pages(tokens)):
             node = self._node_by_edge.get(self._edge(parent, tokens, index))
             if node is None:
                 break
-            pages.append(node.page)
+            nodes.append(node)
             parent = node.id
+        return nodes
+
+    def restore(self, nodes: list[Node]) -> list[int]:
+        """Allocate pages for nodes that only the host has. Their ancestors must be held."""
+        pages = self.allocate(len(nodes))
+        for node, page in zip(nodes, pages, strict=True):
+            self._place(node, page)
+        self.host.restore(nodes, pages)
         return pages
 
     def publish(self, pages: list[int], tokens: Array, salt: str = "") -> int:
@@ -93,7 +94,7 @@ class PagePool:
             node = self._node_by_page.get(page)
             if node is None:
                 edge = self._edge(parent, tokens, index)
-                if edge in self._node_by_edge:
+                if self._page_at(edge) is not None:
                     return index
                 node = self._insert(edge, page)
             parent = node.id
@@ -109,23 +110,26 @@ class PagePool:
         parent: Parent = self._node_by_page[path[-1]].id if path else salt
         for index in range(num_published, self._num_full_pages(tokens)):
             edge = self._edge(parent, tokens, index)
-            node = self._node_by_edge.get(edge)
-            if node is None:
+            page = self._page_at(edge)
+            if page is None:
+                page = pages[index]
                 # Only after `forget` is a page shared outside the tree. Its other holders do not
                 # hold this path, so it is left to the last of them.
-                if self._ref_counts[pages[index]] > 1:
+                if self._ref_counts[page] > 1:
                     break
-                node = self._insert(edge, pages[index])
-            path.append(node.page)
-            parent = node.id
+                self._insert(edge, page)
+            path.append(page)
+            parent = self._node_by_page[page].id
+        self._prune(self.host.save([self._node_by_page[page] for page in path], path))
         # Letting go of the whole path at once makes each page on it younger than those below.
         self.hold(path[num_published:])
         self.release(pages[num_published:])
         self.release(path)
 
     def flush(self) -> None:
-        """Evict every page that no request holds."""
+        """Evict every page that no request holds, and empty the host."""
         self._evict(len(self._evictable))
+        self._prune(self.host.clear())
 
     def forget(self) -> None:
         """Empty the tree, also of pages that are held."""
@@ -139,15 +143,31 @@ class PagePool:
     def _edge(self, parent: Parent, tokens: Array, index: int) -> Edge:
         return parent, tokens[index * PAGE : (index + 1) * PAGE + self.lookahead].tobytes()
 
+    def _page_at(self, edge: Edge) -> int | None:
+        node = self._node_by_edge.get(edge)
+        return node.page if node else None
+
     def _insert(self, edge: Edge, page: int) -> Node:
-        node = Node(next(self._node_ids), edge, page)
+        """A node that only the host has takes the page, and keeps its children."""
+        node = self._node_by_edge.get(edge) or Node(next(self._node_ids), edge)
         self._node_by_edge[edge] = node
-        self._node_by_page[page] = node
+        self._place(node, page)
         return node
+
+    def _place(self, node: Node, page: int) -> None:
+        node.page = page
+        self._node_by_page[page] = node
+
+    def _prune(self, nodes: list[Node]) -> None:
+        """Remove those that neither tier has."""
+        for node in nodes:
+            if node.page is None and node not in self.host.pages:
+                del self._node_by_edge[node.edge]
 
     def _evict(self, count: int) -> None:
         for _ in range(count):
             page, _ = self._evictable.popitem(last=False)
             node = self._node_by_page.pop(page)
-            del self._node_by_edge[node.edge]
+            node.page = None
+            self._prune([node])
             self._free.append(page)

@@ -6,6 +6,7 @@ import numpy as np
 from llguidance import LLMatcher
 
 from finback.arrays import Array
+from finback.config import PAGE
 from finback.engine.limits import MAX_STEP_DRAFTS, Limits
 from finback.engine.messages import Load, Submit, Update
 from finback.engine.scheduler.commit import commit_prompt_logprobs, commit_tokens
@@ -43,16 +44,18 @@ class Scheduler:
         conservativeness: float = 1.0,
         prefix_caching: bool = True,
         step_seconds: StepSeconds = np.ones_like,
+        host_pages: int = 0,
     ) -> None:
         self.limits = limits
         self.waiting = WaitingQueue()
         self.table = RequestTable(limits)
-        self.kv = KVManager(self.table, limits, pool_pages, prefix_caching)
+        self.kv = KVManager(self.table, limits, pool_pages, prefix_caching, host_pages)
         self._step_seconds = step_seconds
         self._arrivals = itertools.count()
         self._reserved_fraction = min(RESERVED_SHARE * conservativeness, 1.0)
         self._steps_since_retraction = 0
         self._num_retractions = 0
+        self._copies_done = 0  # or waited for by a step, which comes to the same
         self._cached_tokens: dict[int, int] = {}  # by id, of those admitted since the last update
         self._stops_some_request = np.zeros(limits.vocab, bool)  # by token
 
@@ -70,10 +73,15 @@ class Scheduler:
         if request_id in self.table.row_of:
             self._release(self.table.row_of[request_id])
 
-    def plan_forward(self) -> ForwardPlan:
-        """Every running decode and its drafts, then as many prompt tokens as the budget allows."""
+    def plan_forward(self, copies_done: int = 0) -> ForwardPlan:
+        """Every running decode and its drafts, then as many prompt tokens as the budget allows.
+
+        A request whose pages are still being copied sits out, unless nothing else can run.
+        """
         table = self.table
+        self._copies_done = max(self._copies_done, copies_done)
         running = self._grow_or_retract()
+        running = running[self.kv.ready_after[running] <= self._copies_done]
         is_decode = table.num_planned[running] - table.num_computed[running] == 1
         decodes = running[is_decode]
         budget = self._budget_after(len(decodes))
@@ -82,6 +90,8 @@ class Scheduler:
         decode_counts = 1 + num_drafts
         table.num_computed[decodes] += decode_counts
         chunks = self._plan_prefills(running[~is_decode].tolist(), budget - num_drafts.sum())
+        if not len(decodes) and not chunks and (copy := self._next_awaited_copy()):
+            return self.plan_forward(copy)  # the device waits, so that the host need not
 
         plan = build_forward_plan(
             table,
@@ -125,7 +135,7 @@ class Scheduler:
         return update
 
     def _grow_or_retract(self) -> Array:
-        """Make room for each decode, retracting the newest requests while the pool has none.
+        """Make room for each decode, retracting requests while the pool has none.
 
         Returns the rows that have tokens to run. The others only wait for their last step.
         """
@@ -135,10 +145,15 @@ class Scheduler:
             rows = rows[table.num_planned[rows] < table.max_length[rows]]
             if self.kv.grow(rows):
                 return rows
-            newest = next(reversed(table.requests))
-            self.waiting.add(self._release(newest))
+            # The lowest priority, and of those the newest, which has the least work to lose.
+            victim = min(reversed(table.requests), key=lambda row: table.requests[row].priority)
+            self.waiting.add(self._release(victim))
             self._steps_since_retraction = 0
             self._num_retractions += 1
+
+    def _next_awaited_copy(self) -> int | None:
+        awaited = self.kv.ready_after[self.table.running()]
+        return min(awaited[awaited > self._copies_done].tolist(), default=None)
 
     def _budget_after(self, num_decodes: int) -> int:
         """Tokens for drafts and prompts: what the decodes leave of the last chunk they reach."""
@@ -166,9 +181,13 @@ class Scheduler:
         while budget > 0:
             if unfinished:
                 row = unfinished.pop(0)
+                if self.kv.allocated_tokens(row) > max_context:
+                    break
             elif (admitted := self._admit(reserved_tokens, max_context)) is not None:
                 row = admitted
                 reserved_tokens += self._tokens_to_reserve(np.array([row]))
+                if self.kv.ready_after[row] > self._copies_done:
+                    continue
             else:
                 break
             chunks[row] = int(min(table.num_planned[row] - table.num_computed[row], budget))
@@ -216,4 +235,6 @@ class Scheduler:
             used_tokens=self.kv.used_tokens,
             retractions=self._num_retractions,
             waiting_tokens=self.waiting.prompt_tokens,
+            host_tokens=len(self.kv.pool.host.pages) * PAGE,
+            restored_tokens=self.kv.pool.copies.restored_pages * PAGE,
         )

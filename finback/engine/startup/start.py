@@ -27,6 +27,7 @@ from finback.engine.startup.defaults import (
     dtype_warning,
 )
 from finback.engine.startup.estimate import check_cpu_fit, check_fit
+from finback.engine.startup.host_tier import host_pool_pages
 from finback.engine.startup.memory import pool_pages
 from finback.kernels.device import runs_triton
 from finback.models.decoder import Decoder
@@ -114,6 +115,8 @@ def _make_ready(options: Options, runner: Runner, weight_bytes: int) -> None:
             runner.capture_graphs()
     if runner.on_triton:  # leaves the allocator holding the blocks that large steps need
         warmup.run_worst_step(runner, warmup.largest_shape(runner)).result()
+    # After the graphs, as pinning memory would break their capture.
+    runner.allocate_host_cache(host_pool_pages(runner, options))
     gc.collect()
     gc.freeze()
     atexit.register(gc.unfreeze)  # or Triton 3.9 lists its frozen objects as leaks

@@ -196,6 +196,21 @@ def _scheduler_flags(add: Callable[..., Any]) -> None:
         help="Lower admits more requests, and retracts more",
     )
     add("--disable-radix-cache", action="store_true", help="Never reuse a prompt's prefix")
+    add(
+        "--enable-hierarchical-cache",
+        action="store_true",
+        help="Keep prefixes in host memory too, and restore them from there",
+    )
+    add(
+        "--hicache-ratio",
+        type=number_in(float, 1, 1000),
+        help="The host tier's size as a multiple of the KV pool's, which is otherwise up to 3",
+    )
+    add(
+        "--hicache-size",
+        type=number_in(float, 0, 10**6),
+        help="The host tier's size in GB for each rank. With 0 the ratio sets it",
+    )
     add("--disable-cuda-graph", action="store_true", help="Launch every kernel from Python")
     add(
         "--watchdog-timeout",

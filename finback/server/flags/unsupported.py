@@ -61,7 +61,8 @@ SGLANG_IDLE = Idle(
         # Scheduling and loading.
         "--schedule-policy", "--load-balance-method", "--radix-eviction-policy",
         "--num-continuous-decode-steps", "--scheduler-recv-interval", "--tokenizer-worker-num",
-        "--model-loader-extra-config",
+        "--model-loader-extra-config", "--hicache-write-policy", "--hicache-io-backend",
+        "--hicache-mem-layout",
     ],
     lists=["--cuda-graph-bs", "--cuda-graph-bs-decode"],
 )  # fmt: skip
@@ -160,8 +161,8 @@ REFUSED = [
         "rounding depends on the batch: the nearest is --max-running-requests 1",
     ),
     Refusal(
-        ["--enable-hierarchical-cache", "--*hicache*", "--enable-lmcache", "--kv-offloading-*"],
-        "the KV cache stays on the GPU: leave it out; --kv-cache-dtype fp8_e4m3 doubles the pool",
+        ["--hicache-storage-*", "--enable-lmcache", "--kv-offloading-*"],
+        "KV goes no further than host memory: give --enable-hierarchical-cache",
     ),
     Refusal(["--offload-*", "--kt-*"], ALL_ON_GPU),
     Refusal(

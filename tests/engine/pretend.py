@@ -1,0 +1,190 @@
+"""A pretend device for the scheduler, whose every output depends on the whole context."""
+
+from collections import deque
+from types import SimpleNamespace
+
+import numpy as np
+
+from finback.arrays import cdiv, ragged_range
+from finback.config import PAGE
+from finback.engine.limits import Limits
+from finback.engine.scheduler.overlap import OverlapLoop
+from finback.engine.scheduler.scheduler import Scheduler
+from finback.engine.step import NO_DRAFT, Logprobs, Penalties, StepOutput, decode_step, encode_step
+
+VOCAB, STOP = 50, 7
+
+
+def digest(tokens):
+    return hash(tuple(map(int, tokens))) % 1_000_003
+
+
+class Device:
+    """A slot's KV is its token, so a wrong, stale or unwritten page changes the next token.
+
+    With an MTP layer a slot also holds the token after it. One draft in `wrong_every` is wrong.
+    It keeps the penalty table as it is told to, and checks that against each sample's context.
+    A copy to or from the host is made only `copy_delay` steps late, or when a step waits for it.
+    """
+
+    def __init__(self, pages, limits, wrong_every, host_pages, copy_delay):
+        self.limits = limits
+        self.wrong_every = wrong_every
+        self.seen = np.full((limits.running, VOCAB), -1)
+        self.memory = np.full((2, pages, PAGE), -1)
+        self.cache, self.mtp_cache = self.memory
+        self.host = np.full((2, host_pages, PAGE), -1)
+        self.copy_delay = copy_delay
+        self.late_copies = deque()  # each with the step at which it is due
+        self.num_copied = 0
+        # Both by token id or placeholder, as in `FutureTokens`.
+        self.resolved = np.arange(limits.placeholder(limits.running, 0))
+        self.rollback = np.zeros_like(self.resolved)
+        self.steps = []
+        self.sample_step_bytes = []
+
+    def locate(self, step):
+        """Each token's page table and position, and each token's slot."""
+        tables = np.split(step.pages, cdiv(step.starts + step.counts, PAGE).cumsum()[:-1])
+        positions = ragged_range(step.starts, step.counts) - self.rollback[step.tokens]
+        token_tables = [tables[i] for i in np.arange(len(step.counts)).repeat(step.counts)]
+        where = list(zip(token_tables, positions, strict=True))
+        slots = [table[position // PAGE] * PAGE + position % PAGE for table, position in where]
+        assert len(set(slots)) == len(slots)
+        return where, slots
+
+    def context(self, index):
+        table, position = self.where[index]
+        return self.cache[table].ravel()[: position + 1].tolist()
+
+    def copy(self, copy):
+        copy = decode_step(encode_step(copy))
+        self.late_copies.append((copy, len(self.steps) + self.copy_delay))
+        self.make_copies()
+
+    def copies_done(self):
+        return self.num_copied
+
+    def make_copies(self, awaited=0):
+        while self.late_copies:
+            copy, due = self.late_copies[0]
+            if due > len(self.steps) and copy.number > awaited:
+                break
+            if copy.to_host:
+                self.host[:, copy.host_pages] = self.memory[:, copy.pages]
+            else:
+                self.memory[:, copy.pages] = self.host[:, copy.host_pages]
+            self.num_copied = self.late_copies.popleft()[0].number
+
+    def forward(self, step):
+        step = decode_step(encode_step(step))  # as the other ranks get it
+        self.make_copies(step.after_copy)
+        self.steps.append(step)
+        self.where, self.slots = self.locate(step)
+        self.cache.flat[self.slots] = self.resolved[step.tokens]
+
+    def sample(self, step):
+        def digests(indices):
+            return np.array([digest(self.context(i)) for i in indices], int)
+
+        def logprobs(values):
+            return Logprobs(values, *np.zeros((2, len(values), 0)))
+
+        self.sample_step_bytes.append(len(encode_step(step)))
+        step = decode_step(encode_step(step))
+        if new := step.histories:
+            self.seen[new.rows] = 0
+            self.seen[new.rows.repeat(new.prompt_lengths), new.prompts] = 1
+            self.seen[new.output_rows, new.output_tokens] = 1 + new.output_counts
+        if step.penalties:
+            self.check_penalties(step)
+        sampled = digests(step.token_indices)
+        prompt_values = digests(step.prompt_logprob_indices) + step.prompt_logprob_tokens
+        output = StepOutput(
+            tokens=sampled % VOCAB,
+            logprobs=logprobs(sampled[step.logprob_samples]),
+            prompt_logprobs=logprobs(prompt_values),
+        )
+        if step.verify:
+            output = self.verify_and_draft(step, output)
+        else:
+            self.resolved[self.limits.placeholder(step.rows, 0)] = output.tokens
+        return SimpleNamespace(result=lambda: output)
+
+    def check_penalties(self, step):
+        """A test's request gives its prompt's length as its repetition penalty."""
+
+        def enter(entries, tokens):
+            for token in tokens:
+                entries[token] = max(entries[token], 1) + 1
+            return entries
+
+        for one in map(Penalties._make, zip(*step.penalties, strict=True)):
+            enter(self.seen[one.rows], one.confirmed[one.confirmed >= 0])
+            for column in range(one.sample_counts):
+                context = self.context(step.token_indices[one.first_samples + column])
+                wanted = np.isin(np.arange(VOCAB), context).astype(int)
+                wanted += np.bincount(context[int(one.repetition) :], minlength=VOCAB)
+                assert (enter(self.seen[one.rows].copy(), one.drafts[:column]) == wanted).all()
+
+    def verify_and_draft(self, step, output):
+        verify = step.verify
+        num_accepted = (output.tokens[verify.sample_indices] != verify.drafts).argmax(1)
+        drafts = []
+        if self.limits.draft_layer:
+            self.mtp_cache.flat[self.slots] = self.steps[-1].next_tokens
+            self.mtp_cache.flat[[self.slots[i] for i in step.token_indices]] = output.tokens
+        for i, row in enumerate(step.rows):
+            last = verify.sample_indices[i, num_accepted[i]]
+            tokens = [*self.context(step.token_indices[last]), output.tokens[last]]
+            table, position = self.where[step.token_indices[last]]
+            assert len(tokens) == verify.num_confirmed[i] + num_accepted[i] + 1
+            if self.limits.draft_layer:
+                assert self.mtp_cache[table].ravel()[: position + 1].tolist() == tokens[1:]
+            for _ in range(self.limits.drafts):
+                error = 1 if digest(tokens) % self.wrong_every == 0 else 0
+                tokens.append((digest(tokens) + error) % VOCAB)
+            placeholders = self.limits.placeholder(row, np.arange(self.limits.drafts + 1))
+            self.resolved[placeholders] = tokens[-len(placeholders) :]
+            num_drafts = np.count_nonzero(verify.drafts[i] != NO_DRAFT)
+            self.rollback[placeholders] = num_drafts - num_accepted[i]
+            drafts.append(tokens[-self.limits.drafts :])
+        for mtp_step in verify.mtp_steps:
+            _, slots = self.locate(mtp_step)
+            self.mtp_cache.flat[slots] = -1
+        return output._replace(
+            num_accepted=num_accepted, drafts=np.reshape(drafts, (-1, self.limits.drafts))
+        )
+
+
+def engine(
+    pages=100, running=8, chunk=1000, conservativeness=0.0, prefix_caching=True, drafts=(0, False),
+    wrong_every=7, host_pages=0, copy_delay=0, **more
+):  # fmt: skip
+    limits = Limits(VOCAB, pages * PAGE - 2 * drafts[0], running, chunk, *drafts)
+    device = Device(pages, limits, wrong_every, host_pages, copy_delay)
+    scheduler = Scheduler(
+        limits, pages, conservativeness, prefix_caching, host_pages=host_pages, **more
+    )
+    return OverlapLoop(scheduler, device), device
+
+
+def alone(submit):
+    """The tokens, logprobs and prompt logprobs that a request must get."""
+    prompt = submit.prompt
+    tokens = list(prompt)
+    values = []
+    while len(values) < submit.sampling.max_tokens:
+        values.append(digest(tokens))
+        tokens.append(values[-1] % VOCAB)
+        if tokens[-1] in submit.sampling.stop_tokens:
+            break
+    first = submit.prompt_logprobs_from or len(prompt)
+    prompt_logprobs = [digest(prompt[:i]) + prompt[i] for i in range(first, len(prompt))]
+    return tokens[len(prompt) :], values if submit.top_logprobs is not None else [], prompt_logprobs
+
+
+def prompt_of(family, shared, own=0):
+    """Prompts of one family begin alike."""
+    common = np.random.default_rng(family).integers(VOCAB, size=shared).tolist()
+    return common + np.random.default_rng(100 + own).integers(VOCAB, size=own).tolist()
