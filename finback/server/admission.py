@@ -9,7 +9,7 @@ from itertools import chain
 
 from finback.config import PAGE, Options
 from finback.engine.client import EngineClient
-from finback.engine.scheduler.scheduler import MAX_RESERVED_TOKENS, RESERVED_SHARE
+from finback.engine.scheduler.admission import MAX_RESERVED_TOKENS, RESERVED_SHARE
 from finback.server.errors import ApiError
 from finback.server.generation import Generation
 from finback.server.jobs import Job

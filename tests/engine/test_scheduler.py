@@ -21,8 +21,8 @@ from finback.engine.messages import (
     decode_batch,
     encode_batch,
 )
+from finback.engine.scheduler.admission import DECAY_STEPS
 from finback.engine.scheduler.page_pool import PagePool
-from finback.engine.scheduler.scheduler import DECAY_STEPS
 from tests.engine.pretend import STOP, VOCAB, alone, engine, prompt_of
 from tests.offline import run
 
@@ -126,7 +126,7 @@ def test_no_answer_changes_and_no_page_is_lost(scene):
     scheduler = loop.scheduler
     found = defaultdict(lambda: ([], [], []))
     finished = {}
-    scheduler._steps_since_retraction = scene.steps_since_retraction
+    scheduler.admission.steps_since_retraction = scene.steps_since_retraction
     traffic = scene.traffic
     pages = scheduler.kv.pool.size
     for step in range(5000):
@@ -190,6 +190,35 @@ def test_the_lowest_priority_is_retracted_first():
     results = run(loop, {0: [low], 2: [high]})
     assert [results[s.id].tokens for s in (low, high)] == [alone(low)[0], alone(high)[0]]
     assert results[high.id].last_step < results[low.id].last_step
+
+
+def test_a_request_that_fits_passes_one_that_does_not():
+    loop, _ = engine(pages=20)
+    running = Submit(0, prompt_of(0, 200), Sampling(300))
+    large = Submit(1, prompt_of(1, 1100), Sampling(1))
+    small = Submit(2, prompt_of(2, 10), Sampling(1))
+    results = run(loop, {0: [running], 1: [large], 5: [small]})
+    assert results[small.id].last_step == 7
+    assert results[large.id].last_step == results[running.id].last_step + 3  # it has two chunks
+
+
+def test_those_that_pass_a_request_cannot_starve_it():
+    loop, _ = engine(pages=20)
+    running = Submit(0, prompt_of(0, 200), Sampling(100))
+    whole_pool = Submit(1, prompt_of(1, 20 * PAGE - 5), Sampling(1))
+    stream = {step: [Submit(step, [1], Sampling(30))] for step in range(10, 600, 10)}
+    results = run(loop, {0: [running], 1: [whole_pool]} | stream)
+    assert results[10].last_step < results[running.id].last_step
+    assert results[whole_pool.id].last_step < results[running.id].last_step + 35
+
+
+def test_a_long_prompt_shares_its_steps_with_short_ones():
+    loop, device = engine(chunk=100)
+    long, later = (Submit(i, prompt_of(i, 400), Sampling(1)) for i in range(2))
+    short = [Submit(i, prompt_of(i, 20), Sampling(1)) for i in range(2, 5)]
+    run(loop, {0: [long], 1: [later, *short]})
+    counts = [step.counts.tolist() for step in device.steps]
+    assert counts[:5] == [[100], [20, 20, 60], [20, 80], [100], [40, 60]]
 
 
 def test_caution_admits_less_and_retracts_less():
@@ -364,7 +393,7 @@ def test_choices_share_their_parameters_in_the_message_and_while_they_wait():
 def test_a_page_that_rejected_drafts_left_empty_is_not_counted_as_free():
     loop, _ = engine(pages=4, conservativeness=1.0, drafts=(3, False), wrong_every=3)
     scheduler = loop.scheduler
-    scheduler._steps_since_retraction = DECAY_STEPS
+    scheduler.admission.steps_since_retraction = DECAY_STEPS
     scheduler.submit(Submit(0, prompt_of(4, 36), Sampling(27)))
     while scheduler.kv.num_pages[0] < 2:
         loop.advance()

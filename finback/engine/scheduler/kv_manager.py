@@ -41,7 +41,7 @@ class PageTables(NamedTuple):
 class KVManager:
     """Keeps the page table of each row of a `RequestTable`, and the pool that the pages come from.
 
-    A request's way through it is `match`, `can_admit` and `admit`; `publish` after each prefill
+    A request's way through it is `match`, `shortfall` and `admit`; `publish` after each prefill
     chunk; `grow` before each step; and `release`. A row always has room for its planned tokens
     and `Limits.spare_slots` more.
     """
@@ -75,8 +75,8 @@ class KVManager:
     def used_tokens(self) -> int:
         return (self.pool.size - self.pool.available) * PAGE
 
-    def allocated_tokens(self, row: int) -> int:
-        return int(self.num_pages[row]) * PAGE
+    def allocated_tokens(self, rows: Array | int) -> int:
+        return int(self.num_pages[rows].sum()) * PAGE
 
     def tokens_to_reserve(self, rows: Array, expected_output: Array) -> int:
         """The further room that these rows will take if they produce that many more tokens."""
@@ -91,24 +91,16 @@ class KVManager:
         pages = [node.page for node in nodes if node.page is not None]
         return CachedPrefix(pages, on_host=nodes[len(pages) :])
 
-    def can_admit(
-        self,
-        request: Request,
-        prefix: CachedPrefix,
-        expected_output: Array,
-        reserved_tokens: int,
-        max_context: int,
-    ) -> bool:
-        """Whether there is room for the request and its output, beside what others have reserved.
+    def prompt_tokens(self, request: Request) -> int:
+        """The room that `admit` gives it."""
+        return self._prompt_pages(request) * PAGE
 
-        `max_context` is what this step's chunks have left of `max_chunk_context`.
-        """
-        if self._prompt_pages(request) * PAGE > max_context:
-            return False
+    def shortfall(self, request: Request, prefix: CachedPrefix, expected_output: Array) -> int:
+        """The room that the pool lacks for the request and its output. It may be below 0."""
         expected = self._expected_pages(len(request.tokens), expected_output)
         # A cached page that nobody holds counts as available, and will not once it is reused.
         needed = expected - len(prefix.pages) + self.pool.count_evictable(prefix.pages)
-        return bool(needed + reserved_tokens // PAGE <= self.pool.available)
+        return int(needed - self.pool.available) * PAGE
 
     def admit(self, row: int, prefix: CachedPrefix) -> None:
         """Give a new row its cached pages, and fresh ones for the whole of its prompt."""

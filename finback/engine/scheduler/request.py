@@ -1,6 +1,5 @@
-"""A request as the scheduler sees it, and the queue in which it waits for a row."""
+"""A request as the scheduler sees it."""
 
-import heapq
 from collections.abc import Collection
 
 import numpy as np
@@ -62,36 +61,3 @@ class Request:
         """Whether `min_tokens` forbids every token that is allowed."""
         allowed = self.sampling.allowed_tokens or range(vocab)
         return self.min_tokens > 0 and all(token in self.sampling.stop_tokens for token in allowed)
-
-
-class WaitingQueue:
-    """The requests that have no row: the highest priority first, then the earliest."""
-
-    def __init__(self) -> None:
-        self._requests: dict[int, Request] = {}
-        # Entries are (-priority, arrival, id). One may outlive its request.
-        self._heap: list[tuple[int, int, int]] = []
-        self.prompt_tokens = 0
-
-    def __len__(self) -> int:
-        return len(self._requests)
-
-    def add(self, request: Request) -> None:
-        self._requests[request.id] = request
-        self.prompt_tokens += request.prompt_length
-        heapq.heappush(self._heap, (-request.priority, request.arrival, request.id))
-
-    def first(self) -> Request:
-        while (request := self._request_of(self._heap[0])) is None:
-            heapq.heappop(self._heap)
-        return request
-
-    def remove(self, request_id: int) -> None:
-        if request := self._requests.pop(request_id, None):
-            self.prompt_tokens -= request.prompt_length
-        if len(self._heap) > 2 * len(self._requests):
-            self._heap = sorted({entry for entry in self._heap if self._request_of(entry)})
-
-    def _request_of(self, entry: tuple[int, int, int]) -> Request | None:
-        _, _, request_id = entry
-        return self._requests.get(request_id)

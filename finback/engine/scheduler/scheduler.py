@@ -5,25 +5,20 @@ import itertools
 import numpy as np
 from llguidance import LLMatcher
 
-from finback.arrays import Array
+from finback.arrays import Array, cdiv
 from finback.config import PAGE
 from finback.engine.limits import MAX_STEP_DRAFTS, Limits
 from finback.engine.messages import Load, Submit, Update
+from finback.engine.scheduler.admission import Admission
 from finback.engine.scheduler.commit import commit_prompt_logprobs, commit_tokens
 from finback.engine.scheduler.draft_length import StepSeconds, choose_num_drafts
 from finback.engine.scheduler.forward_step import ForwardPlan, build_forward_plan
 from finback.engine.scheduler.kv_manager import KVManager
-from finback.engine.scheduler.request import Request, WaitingQueue
+from finback.engine.scheduler.request import Request
 from finback.engine.scheduler.sample_step import SamplePlan, build_sample_plan
 from finback.engine.scheduler.table import RequestTable
+from finback.engine.scheduler.waiting import WaitingQueue
 from finback.engine.step import StepOutput
-
-# Admission reserves room for a fraction of the output that running requests may still produce.
-# While no request is retracted, the fraction decays to MIN_DECAY of itself over DECAY_STEPS steps.
-RESERVED_SHARE = 0.7
-MIN_DECAY = 0.14
-DECAY_STEPS = 600
-MAX_RESERVED_TOKENS = 4096  # of one request's output, before the fraction is taken
 
 
 class Scheduler:
@@ -50,13 +45,11 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.table = RequestTable(limits)
         self.kv = KVManager(self.table, limits, pool_pages, prefix_caching, host_pages)
+        self.admission = Admission(self.waiting, self.table, self.kv, conservativeness)
         self._step_seconds = step_seconds
         self._arrivals = itertools.count()
-        self._reserved_fraction = min(RESERVED_SHARE * conservativeness, 1.0)
-        self._steps_since_retraction = 0
         self._num_retractions = 0
         self._copies_done = 0  # or waited for by a step, which comes to the same
-        self._cached_tokens: dict[int, int] = {}  # by id, of those admitted since the last update
         self._stops_some_request = np.zeros(limits.vocab, bool)  # by token
 
     @property
@@ -104,7 +97,7 @@ class Scheduler:
         )
         table.num_planned[plan.rows] += plan.num_samples
         if len(plan.rows):
-            self._steps_since_retraction += 1
+            self.admission.steps_since_retraction += 1
         return plan
 
     def plan_sample(self, forward: ForwardPlan) -> SamplePlan:
@@ -130,8 +123,8 @@ class Scheduler:
 
     def report(self) -> Update:
         """An update with no tokens."""
-        update = Update(self._load(), self._cached_tokens)
-        self._cached_tokens = {}
+        update = Update(self._load(), self.admission.cached_tokens)
+        self.admission.cached_tokens = {}
         return update
 
     def _grow_or_retract(self) -> Array:
@@ -148,7 +141,7 @@ class Scheduler:
             # The lowest priority, and of those the newest, which has the least work to lose.
             victim = min(reversed(table.requests), key=lambda row: table.requests[row].priority)
             self.waiting.add(self._release(victim))
-            self._steps_since_retraction = 0
+            self.admission.steps_since_retraction = 0
             self._num_retractions += 1
 
     def _next_awaited_copy(self) -> int | None:
@@ -173,55 +166,37 @@ class Scheduler:
         return num_drafts, self.limits.drafts
 
     def _plan_prefills(self, unfinished: list[int], budget: int) -> dict[int, int]:
-        """Each row's chunk, in tokens: of prompts already begun, then of newly admitted ones."""
+        """Each row's chunk, in tokens: of prompts already begun, then of newly admitted ones.
+
+        If the begun ones would fill the step, short prompts first get up to half of it.
+        """
         table = self.table
         chunks: dict[int, int] = {}
         max_context = self.kv.max_chunk_context
-        reserved_tokens = self._tokens_to_reserve(table.running()) if self.waiting else 0
-        while budget > 0:
-            if unfinished:
-                row = unfinished.pop(0)
-                if self.kv.allocated_tokens(row) > max_context:
-                    break
-            elif (admitted := self._admit(reserved_tokens, max_context)) is not None:
-                row = admitted
-                reserved_tokens += self._tokens_to_reserve(np.array([row]))
-                if self.kv.ready_after[row] > self._copies_done:
-                    continue
-            else:
-                break
+
+        def run(row: int) -> None:
+            nonlocal budget, max_context
+            if self.kv.ready_after[row] > self._copies_done:
+                return
             chunks[row] = int(min(table.num_planned[row] - table.num_computed[row], budget))
             table.num_computed[row] += chunks[row]
             budget -= chunks[row]
             max_context -= self.kv.allocated_tokens(row)
             self.kv.publish(row)
+
+        admit = self.admission.admit
+        self.admission.begin_step()
+        if sum(table.num_planned[unfinished] - table.num_computed[unfinished]) >= budget > 0:
+            kept_tokens = cdiv(budget, 2)
+            kept_context = self.kv.allocated_tokens(unfinished[0])
+            while (row := admit(max_context - kept_context, budget - kept_tokens)) is not None:
+                run(row)
+        for row in unfinished:
+            if budget > 0 and self.kv.allocated_tokens(row) <= max_context:
+                run(row)
+        while budget > 0 and (row := admit(max_context)) is not None:
+            run(row)
         return chunks
-
-    def _admit(self, reserved_tokens: int, max_context: int) -> int | None:
-        """Give the first waiting request a row, if there is room for it."""
-        if not self.waiting or self.table.full:
-            return None
-        request = self.waiting.first()
-        prefix = self.kv.match(request)
-        expected_output = self._expected_output(request.max_length - len(request.tokens))
-        if not self.kv.can_admit(request, prefix, expected_output, reserved_tokens, max_context):
-            return None
-        self.waiting.remove(request.id)
-        if not request.admitted:
-            request.begin()
-            self._cached_tokens[request.id] = prefix.num_tokens
-        row = self.table.add(request, num_computed=prefix.num_tokens)
-        self.kv.admit(row, prefix)
-        return row
-
-    def _expected_output(self, max_output: Array | int) -> Array:
-        """Of the tokens that a request may still produce, how many admission counts on."""
-        decay = max(1 - (1 - MIN_DECAY) * self._steps_since_retraction / DECAY_STEPS, MIN_DECAY)
-        return self._reserved_fraction * decay * np.minimum(max_output, MAX_RESERVED_TOKENS)
-
-    def _tokens_to_reserve(self, rows: Array) -> int:
-        max_output = self.table.max_length[rows] - self.table.num_planned[rows]
-        return self.kv.tokens_to_reserve(rows, self._expected_output(max_output))
 
     def _release(self, row: int) -> Request:
         """The one way out of a row: for finished, aborted and retracted requests alike."""
