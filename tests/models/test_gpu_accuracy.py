@@ -103,18 +103,11 @@ def refuse_to_compile(**details):
 
 def finback_runs(folder, dtype, prompts, temperature):
     free_gpu_memory()
-    runner = start_runner(
-        folder,
-        dtype=dtype,
-        max_total_tokens=16384,
-        enable_hierarchical_cache=True,
-        hicache_ratio=1.0,
-    )
+    runner = start_runner(folder, dtype=dtype, max_total_tokens=16384)
     assert runner.graphs.captured
     run = partial(generate, runner, prompts, temperature)
     with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", refuse_to_compile):
         runs = {"finback": run(), "dropped page": with_a_dropped_page(runner, run)}
-        runs["finback with restored pages"] = with_restored_pages(runner, run)
     if isinstance(runner.model.layers[-1].mlp, moe.MoE):
         runs["finback without graphs"] = without_graphs(runner, run)
         runs["wrong expert"] = with_a_wrong_expert(runner, run)
@@ -140,6 +133,20 @@ def test_logprobs_agree_with_transformers(case):
         outputs = [[result.tokens for result in results] for results in runs.values()]
         assert all(each == outputs[0] for each in outputs)
         assert_only_faults_err(case, folder, dtype, prompts, runs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["smollm2-bf16", "v3"])
+def test_pages_from_the_host_tier(case):
+    name, overrides, dtype = CASES[case]
+    prompts = [random_prompt(length, vocab=32000) for length in LENGTHS]
+    with full_size(name, overrides) as folder:
+        free_gpu_memory()
+        runner = start_runner(
+            folder, dtype=dtype, max_total_tokens=16384, enable_hierarchical_cache=True
+        )
+        results = with_restored_pages(runner, partial(generate, runner, prompts, SEED_ALONE))
+        assert_only_faults_err(case, folder, dtype, prompts, {"finback, restored": results})
 
 
 def english_prompts(folder):
