@@ -39,7 +39,7 @@ class Costs:
     head_flops: float = 0  # for each sample
     pair_flops: float = 0  # for each query and key of a prompt
     kv_bytes: float = 0  # for each token
-    host_kv_bytes: float = 0  # the same in the host tier, where ranks share what they have alike
+    host_kv_bytes: float = 0  # the same in the host tier, where a replicated cache is sharded
     expert_share: float = 0  # of the routed experts, that one token uses
 
     def _arithmetic(self, gpu: Gpu, tokens: float) -> float:

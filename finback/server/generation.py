@@ -25,6 +25,11 @@ class Caller(NamedTuple):
     request_id: str = ""
 
 
+def tenant_salt(key: int, salt: str) -> str:
+    """Only requests with the same one share cached prefixes and cached token ids."""
+    return f"{key}:{salt}"
+
+
 class Generation:
     """The jobs of one request, from submission until `close`."""
 

@@ -9,7 +9,7 @@ from finback.engine.messages import Grammar
 from finback.server.admission import check_queue
 from finback.server.chat.format import ChatFormat
 from finback.server.errors import ApiError
-from finback.server.generation import Caller, Generation, Names
+from finback.server.generation import Caller, Generation, Names, tenant_salt
 from finback.server.grammar.check import GrammarCheck
 from finback.server.jobs import Job, JobFactory
 from finback.server.metrics import Metrics
@@ -66,7 +66,7 @@ class Service:
         for job in jobs:
             job.submit.grammar = job.text.grammar and grammars[job.text.grammar]
             # Or `cached_tokens` would confirm a guess at another key's prompt.
-            job.submit.cache_salt = f"{caller.key}:{job.submit.cache_salt}"
+            job.submit.cache_salt = tenant_salt(caller.key, job.submit.cache_salt)
         self.check_serving()
         check_queue(self.options, self.engine, self.open, jobs)
         self.metrics.count_jobs(jobs)

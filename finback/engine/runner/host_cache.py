@@ -20,10 +20,10 @@ STAGED_BYTES = 64 * 2**20  # of pages that are on their way at one time, and tak
 SLAB_BYTES = 256 * 2**20  # that are pinned at one time
 
 
-class _Shares(NamedTuple):
-    """A bank whose rows are cut into equal shares, of which this rank keeps one on the host."""
+class _Shards(NamedTuple):
+    """A bank whose rows are cut into equal shards, of which this rank keeps one on the host."""
 
-    words: Tensor  # [pages, tensors, shares, words]
+    words: Tensor  # [pages, tensors, shards, words]
     rank: int
 
     @property
@@ -31,16 +31,16 @@ class _Shares(NamedTuple):
         return self.words[:, :, self.rank]
 
 
-def _shares_of(bank: Bank, group: Group) -> _Shares:
-    """What every rank has alike is kept once, with each rank holding a share of every page."""
+def _shards_of(bank: Bank, group: Group) -> _Shards:
+    """A replicated bank is kept once: each rank saves one shard of every page."""
     if bank.replicated and bank.words.shape[2] % group.size == 0:
-        return _Shares(bank.words.unflatten(2, (group.size, -1)), group.rank)
-    return _Shares(bank.words[:, :, None], 0)
+        return _Shards(bank.words.unflatten(2, (group.size, -1)), group.rank)
+    return _Shards(bank.words[:, :, None], 0)
 
 
 def host_page_bytes(banks: Sequence[Bank], group: Group) -> int:
     """What a page takes of host memory, on each rank."""
-    return sum(_shares_of(bank, group).own[0].nbytes for bank in banks)
+    return sum(_shards_of(bank, group).own[0].nbytes for bank in banks)
 
 
 def _new_slab(pages: int, page_words: int, device: torch.device) -> Tensor:
@@ -69,7 +69,7 @@ class HostCache:
     def __init__(self, banks: Sequence[Bank], num_pages: int, group: Group) -> None:
         self.num_pages = num_pages
         self._group = group
-        self._banks = [_shares_of(bank, group) for bank in banks]
+        self._banks = [_shards_of(bank, group) for bank in banks]
         self._device = banks[0].words.device
         self._stream = torch.cuda.Stream() if self._device.type == "cuda" else None
         self._bank_words = [bank.own[0].numel() for bank in self._banks]
@@ -118,7 +118,7 @@ class HostCache:
             if done:
                 done.wait()
             if not copy.to_host:
-                self._exchange_shares(copy)
+                self._exchange_shards(copy)
 
     def _stages(self, copy: PageCopy) -> Iterator[tuple[Tensor, list[int]]]:
         (pages,) = upload(self._device, np.array(copy.pages))
@@ -142,16 +142,16 @@ class HostCache:
         for bank, words in zip(self._banks, staged.split(self._bank_words, dim=1), strict=True):
             bank.own[pages] = words.unflatten(1, bank.own.shape[1:])
 
-    def _exchange_shares(self, copy: PageCopy) -> None:
+    def _exchange_shards(self, copy: PageCopy) -> None:
         """On the steps' stream, because collectives on two streams can deadlock.
 
-        A rank's own share is left alone: a later copy may already be writing it.
+        A rank's own shard is left alone: a later copy may already be writing it.
         """
         for bank in self._banks:
             if bank.words.shape[2] == 1:
                 continue
             for pages, _ in self._stages(copy):
                 gathered = self._group.all_gather(bank.own[pages].contiguous())
-                shares = gathered.unflatten(0, (self._group.size, -1)).movedim(0, 2)
+                shards = gathered.unflatten(0, (self._group.size, -1)).movedim(0, 2)
                 for others in (slice(bank.rank), slice(bank.rank + 1, None)):
-                    bank.words[pages, :, others] = shares[:, :, others]
+                    bank.words[pages, :, others] = shards[:, :, others]

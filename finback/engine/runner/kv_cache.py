@@ -12,7 +12,7 @@ from finback.layers.cache import CacheSpec
 
 
 class Bank(NamedTuple):
-    """Tensors of one size as plain words, so that one operation moves a page of them all."""
+    """Cache tensors of one size, viewed as int64, so that one operation moves a page of each."""
 
     words: Tensor  # int64 [pages, tensors, words]
     replicated: bool = False  # see `CacheSpec`

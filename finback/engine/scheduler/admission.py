@@ -6,7 +6,7 @@ from finback.arrays import Array
 from finback.engine.scheduler.kv_manager import CachedPrefix, KVManager
 from finback.engine.scheduler.request import Request
 from finback.engine.scheduler.table import RequestTable
-from finback.engine.scheduler.waiting import WaitingQueue, turn_of
+from finback.engine.scheduler.waiting import WaitingQueue, queue_order
 
 # Admission reserves room for a fraction of the output that running requests may still produce.
 # While no request is retracted, the fraction decays to MIN_DECAY of itself over DECAY_STEPS steps.
@@ -17,10 +17,10 @@ MAX_RESERVED_TOKENS = 4096  # of one request's output, before the fraction is ta
 
 
 class Admission:
-    """Admits requests in their turn. If the first must wait, the shortest may pass it.
+    """Admits requests in queue order. If the first must wait, it backfills with the shortest.
 
-    Passing stops as soon as those that have passed are all that keeps the first out. So it loses at
-    most the time that they take to finish.
+    Backfilling stops once the first would fit without the backfilled requests. So it is delayed by
+    at most the time that they take to finish.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Admission:
 
         def suits_the_step(request: Request, prefix: CachedPrefix) -> bool:
             uncached = len(request.tokens) - prefix.num_tokens
-            return uncached <= max_tokens and self._kv.prompt_tokens(request) <= max_context
+            return uncached <= max_tokens and self._kv.tokens_to_allocate(request) <= max_context
 
         first = self._waiting.first()
         prefix = self._kv.match(first)
@@ -56,7 +56,9 @@ class Admission:
         if shortfall <= 0 and suits_the_step(first, prefix):
             return self._add(first, prefix)
         shortest = self._waiting.shortest()
-        if shortest is first or 0 < shortfall <= self._tokens_taken_after(first):
+        if shortest is first:
+            return None
+        if 0 < shortfall <= self._backfilled_tokens(first):  # more backfilling would starve it
             return None
         prefix = self._kv.match(shortest)
         if self._shortfall(shortest, prefix) <= 0 and suits_the_step(shortest, prefix):
@@ -67,10 +69,10 @@ class Admission:
         expected_output = self._expected_output(request.max_length - len(request.tokens))
         return self._kv.shortfall(request, prefix, expected_output) + self._reserved_tokens
 
-    def _tokens_taken_after(self, request: Request) -> int:
-        """The room that running requests hold or reserve, whose turn comes after this one's."""
-        turn = turn_of(request)
-        later = [row for row, other in self._table.requests.items() if turn_of(other) > turn]
+    def _backfilled_tokens(self, request: Request) -> int:
+        """The room held or reserved by running requests that are behind this one in queue order."""
+        place = queue_order(request)
+        later = [row for row, other in self._table.requests.items() if queue_order(other) > place]
         rows = np.array(later, int)
         return self._kv.allocated_tokens(rows) + self._tokens_to_reserve(rows)
 

@@ -9,7 +9,7 @@ class CopyQueue:
     """Numbers the copies from 1. Every rank makes them in that order, beside its steps.
 
     So a step is safe once it has waited for the last copy that touches its pages. No rank has to
-    report that a copy is done, and a page needs no holder while it is copied.
+    report that a copy is done, and a page need not be held while it is copied.
     """
 
     def __init__(self, pool_pages: int) -> None:

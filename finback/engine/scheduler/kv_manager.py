@@ -62,9 +62,9 @@ class KVManager:
         self.page_table = np.zeros((limits.running, limits.sequence_pages), np.int32)
         self.num_pages = np.zeros(limits.running, int)
         self.max_chunk_context = limits.chunk_pages * PAGE
-        # Numbers of copies: for each row the last that its admission needs, and for the steps the
-        # last that any page handed out by `grow` needs.
+        # By row: the number of the last copy that must end before the row can run.
         self.ready_after = np.zeros(limits.running, int)
+        # The same for all rows, since a page from `grow` may still be on its way to the host.
         self._grown_after = 0
 
     @property
@@ -91,8 +91,8 @@ class KVManager:
         pages = [node.page for node in nodes if node.page is not None]
         return CachedPrefix(pages, on_host=nodes[len(pages) :])
 
-    def prompt_tokens(self, request: Request) -> int:
-        """The room that `admit` gives it."""
+    def tokens_to_allocate(self, request: Request) -> int:
+        """The room that `admit` gives the request, in whole pages."""
         return self._prompt_pages(request) * PAGE
 
     def shortfall(self, request: Request, prefix: CachedPrefix, expected_output: Array) -> int:

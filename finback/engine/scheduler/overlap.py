@@ -70,7 +70,7 @@ class OverlapLoop:
 
     def _launch_forward(self) -> None:
         plan = self.scheduler.plan_forward(self._device.copies_done())
-        # Only here are both halves of every step launched, and the MTP layer writes in the second.
+        # Copies start here, between whole steps, because the MTP layer writes KV while sampling.
         for copy in self._copies.take():
             self._device.copy(copy)
         self._launched = plan if self._should_run(plan) else None

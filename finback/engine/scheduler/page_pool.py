@@ -94,7 +94,7 @@ class PagePool:
             node = self._node_by_page.get(page)
             if node is None:
                 edge = self._edge(parent, tokens, index)
-                if self._page_at(edge) is not None:
+                if self._node_on_gpu(edge):
                     return index
                 node = self._insert(edge, page)
             parent = node.id
@@ -110,17 +110,19 @@ class PagePool:
         parent: Parent = self._node_by_page[path[-1]].id if path else salt
         for index in range(num_published, self._num_full_pages(tokens)):
             edge = self._edge(parent, tokens, index)
-            page = self._page_at(edge)
-            if page is None:
-                page = pages[index]
+            node = self._node_on_gpu(edge)
+            if node is None:
                 # Only after `forget` is a page shared outside the tree. Its other holders do not
                 # hold this path, so it is left to the last of them.
-                if self._ref_counts[page] > 1:
+                if self._ref_counts[pages[index]] > 1:
                     break
-                self._insert(edge, page)
-            path.append(page)
-            parent = self._node_by_page[page].id
-        self._prune(self.host.save([self._node_by_page[page] for page in path], path))
+                node = self._insert(edge, pages[index])
+            assert node.page is not None
+            path.append(node.page)
+            parent = node.id
+        nodes = [self._node_by_page[page] for page in path]
+        dropped = self.host.save(nodes, path)
+        self._prune(dropped)
         # Letting go of the whole path at once makes each page on it younger than those below.
         self.hold(path[num_published:])
         self.release(pages[num_published:])
@@ -143,12 +145,12 @@ class PagePool:
     def _edge(self, parent: Parent, tokens: Array, index: int) -> Edge:
         return parent, tokens[index * PAGE : (index + 1) * PAGE + self.lookahead].tobytes()
 
-    def _page_at(self, edge: Edge) -> int | None:
+    def _node_on_gpu(self, edge: Edge) -> Node | None:
         node = self._node_by_edge.get(edge)
-        return node.page if node else None
+        return node if node and node.page is not None else None
 
     def _insert(self, edge: Edge, page: int) -> Node:
-        """A node that only the host has takes the page, and keeps its children."""
+        """If only the host has this node, it is reused, so that its children still find it."""
         node = self._node_by_edge.get(edge) or Node(next(self._node_ids), edge)
         self._node_by_edge[edge] = node
         self._place(node, page)

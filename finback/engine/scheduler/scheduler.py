@@ -49,7 +49,7 @@ class Scheduler:
         self._step_seconds = step_seconds
         self._arrivals = itertools.count()
         self._num_retractions = 0
-        self._copies_done = 0  # or waited for by a step, which comes to the same
+        self._copies_done = 0  # a copy that a step waits for counts as done
         self._stops_some_request = np.zeros(limits.vocab, bool)  # by token
 
     @property
@@ -69,7 +69,7 @@ class Scheduler:
     def plan_forward(self, copies_done: int = 0) -> ForwardPlan:
         """Every running decode and its drafts, then as many prompt tokens as the budget allows.
 
-        A request whose pages are still being copied sits out, unless nothing else can run.
+        A request whose pages are still being copied is skipped, unless nothing else can run.
         """
         table = self.table
         self._copies_done = max(self._copies_done, copies_done)
@@ -186,7 +186,9 @@ class Scheduler:
 
         admit = self.admission.admit
         self.admission.begin_step()
-        if sum(table.num_planned[unfinished] - table.num_computed[unfinished]) >= budget > 0:
+        unfinished_tokens = sum(table.num_planned[unfinished] - table.num_computed[unfinished])
+        if budget > 0 and unfinished_tokens >= budget:
+            # What the short prompts must leave for the oldest unfinished one.
             kept_tokens = cdiv(budget, 2)
             kept_context = self.kv.allocated_tokens(unfinished[0])
             while (row := admit(max_context - kept_context, budget - kept_tokens)) is not None:

@@ -8,17 +8,20 @@ from finback.engine.scheduler.request import Request
 Key = tuple[int, ...]
 
 
-def turn_of(request: Request) -> Key:
+def queue_order(request: Request) -> Key:
     """The highest priority comes first, then the earliest."""
     return -request.priority, request.arrival
 
 
-def _shortness(request: Request) -> Key:
+def _length_order(request: Request) -> Key:
     return -request.priority, len(request.tokens), request.arrival
 
 
-class _Order:
-    """A heap over the waiting requests. An entry may outlive its request, or that stay of it."""
+class _LazyHeap:
+    """A heap over the waiting requests, with lazy deletion.
+
+    An entry is stale if its request has left, or was retracted and came back with another key.
+    """
 
     def __init__(self, requests: dict[int, Request], key: Callable[[Request], Key]) -> None:
         self._requests = requests
@@ -44,8 +47,8 @@ class WaitingQueue:
 
     def __init__(self) -> None:
         self._requests: dict[int, Request] = {}
-        self._by_turn = _Order(self._requests, turn_of)
-        self._by_length = _Order(self._requests, _shortness)
+        self._in_order = _LazyHeap(self._requests, queue_order)
+        self._by_length = _LazyHeap(self._requests, _length_order)
         self.prompt_tokens = 0
 
     def __len__(self) -> int:
@@ -54,11 +57,11 @@ class WaitingQueue:
     def add(self, request: Request) -> None:
         self._requests[request.id] = request
         self.prompt_tokens += request.prompt_length
-        self._by_turn.add(request)
+        self._in_order.add(request)
         self._by_length.add(request)
 
     def first(self) -> Request:
-        return self._by_turn.first()
+        return self._in_order.first()
 
     def shortest(self) -> Request:
         """Of those that have the highest priority."""

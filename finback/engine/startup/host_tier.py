@@ -19,7 +19,7 @@ NODE_GPUS = Path("/proc/driver/nvidia/gpus")  # it lists also those hidden from 
 
 
 def asked_host_pages(options: Options, pool_pages: int, page_bytes: float) -> int:
-    """What the flags ask for, before the machine has its say."""
+    """What the flags ask for, whether or not the machine has the memory."""
     if not options.enable_hierarchical_cache or options.disable_radix_cache:
         return 0
     if options.hicache_size:
@@ -27,8 +27,8 @@ def asked_host_pages(options: Options, pool_pages: int, page_bytes: float) -> in
     return int((options.hicache_ratio or DEFAULT_RATIO) * pool_pages)
 
 
-def _sharers(options: Options, device: torch.device) -> int:
-    """Among how many the node's memory is divided. Other servers may have its other GPUs."""
+def _ranks_on_node(options: Options, device: torch.device) -> int:
+    """Counts every GPU of the node, since other servers may run on the rest."""
     if device.type != "cuda":
         return len(options.processes)
     return max(len(list(NODE_GPUS.glob("*"))), torch.cuda.device_count(), len(options.processes))
@@ -44,7 +44,7 @@ def host_pool_pages(runner: Runner, options: Options) -> int:
     free = free_host_memory()
     needed = pages * page_bytes * len(options.processes)
     if not options.hicache_size and not options.hicache_ratio:
-        share = DEFAULT_SHARE * free / _sharers(options, runner.device)
+        share = DEFAULT_SHARE * free / _ranks_on_node(options, runner.device)
         pages = min(pages, int(share // page_bytes))
     elif needed > free:
         flag = "--hicache-size" if options.hicache_size else "--hicache-ratio"

@@ -10,6 +10,7 @@ from finback.server.chat.conversation import Conversation, Tool, ToolChoice
 from finback.server.chat.formats.base import NAME
 from finback.server.chat.parser import ParserOptions
 from finback.server.errors import ApiError
+from finback.server.generation import tenant_salt
 from finback.server.jobs import ChatOutput, Job
 from finback.server.schemas import GenerationRequest, Json, Schema
 from finback.server.service import Service
@@ -51,8 +52,7 @@ class ConversationRequest(GenerationRequest):
         return given | self.chat_template_kwargs
 
     def encoder(self, service: Service, key: int) -> Encode:
-        """It reuses token ids among the same requests that share cached prefixes."""
-        return partial(service.chat.encode, owner=f"{key}:{self.salt()}")
+        return partial(service.chat.encode, owner=tenant_salt(key, self.salt()))
 
 
 def choose_tools(
