@@ -113,6 +113,20 @@ def compile_only() -> Iterator[list[Any]]:
     kernels[:] = {k.result() if hasattr(k, "result") else k for k in kernels}
 
 
+def load(kernels: list[Any]) -> None:
+    """Load compiled kernels onto the GPU, and launch none.
+
+    Triton 3.6 builds a launcher for each signature with the C compiler, which is slow. It imports
+    them all under one module name, so a thread may be handed another's. So threads only fill the
+    cache on disk, and the launchers that they make are dropped.
+    """
+    make_launcher = triton.runtime.driver.active.launcher_cls
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda kernel: make_launcher(kernel.src, kernel.metadata), kernels))
+    for kernel in kernels:
+        kernel[1, 1, 1]
+
+
 @triton.jit
 def pdl_launch_dependents(HOPPER: tl.constexpr) -> None:
     if HOPPER:

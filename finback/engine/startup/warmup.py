@@ -1,13 +1,10 @@
 """Made-up steps, to compile every kernel and to measure memory before any request arrives."""
 
-import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 
 from finback.arrays import NOTHING, cdiv
 from finback.config import PAGE
@@ -31,7 +28,7 @@ from finback.engine.step import (
     VerifyInputs,
 )
 from finback.kernels.attention.batch import BatchShape
-from finback.kernels.device import compile_only
+from finback.kernels.device import compile_only, load
 
 
 def _forward_step(limits: Limits, tokens: int, sequences: int) -> ForwardStep:
@@ -136,11 +133,5 @@ def compile_kernels(runner: Runner) -> list[Any]:
 
 def load_kernels(runner: Runner, kernels: list[Any]) -> None:
     """Load our kernels and the libraries' onto the GPU, which a capture must not have to do."""
-
-    def load(kernel: Any) -> None:
-        with torch.cuda.device(runner.device):
-            kernel[1, 1, 1]  # may build a launcher with the C compiler; launches nothing
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(load, kernels))
+    load(kernels)
     _run_every_size(runner, logprobs=True)
