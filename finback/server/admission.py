@@ -39,7 +39,7 @@ def check_queue(
     options: Options, engine: EngineClient, generations: Iterable[Generation], jobs: list[Job]
 ) -> None:
     most = options.max_queued_requests
-    if most is None:
+    if most is None or len(engine.open) + len(jobs) <= most:
         return
     load = engine.load
     queued = len(engine.open) - load.running + len(jobs)

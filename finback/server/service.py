@@ -69,7 +69,6 @@ class Service:
             job.submit.cache_salt = tenant_salt(caller.key, job.submit.cache_salt)
         self.check_serving()
         check_queue(self.options, self.engine, self.open, jobs)
-        self.metrics.count_jobs(jobs)
         interval = self.options.stream_interval if streamed else 0
         generation = Generation(self.engine, self.metrics, jobs, interval, self._forget)
         self.open[generation] = _Owner(caller, names)
@@ -78,6 +77,7 @@ class Service:
         except BaseException:
             generation.close()
             raise
+        self.metrics.count_jobs(jobs)
         return generation
 
     def abort(self, key: int, name: str | None) -> None:

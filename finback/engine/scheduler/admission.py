@@ -32,10 +32,11 @@ class Admission:
         self._table = table
         self._kv = kv
         self._reserved_fraction = min(RESERVED_SHARE * conservativeness, 1.0)
-        self._reserved_tokens = 0
+        self._reserved_tokens = 0  # for the running requests; kept current only while some wait
 
     def begin_step(self) -> None:
-        if self._waiting:
+        self._reserved_tokens = 0
+        if self._waiting and self._table.requests:
             self._reserved_tokens = self._tokens_to_reserve(self._table.running())
 
     def admit(self, max_context: int, max_tokens: float = np.inf) -> int | None:
@@ -83,7 +84,8 @@ class Admission:
             self.cached_tokens[request.id] = prefix.num_tokens
         row = self._table.add(request, num_computed=prefix.num_tokens)
         self._kv.admit(row, prefix)
-        self._reserved_tokens += self._tokens_to_reserve(np.array([row]))
+        if self._waiting:
+            self._reserved_tokens += self._tokens_to_reserve(np.array([row]))
         return row
 
     def _expected_output(self, max_output: Array | int) -> Array:

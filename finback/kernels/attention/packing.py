@@ -28,7 +28,8 @@ class Packing:
         """What lies past the end of a short array is left as it was."""
         for name, array in arrays.items():
             start = self.offsets[name]
-            buffer[start : start + np.size(array)] = np.ravel(array)
+            values = np.asarray(array).ravel()
+            buffer[start : start + len(values)] = values
 
     def view(self, buffer: Tensor) -> dict[str, Tensor]:
         return {

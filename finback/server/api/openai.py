@@ -1,7 +1,7 @@
 """The envelope that OpenAI's chat and completions share: choices, chunks and usage."""
 
+import secrets
 import time
-import uuid
 from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import chain
@@ -43,7 +43,7 @@ class OpenAIAdapter(ApiAdapter):
     chunk_object: str
 
     def __init__(self, service: Service, request: OpenAIRequest) -> None:
-        self._begin(request, f"{self.id_prefix}-{uuid.uuid4().hex}")
+        self._begin(request, f"{self.id_prefix}-{secrets.token_hex(16)}")
         self.tokenizer = service.tokenizer
         self._request = request
         self._report_cache = service.options.enable_cache_report

@@ -1,7 +1,7 @@
 """SGLang's /generate, translated onto jobs and back."""
 
+import secrets
 import time
-import uuid
 from collections.abc import Collection
 from typing import Any
 
@@ -70,7 +70,7 @@ class Generate(ApiAdapter):
 
     def __init__(self, service: Service, key: int, body: Any) -> None:
         request = GenerateRequest.model_validate(body)
-        self.id = uuid.uuid4().hex
+        self.id = secrets.token_hex(16)
         self.streamed = request.stream
         self._request = request
         self._tokenizer = service.tokenizer

@@ -5,7 +5,7 @@ no call is read again as text.
 """
 
 import math
-import uuid
+import secrets
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -35,7 +35,7 @@ class Block:
     name: str = ""
     text: str = ""
     complete: bool = False  # of a call: it was read to its end, and may be run
-    id: str = field(default_factory=lambda: uuid.uuid4().hex[:24])
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
 
 
 class BlockDelta(NamedTuple):

@@ -145,7 +145,8 @@ def _add_operating_routes(app: FastAPI, service: Service) -> None:
 
 
 def build_app(service: Service) -> ASGIApp:
-    app = FastAPI(openapi_url=None)
+    # Or each request would look for OpenTelemetry providers, which finback never sets.
+    app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
     app.add_exception_handler(ApiError, _show_error)
     app.add_exception_handler(HTTPException, _show_error)
     bodies = Bodies()

@@ -6,7 +6,7 @@ It is plain ASGI middleware, which unlike Starlette's lets a route see its calle
 import hmac
 import logging
 import re
-import uuid
+import secrets
 from collections.abc import Awaitable
 
 from starlette.datastructures import Headers
@@ -36,7 +36,7 @@ class Gate:
         headers = Headers(scope=scope)
         request_id = headers.get("x-request-id", "")
         if not REQUEST_ID.fullmatch(request_id):
-            request_id = uuid.uuid4().hex
+            request_id = secrets.token_hex(16)
 
         # No coroutine of its own, since each chunk of a stream passes here.
         def send_with_id(message: Message) -> Awaitable[None]:

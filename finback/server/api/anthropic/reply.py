@@ -1,6 +1,6 @@
 """A chat's blocks as a Messages reply, or as its events."""
 
-import uuid
+import secrets
 from typing import Any
 
 import msgspec
@@ -47,7 +47,7 @@ class Messages(BlockAdapter):
 
     def __init__(self, service: Service, key: int, body: Any) -> None:
         request = MessagesRequest.model_validate(body)
-        super().__init__(request, f"msg_{uuid.uuid4().hex}")
+        super().__init__(request, f"msg_{secrets.token_hex(16)}")
         self._model = service.name
         self._asked_tokens = request.max_tokens
         # A call's input is an object, so one that is cut short can only be shown as text.

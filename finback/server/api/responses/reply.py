@@ -1,8 +1,8 @@
 """A chat's blocks as a response, or as its events."""
 
 import itertools
+import secrets
 import time
-import uuid
 from typing import Any
 
 import msgspec
@@ -62,7 +62,7 @@ class Responses(BlockAdapter):
 
     def __init__(self, store: Store, service: Service, key: int, body: Any) -> None:
         request = ResponsesRequest.model_validate(body)
-        super().__init__(request, f"resp_{uuid.uuid4().hex}")
+        super().__init__(request, f"resp_{secrets.token_hex(16)}")
         self._toolbox = request.toolbox()
         conversation = request.conversation(store, self._toolbox.tools)
         if request.truncation == "auto":
