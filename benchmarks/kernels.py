@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 from finback.arrays import cdiv
 from finback.config import PAGE, Routing
@@ -33,6 +35,7 @@ from finback.weights.dummy import randomize
 from finback.weights.formats import Format, Fp8Blocks, Nvfp4
 
 DECODES = [(1, 7288), (32, 4096), (128, 4096), (256, 512)]
+PREFILLS = [(1, 0, 7288), (1, 0, 32768), (32, 0, 256), (1, 131_000, 1001)]  # prompts, cached, new
 TOKENS = (1, 32, 256, 8192)
 EXPERTS = {  # format, experts, hidden size, channels, experts a token
     "V2-Lite experts": (Format(), 64, 2048, 1408, 6),
@@ -122,26 +125,56 @@ def gqa_case(count: int, length: int) -> Case:
     return Case(f"GQA decode, 32 over 8, {count} x {length}", calls, count * length * 4096)
 
 
-def gqa_prefill_case(count: int, length: int) -> Case:
-    plan = shuffled_plan(count, 0, length, Heads(32, 8, 128))
-    q, out = randn(2, count * length, 32, 128)
+def pairs_of(count: int, cached: int, new: int) -> float:
+    return count * new * (cached + new / 2)
+
+
+def gqa_prefill_case(count: int, cached: int, new: int) -> Case:
+    plan = shuffled_plan(count, cached, new, Heads(32, 8, 128))
+    q, out = randn(2, count * new, 32, 128)
     k, v = randn(2, len(plan.pages), 8, PAGE, 128)
     call = partial(prefill_attention, q, k, v, None, out, plan, 0.1)
-    return Case(f"GQA prefill, {count} x {length}", [call], flops=count * length**2 * 32 * 256)
+    flops = pairs_of(count, cached, new) * 32 * 512
+    return Case(f"GQA prefill, {count} x {cached}+{new}", [call], flops=flops)
 
 
-def mla_prefill_case(count: int, length: int) -> Case:
-    plan = shuffled_plan(count, 0, length, Heads(16, 1, 576, 256))
-    q = randn(count * length, 16, 192)
-    out = randn(count * length, 16, 128)
+def mla_prefill_cases(count: int, cached: int, new: int) -> Iterator[Case]:
+    """For as many of 16 heads as one launch takes."""
+    plan = shuffled_plan(count, cached, new, Heads(16, 1, 576, 256))
+    heads = plan.shape.prefill_heads
+    q = randn(count * new, heads, 192)
+    out = randn(count * new, heads, 128)
     cache = randn(len(plan.pages), 1, PAGE, 576)
-    weight = randn(16, 256, 512) / 512**0.5
+    expansion = partial(expand, cache, randn(heads, 256, 512) / 512**0.5, plan)
+    attention = partial(prefill_attention, q, *expansion().chunk(2, 3), cache, out, plan, 0.1)
+    size = f"{count} x {cached}+{new}"
+    yield Case(
+        f"MLA expansion, {size}", [expansion], flops=count * (cached + new) * heads * 512 * 512
+    )
+    yield Case(
+        f"MLA prefill, {size}", [attention], flops=pairs_of(count, cached, new) * heads * 640
+    )
+
+
+def cudnn_case(heads: int, kv_heads: int, width: int, length: int) -> Case:
+    q = randn(1, heads, length, width)
+    k = randn(1, kv_heads, length, width)
+    v = randn(1, kv_heads, length, 128)
 
     def call() -> None:
-        prefill_attention(q, *expand(cache, weight, plan).chunk(2, 3), cache, out, plan, 0.1)
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
-    flops = count * length * 16 * (length * 320 + 2 * 256 * 512)
-    return Case(f"MLA expansion and prefill, {count} x {length}", [call], flops=flops)
+    flops = pairs_of(1, 0, length) * heads * 2 * (width + 128)
+    return Case(f"cuDNN, {heads} over {kv_heads}, {length}", [call], flops=flops)
+
+
+def prefill_cases() -> Iterator[Case]:
+    for size in PREFILLS:
+        yield gqa_prefill_case(*size)
+        yield from mla_prefill_cases(*size)
+    for heads in ((32, 8, 128), (16, 16, 192)):
+        yield from (cudnn_case(*heads, length) for length in (7288, 32768))
 
 
 def routing_case(tokens: int) -> Case:
@@ -193,11 +226,7 @@ def quantised_cases() -> Iterator[Case]:
 SECTIONS: dict[str, Callable[[], Iterator[Case]]] = {
     "mla": lambda: (mla_case(heads, *size) for heads in (16, 128) for size in DECODES),
     "gqa": lambda: (gqa_case(*size) for size in DECODES),
-    "prefill": lambda: (
-        case(*size)
-        for case in (gqa_prefill_case, mla_prefill_case)
-        for size in ((1, 7288), (32, 256))
-    ),
+    "prefill": prefill_cases,
     "routing": lambda: map(routing_case, (1, 256, 8192)),
     "experts": lambda: (experts_case("V2-Lite experts", tokens) for tokens in TOKENS),
     "quantised": quantised_cases,

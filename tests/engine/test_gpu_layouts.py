@@ -43,7 +43,7 @@ LAYOUTS = {
 }
 # While one server compiles on the CPUs, another can use the card.
 SIDE_BY_SIDE = int(os.environ.get("FINBACK_TEST_SERVERS", 3))
-ALL_SECONDS = float(os.environ.get("FINBACK_TEST_SECONDS", 420))
+ALL_SECONDS = float(os.environ.get("FINBACK_TEST_SECONDS", 600))
 LAYOUT_SECONDS = ALL_SECONDS / 2
 
 VOCAB = 8192

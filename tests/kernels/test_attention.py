@@ -142,6 +142,19 @@ def test_latent_prefill(chunks):
     check_latent_prefill(chunks, DTYPE)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(4))
+def test_prefill_at_any_lengths(seed):
+    """Each SM takes several tiles, which begin and end anywhere in a pair of pages."""
+    rng = np.random.default_rng(seed)
+    chunks = list(zip(rng.integers(0, 700, 12), np.sort(rng.integers(33, 400, 12)), strict=True))
+    check_latent_prefill(chunks, DTYPE)
+    step = paged(chunks)
+    plan = plan_of(step, tiling_of(32, 8, 128))
+    keys, values = (filled_cache(step, 8, 128) for _ in range(2))
+    check_prefill(randn(plan.shape.tokens, 32, 128), keys, values, None, plan)
+
+
 def test_prefill_from_an_fp8_cache(form):
     check_latent_prefill([(100, 40)], FP8)
     step = paged([(100, 40)])

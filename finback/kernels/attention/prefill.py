@@ -4,7 +4,8 @@
     keys, values  [pages, kv_heads, PAGE, width]
     out           [tokens, heads, width of a value]
 
-It is FlashAttention. A program takes 128 queries of one head, so it is compute-bound.
+It is FlashAttention. A program takes 128 queries of one head, so it is compute-bound. On Hopper a
+16-bit cache takes the kernel in `prefill_hopper`.
 
 For MLA `keys` and `values` are what `expand` made of the plan's prefill pages. `latent_cache` then
 supplies the rotary key that ends each of its rows, which the tail of each query meets.
@@ -22,6 +23,7 @@ from finback.kernels import device
 from finback.kernels.attention.decode import gather_pages
 from finback.kernels.attention.merge import Partials, merge_partials
 from finback.kernels.attention.plan import AttentionPlan
+from finback.kernels.attention.prefill_hopper import prefill_hopper
 from finback.kernels.attention.prefill_plan import (
     PREFILL_TILE,
     TILE_FIELDS,
@@ -33,7 +35,7 @@ from finback.kernels.attention.prefill_plan import (
     TILE_POSITION,
     TILE_QUERY,
 )
-from finback.kernels.attention.tiling import choose_prefill_stages
+from finback.kernels.attention.tiling import choose_prefill_stages, fits_prefill_hopper
 from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.quant.fp8 import as_bytes, from_fp8
 
@@ -168,12 +170,11 @@ def _prefill(q: tl.tensor, keys: tl.tensor, values: tl.tensor, latent_cache: tl.
             tl.store(partial_lse + partial, row_max + tl.log2(row_sum), m < num_queries)
 
 
-def prefill_attention_triton(
+def _prefill_any_card(
     q: Tensor, keys: Tensor, values: Tensor, latent_cache: Tensor | None,
-    out: Tensor, plan: AttentionPlan, scale: float,
+    out: Tensor, partials: Partials, plan: AttentionPlan, scale: float,
 ) -> None:  # fmt: skip
     tokens, heads, width = q.shape
-    partials = Partials.empty(out, plan.shape.max_prefill_partials)
     latent_bytes = None if latent_cache is None else as_bytes(latent_cache)
     grid = (heads, max(tokens // PREFILL_TILE + 4, device.card().sms // heads))
     device.launch(
@@ -187,6 +188,18 @@ def prefill_attention_triton(
         WIDTH=keys.shape[3], ROPE=width - keys.shape[3], V_WIDTH=values.shape[3],
         PAGE=PAGE, BLOCK_M=PREFILL_TILE, num_warps=8, num_stages=choose_prefill_stages(),
     )  # fmt: skip
+
+
+def prefill_attention_triton(
+    q: Tensor, keys: Tensor, values: Tensor, latent_cache: Tensor | None,
+    out: Tensor, plan: AttentionPlan, scale: float,
+) -> None:  # fmt: skip
+    cache = keys if latent_cache is None else latent_cache
+    width = keys.shape[3]
+    on_hopper = fits_prefill_hopper(width, values.shape[3], q.shape[2] - width, cache.itemsize)
+    attend = prefill_hopper if on_hopper else _prefill_any_card
+    partials = Partials.empty(out, plan.shape.max_prefill_partials)
+    attend(q, keys, values, latent_cache, out, partials, plan, scale)
     merge_partials(partials, out, plan.prefill_splits)
 
 

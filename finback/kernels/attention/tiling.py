@@ -163,5 +163,11 @@ def choose_expand_tile() -> Tile:
     return Tile(m=128, n=256 if device.card().hopper else 128, k=64, warps=8, stages=3)
 
 
+def fits_prefill_hopper(width: int, v_width: int, rotary_dim: int, item_bytes: int) -> bool:
+    """Whether prefill takes the kernel in `prefill_hopper`. `rotary_dim` is 0 but for MLA."""
+    laid_out_for = width in (64, 128) and v_width in (64, 128) and rotary_dim in (0, 64)
+    return device.card().hopper and laid_out_for and item_bytes == 2
+
+
 def choose_prefill_stages() -> int:
     return 3 if device.card().shared_bytes > 128 * 1024 else 2
