@@ -29,6 +29,11 @@ class GQAConfig:
         """For one query and one key of a prompt, over all heads: the score, then the value."""
         return 2 * self.num_heads * 2 * self.head_dim
 
+    @property
+    def context_flops(self) -> int:
+        """For each cached token that a chunk attends to, however many queries it has."""
+        return 0
+
     def partitions(self, tp_size: int) -> Iterator[Partition]:
         yield Partition("attention heads", self.num_heads, tp_size)
         if tp_size % self.num_kv_heads:  # otherwise each rank holds a copy of one KV head
@@ -59,6 +64,10 @@ class MLAConfig:
     def pair_flops(self) -> int:
         """Prompts attend to expanded keys and values, not to the latent."""
         return 2 * self.num_heads * (self.qk_head_dim + self.v_head_dim)
+
+    @property
+    def context_flops(self) -> int:
+        return 2 * self.num_heads * (self.qk_nope_head_dim + self.v_head_dim) * self.kv_lora_rank
 
     def partitions(self, tp_size: int) -> Iterator[Partition]:
         yield Partition("attention heads", self.num_heads, tp_size)

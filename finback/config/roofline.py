@@ -38,6 +38,7 @@ class Costs:
     token_fp8_flops: float = 0
     head_flops: float = 0  # for each sample
     pair_flops: float = 0  # for each query and key of a prompt
+    context_flops: float = 0  # for each cached token that a chunk attends to: MLA's expansion
     kv_bytes: float = 0  # for each token
     host_kv_bytes: float = 0  # the same in the host tier, where a replicated cache is sharded
     expert_share: float = 0  # of the routed experts, that one token uses
@@ -64,6 +65,12 @@ class Costs:
     def prefill_seconds(self, gpu: Gpu, length: int, prompts: int = 1) -> float:
         attention = prompts * self.pair_flops * length**2 / 2 / gpu.flops
         return self._arithmetic(gpu, prompts * length) + attention
+
+    def chunk_seconds(self, gpu: Gpu, start: int, count: int) -> float:
+        """What `count` tokens of a prompt add to a step, after `start` cached ones."""
+        attention = start * (count * self.pair_flops + self.context_flops) / gpu.flops
+        reading = start * self.kv_bytes / gpu.bytes_per_second
+        return self.prefill_seconds(gpu, count) + attention + reading
 
     def first_token_seconds(self, gpu: Gpu, length: int, prompts: int = 1) -> float:
         """A step of prompts alone must also read the weights."""

@@ -6,6 +6,7 @@ from finback.arrays import Array, cdiv
 from finback.config import PAGE
 
 MAX_STEP_DRAFTS = 512  # of all sequences together
+STEP_MULTIPLE = 128  # on a GPU, a large step's tokens are padded to a multiple of it
 
 
 @dataclass(frozen=True)

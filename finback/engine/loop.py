@@ -6,7 +6,6 @@ from typing import assert_never
 
 import msgspec
 import numpy as np
-import torch
 import zmq
 
 from finback.config import PAGE, Options
@@ -31,7 +30,6 @@ from finback.engine.messages import (
 from finback.engine.runner.profiling import Profiler
 from finback.engine.runner.runner import Runner
 from finback.engine.runner.transfer import PendingOutput
-from finback.engine.scheduler.draft_length import StepSeconds
 from finback.engine.scheduler.forward_step import ForwardPlan
 from finback.engine.scheduler.grammar import GrammarCompiler
 from finback.engine.scheduler.overlap import OverlapLoop
@@ -124,14 +122,19 @@ class GroupRunner:
         return extent.tokens > 0
 
 
-def _step_seconds(options: Options, runner: Runner) -> StepSeconds:
-    """What drafts are weighed against: a step's time, by its tokens."""
-    if not runner.limits.drafts:
-        return np.ones_like
-    costs = rank_costs(options.model_config(), options.parallel, torch.bfloat16)
+def _new_scheduler(options: Options, runner: Runner) -> Scheduler:
+    costs = rank_costs(options.model_config(), options.parallel, runner.dtype, runner.cache_dtype)
     gpu = known_gpu(runner.device_name) or GPUS["h100"]
-    # The sum and not the larger, as kernels overlap reading and arithmetic only in part.
-    return lambda tokens: np.add(*costs.times(gpu, tokens))
+    return Scheduler(
+        runner.limits,
+        runner.cache.num_pages,
+        options.schedule_conservativeness,
+        prefix_caching=not options.disable_radix_cache,
+        # The sum and not the larger, as kernels overlap reading and arithmetic only in part.
+        step_seconds=lambda tokens: np.add(*costs.times(gpu, tokens)),
+        chunk_seconds=partial(costs.chunk_seconds, gpu),
+        host_pages=runner.host_cache.num_pages,
+    )
 
 
 class Leader:
@@ -146,14 +149,7 @@ class Leader:
         index: int,
     ) -> None:
         """`index` is its scheduler's, among all of the server's."""
-        self.scheduler = Scheduler(
-            runner.limits,
-            runner.cache.num_pages,
-            options.schedule_conservativeness,
-            prefix_caching=not options.disable_radix_cache,
-            step_seconds=_step_seconds(options, runner),
-            host_pages=runner.host_cache.num_pages,
-        )
+        self.scheduler = _new_scheduler(options, runner)
         self._group = GroupRunner(runner, followers)
         self._loop = OverlapLoop(self.scheduler, self._group, self._group.should_run)
         self._compiler = GrammarCompiler(options.tokenizer_folder(), runner.limits.vocab)

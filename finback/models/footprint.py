@@ -122,6 +122,7 @@ class _Footprint:
             token_flops=token_flops,
             token_fp8_flops=token_fp8_flops,
             pair_flops=layer.attention.pair_flops / attn_tp_size,
+            context_flops=layer.attention.context_flops / attn_tp_size,
             kv_bytes=sum(spec.bytes_per_token for spec in specs),
             host_kv_bytes=sum(
                 spec.bytes_per_token / (attn_tp_size if spec.replicated else 1) for spec in specs

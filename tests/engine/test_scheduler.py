@@ -56,6 +56,11 @@ def erratic_seconds(seed):
     return lambda tokens: 1 + tokens * rng.choice([0, 100])
 
 
+def slow_chunks(start, count):
+    """Costs by which later chunks are cut, put off, or overrun their step."""
+    return (start * (count + 10) + 10 * count) * 1e-4
+
+
 @st.composite
 def scenes(draw):
     pages = draw(st.sampled_from([4, 4, 5, 6, 8, 12]))
@@ -70,6 +75,7 @@ def scenes(draw):
             "drafts": drafts,
             "wrong_every": draw(st.sampled_from([2, 3, 7])),
             "step_seconds": draw(st.just(np.ones_like) | st.integers(0, 9).map(erratic_seconds)),
+            "chunk_seconds": draw(st.sampled_from([lambda start, count: 0, slow_chunks])),
             "host_pages": draw(st.sampled_from([0, 2, 7, 16, 40])),
             "copy_delay": draw(st.sampled_from([0, 1, 5, 1000])),
         },

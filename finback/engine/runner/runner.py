@@ -42,7 +42,7 @@ class Runner:
         self.dtype = embedding.dtype
         self.device_name = torch.cuda.get_device_name() if embedding.is_cuda else "CPU"
         self.on_triton = runs_triton(self.device, self.dtype)
-        self._cache_dtype = cache_dtype or self.dtype
+        self.cache_dtype = cache_dtype or self.dtype
 
         pad = padded if self.on_triton else unpadded
         self.graphs = Graphs()
@@ -62,7 +62,7 @@ class Runner:
     def _tilings(self, backend: str) -> tuple[Tiling, ...]:
         """One for each kind of attention in the model."""
         like = torch.empty(0, dtype=self.dtype, device=self.device)
-        item_bytes = min(self._cache_dtype.itemsize, 2)  # float32 runs no kernel
+        item_bytes = min(self.cache_dtype.itemsize, 2)  # float32 runs no kernel
         scales = {attention.heads: attention.scale for attention in self.model.attentions}
         tilings = []
         for heads, scale in scales.items():
@@ -72,7 +72,7 @@ class Runner:
         return tuple(tilings)
 
     def allocate_cache(self, num_pages: int) -> None:
-        self.cache = KVCache(self.model.cache_specs(self._cache_dtype), num_pages, self.device)
+        self.cache = KVCache(self.model.cache_specs(self.cache_dtype), num_pages, self.device)
         if self.drafter:
             self.drafter.use_cache(self.cache)
         self.allocate_host_cache(num_pages=0)

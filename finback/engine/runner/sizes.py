@@ -7,19 +7,19 @@ shape and stalls the GPU to load it on first use, which start-up can then do for
 from bisect import bisect_left
 
 from finback.arrays import cdiv
+from finback.engine.limits import STEP_MULTIPLE
 
 # Decodes alone get small graphs without the prefill kernels. Past the largest graph, a step keeps
 # the GPU busy for longer than Python takes to launch it.
 DECODE_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, *range(80, 129, 16), *range(160, 257, 32)]
 MIXED_SIZES = [32, *range(64, 1025, 64), *range(1152, 2049, 128)]
 MAX_GRAPH_TOKENS = MIXED_SIZES[-1]
-EAGER_MULTIPLE = 128
-SIZES = sorted({*DECODE_SIZES, *MIXED_SIZES, *range(MAX_GRAPH_TOKENS, 16385, EAGER_MULTIPLE)})
+SIZES = sorted({*DECODE_SIZES, *MIXED_SIZES, *range(MAX_GRAPH_TOKENS, 16385, STEP_MULTIPLE)})
 
 
 def padded(tokens: int) -> int:
     if tokens > SIZES[-1]:
-        return cdiv(tokens, EAGER_MULTIPLE) * EAGER_MULTIPLE
+        return cdiv(tokens, STEP_MULTIPLE) * STEP_MULTIPLE
     return SIZES[bisect_left(SIZES, tokens)]
 
 

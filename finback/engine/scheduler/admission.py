@@ -1,8 +1,11 @@
 """Which waiting request gets a row next, and whether the pool has room for it."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from finback.arrays import Array
+from finback.engine.scheduler.budget import Prefill
 from finback.engine.scheduler.kv_manager import CachedPrefix, KVManager
 from finback.engine.scheduler.request import Request
 from finback.engine.scheduler.table import RequestTable
@@ -39,17 +42,14 @@ class Admission:
         if self._waiting and self._table.requests:
             self._reserved_tokens = self._tokens_to_reserve(self._table.running())
 
-    def admit(self, max_context: int, max_tokens: float = np.inf) -> int | None:
-        """Returns the new row, if any request fits and has at most `max_tokens` to compute.
-
-        `max_context` is what this step's chunks have left of `KVManager.max_chunk_context`.
-        """
+    def admit(self, fits_the_step: Callable[[Prefill], bool]) -> int | None:
+        """Returns the new row, if any request fits both the pool and the step."""
         if not self._waiting or self._table.full:
             return None
 
         def suits_the_step(request: Request, prefix: CachedPrefix) -> bool:
             uncached = len(request.tokens) - prefix.num_tokens
-            return uncached <= max_tokens and self._kv.tokens_to_allocate(request) <= max_context
+            return fits_the_step(Prefill(prefix.num_tokens, uncached))
 
         first = self._waiting.first()
         prefix = self._kv.match(first)

@@ -61,7 +61,6 @@ class KVManager:
         self.pool = PagePool(pool_pages, 1 if limits.draft_layer else 0, host_pages)
         self.page_table = np.zeros((limits.running, limits.sequence_pages), np.int32)
         self.num_pages = np.zeros(limits.running, int)
-        self.max_chunk_context = limits.chunk_pages * PAGE
         # By row: the number of the last copy that must end before the row can run.
         self.ready_after = np.zeros(limits.running, int)
         # The same for all rows, since a page from `grow` may still be on its way to the host.
@@ -90,10 +89,6 @@ class KVManager:
         nodes = self.pool.match(tokens, request.salt)
         pages = [node.page for node in nodes if node.page is not None]
         return CachedPrefix(pages, on_host=nodes[len(pages) :])
-
-    def tokens_to_allocate(self, request: Request) -> int:
-        """The room that `admit` gives the request, in whole pages."""
-        return self._prompt_pages(request) * PAGE
 
     def shortfall(self, request: Request, prefix: CachedPrefix, expected_output: Array) -> int:
         """The room that the pool lacks for the request and its output. It may be below 0."""

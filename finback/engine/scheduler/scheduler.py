@@ -1,15 +1,17 @@
 """Which tokens run in each step. Pure Python and NumPy: it needs no model."""
 
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 from llguidance import LLMatcher
 
-from finback.arrays import Array, cdiv
+from finback.arrays import Array
 from finback.config import PAGE
 from finback.engine.limits import MAX_STEP_DRAFTS, Limits
 from finback.engine.messages import Load, Submit, Update
 from finback.engine.scheduler.admission import Admission
+from finback.engine.scheduler.budget import ChunkSeconds, Prefill, PrefillBudget
 from finback.engine.scheduler.commit import commit_prompt_logprobs, commit_tokens
 from finback.engine.scheduler.draft_length import StepSeconds, choose_num_drafts
 from finback.engine.scheduler.forward_step import ForwardPlan, build_forward_plan
@@ -39,6 +41,7 @@ class Scheduler:
         conservativeness: float = 1.0,
         prefix_caching: bool = True,
         step_seconds: StepSeconds = np.ones_like,
+        chunk_seconds: ChunkSeconds = lambda start, count: 0,
         host_pages: int = 0,
     ) -> None:
         self.limits = limits
@@ -46,6 +49,7 @@ class Scheduler:
         self.table = RequestTable(limits)
         self.kv = KVManager(self.table, limits, pool_pages, prefix_caching, host_pages)
         self.admission = Admission(self.waiting, self.table, self.kv, conservativeness)
+        self._budget = PrefillBudget(limits, chunk_seconds)
         self._step_seconds = step_seconds
         self._arrivals = itertools.count()
         self._num_retractions = 0
@@ -82,7 +86,7 @@ class Scheduler:
         num_drafts, num_next_drafts = self._plan_drafts(decodes, min(budget // 2, MAX_STEP_DRAFTS))
         decode_counts = 1 + num_drafts
         table.num_computed[decodes] += decode_counts
-        chunks = self._plan_prefills(running[~is_decode].tolist(), budget - num_drafts.sum())
+        chunks = self._plan_prefills(running[~is_decode].tolist(), budget - int(num_drafts.sum()))
         if not len(decodes) and not chunks and (copy := self._next_awaited_copy()):
             return self.plan_forward(copy)  # the device waits, so that the host need not
 
@@ -165,40 +169,43 @@ class Scheduler:
             return num_drafts, int(worthwhile.max(initial=1))
         return num_drafts, self.limits.drafts
 
-    def _plan_prefills(self, unfinished: list[int], budget: int) -> dict[int, int]:
+    def _plan_prefills(self, unfinished: list[int], tokens: int) -> dict[int, int]:
         """Each row's chunk, in tokens: of prompts already begun, then of newly admitted ones.
 
-        If the begun ones would fill the step, short prompts first get up to half of it.
+        If the begun ones would fill the step, those that half of it can finish go first.
         """
-        table = self.table
         chunks: dict[int, int] = {}
-        max_context = self.kv.max_chunk_context
-
-        def run(row: int) -> None:
-            nonlocal budget, max_context
-            if self.kv.ready_after[row] > self._copies_done:
-                return
-            chunks[row] = int(min(table.num_planned[row] - table.num_computed[row], budget))
-            table.num_computed[row] += chunks[row]
-            budget -= chunks[row]
-            max_context -= self.kv.allocated_tokens(row)
-            self.kv.publish(row)
-
+        if not unfinished and not self.waiting:
+            return chunks
         admit = self.admission.admit
+        left_of = self._prefill_of
+        budget = self._budget
+        budget.begin_step(tokens)
         self.admission.begin_step()
-        unfinished_tokens = sum(table.num_planned[unfinished] - table.num_computed[unfinished])
-        if budget > 0 and unfinished_tokens >= budget:
-            # What the short prompts must leave for the oldest unfinished one.
-            kept_tokens = cdiv(budget, 2)
-            kept_context = self.kv.allocated_tokens(unfinished[0])
-            while (row := admit(max_context - kept_context, budget - kept_tokens)) is not None:
-                run(row)
+
+        def run(row: int, take: Callable[[Prefill], int]) -> None:
+            if self.kv.ready_after[row] <= self._copies_done and (count := take(left_of(row))):
+                chunks[row] = count
+                self.table.num_computed[row] += count
+                self.kv.publish(row)
+
+        if not budget.is_spent and budget.is_filled_by(map(left_of, unfinished)):
+            budget.keep_half(left_of(unfinished[0]))
+            for row in unfinished[1:]:
+                if budget.fits_whole(left_of(row)):
+                    run(row, budget.take_whole)
+            while (row := admit(budget.fits_whole)) is not None:
+                run(row, budget.take_whole)
         for row in unfinished:
-            if budget > 0 and self.kv.allocated_tokens(row) <= max_context:
-                run(row)
-        while budget > 0 and (row := admit(max_context)) is not None:
-            run(row)
+            if row not in chunks and not budget.is_spent and budget.fits_context(left_of(row)):
+                run(row, budget.take_chunk)
+        while not budget.is_spent and (row := admit(budget.fits_context)) is not None:
+            run(row, budget.take_chunk)
         return chunks
+
+    def _prefill_of(self, row: int) -> Prefill:
+        start = int(self.table.num_computed[row])
+        return Prefill(start, int(self.table.num_planned[row]) - start)
 
     def _release(self, row: int) -> Request:
         """The one way out of a row: for finished, aborted and retracted requests alike."""
