@@ -2,7 +2,7 @@
 
     python -m benchmarks.make_checkpoint benchmarks/configs/DeepSeek-V2-Lite OUT [JSON_OVERRIDES]
 
-It covers Llama and DeepSeek-V2 and V3, unquantised and without the MTP layer.
+It covers Llama, Mistral and DeepSeek-V2 and V3, unquantised and without the MTP layer.
 Tensors carry their published names. Embeddings dominate the residual stream, so the router
 spreads tokens over all experts as a trained one does. Near-zero "dummy" weights do not, and
 make MoE models look faster than they are.
@@ -106,7 +106,7 @@ def on_disk(name: str) -> str:
 
 def main(source: Path, out: Path, overrides: str = "{}") -> None:
     config = json.loads((source / "config.json").read_text()) | json.loads(overrides)
-    if config["model_type"] not in ("llama", "deepseek_v2", "deepseek_v3"):
+    if config["model_type"] not in ("llama", "mistral", "deepseek_v2", "deepseek_v3"):
         sys.exit(f"{config['model_type']} is not supported")
     for key in ("auto_map", "quantization_config", "num_nextn_predict_layers"):
         config.pop(key, None)

@@ -29,6 +29,7 @@ ARCHITECTURES = {
     "llama-2": ("Meta-Llama-3-8B", {"num_key_value_heads": None, "rope_theta": None}),
     "llama-3": ("Meta-Llama-3-8B", {"num_key_value_heads": 1}),
     "llama-3.2": ("Llama-3.2-1B", {}),
+    "mistral": ("Mistral-7B-v0.1", {"sliding_window": 70}),
     "qwen2": ("Qwen2-72B-Instruct-AWQ", {}),
     "qwen2.5-long": ("Qwen2-72B-Instruct-AWQ", {"rope_scaling": QWEN_YARN}),
     "v2-lite": ("DeepSeek-V2-Lite", DEEPSEEK),

@@ -14,6 +14,7 @@ class GQAConfig:
     num_kv_heads: int
     head_dim: int
     qkv_bias: bool = False
+    window: int | None = None  # a sliding window: the most tokens a query sees, its own included
 
     @property
     def rotary_dim(self) -> int:
@@ -51,6 +52,10 @@ class MLAConfig:
     qk_nope_head_dim: int
     rotary_dim: int  # qk_rope_head_dim in config.json
     v_head_dim: int
+
+    @property
+    def window(self) -> None:
+        return None
 
     @property
     def qk_head_dim(self) -> int:

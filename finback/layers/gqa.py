@@ -37,7 +37,12 @@ class GQA:
         self.qkv = Linear(weights, q, k, v, bias=config.qkv_bias)
         self.o = Linear(weights, weights.row_parallel(f"{name}.o_proj", hidden_size, q_size))
         self.angles = angles
-        self.heads = Heads(query=q.length // head_dim, kv=k.length // head_dim, width=head_dim)
+        self.heads = Heads(
+            query=q.length // head_dim,
+            kv=k.length // head_dim,
+            width=head_dim,
+            window=config.window,
+        )
         self.scale = head_dim**-0.5
         self.act_quant_group = self.qkv.act_quant_group
 

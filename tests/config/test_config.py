@@ -132,6 +132,15 @@ def test_an_override_changes_rope_under_either_name(tmp_path, stored, overriding
         read_config(tmp_path, YARN)
 
 
+@pytest.mark.parametrize("given", [{}, {"sliding_window": None}, {"sliding_window": 100}])
+def test_mistrals_window_is_that_of_transformers(tmp_path, given):
+    config = json.loads((CONFIGS / "Mistral-7B-v0.1" / "config.json").read_text())
+    del config["sliding_window"]
+    (tmp_path / "config.json").write_text(json.dumps(config | given))
+    windows = {layer.attention.window for layer in read_config(tmp_path).layers}
+    assert windows == {AutoConfig.from_pretrained(tmp_path).sliding_window}
+
+
 @pytest.mark.parametrize("spell", [str, float])
 def test_a_number_may_be_written_as_text_or_with_a_point(spell):
     folder = CONFIGS / "Llama-3.2-1B"

@@ -37,6 +37,7 @@ CASES = {
     "smollm2-fp16": ("SmolLM2-135M-Instruct", {}, "float16"),
     "v3": ("DeepSeek-V3", SMALL_V3, "bfloat16"),
     "llama-3-8b": ("Meta-Llama-3-8B", {}, "bfloat16"),
+    "mistral": ("Mistral-7B-v0.1", {"num_hidden_layers": 4}, "bfloat16"),
     "v2-lite": ("DeepSeek-V2-Lite", {}, "bfloat16"),
 }
 

@@ -3,10 +3,12 @@
 from finback.config.families.base import Family
 from finback.config.families.deepseek import DeepSeekV2, DeepSeekV3
 from finback.config.families.llama import Llama
+from finback.config.families.mistral import Mistral
 from finback.config.families.qwen2 import Qwen2
 
 FAMILIES: dict[str, type[Family]] = {
     "llama": Llama,
+    "mistral": Mistral,
     "qwen2": Qwen2,
     "deepseek_v2": DeepSeekV2,
     "deepseek_v3": DeepSeekV3,

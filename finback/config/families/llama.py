@@ -8,15 +8,15 @@ from finback.config.rope import Rope
 
 
 class Llama(Family):
-    qkv_bias = False
-
     def layers(self, count: int, rope: Rope) -> list[LayerConfig]:
+        mlp = DenseConfig(self.settings.size("intermediate_size"))
+        return [LayerConfig(self._attention(), mlp, rope)] * count
+
+    def _attention(self) -> GQAConfig:
         size = self.settings.size
         num_heads = size("num_attention_heads")
-        attention = GQAConfig(
+        return GQAConfig(
             num_heads=num_heads,
             num_kv_heads=size("num_key_value_heads", num_heads),
             head_dim=size("head_dim", size("hidden_size") // num_heads),
-            qkv_bias=self.qkv_bias,
         )
-        return [LayerConfig(attention, DenseConfig(size("intermediate_size")), rope)] * count

@@ -57,16 +57,24 @@ def decode_attention_reference(
     lengths = plan.positions[: int(plan.num_decodes)] + 1
     if not len(lengths):
         return
+    window = plan.shape.tiling.heads.window
+    starts = (lengths - window).clamp(min=0) if window else torch.zeros_like(lengths)
+    # From here on, tokens count from the first page that each query sees.
+    skipped_pages = starts // PAGE
+    page_offsets = plan.page_offsets[: len(lengths)] + skipped_pages
+    starts -= skipped_pages * PAGE
+    lengths -= skipped_pages * PAGE
     context_elements = keys[0].numel() * cdiv(int(lengths.max()), PAGE)
     for rows in lengths.argsort().split(max(REFERENCE_ELEMENTS // context_elements, 1)):
         last_page = (lengths[rows, None] - 1) // PAGE
         page = torch.arange(int(last_page.max()) + 1, device=q.device).minimum(last_page)
-        pages = plan.pages[plan.page_offsets[rows, None] + page]
+        pages = plan.pages[page_offsets[rows, None] + page]
         k = gather_pages(keys, pages, lengths[rows])
         v = k[..., : q.shape[2]] if values is None else gather_pages(values, pages, lengths[rows])
         scores = queries[rows].float().unflatten(1, (keys.shape[1], -1)) @ k.mT * scale
-        unused = torch.arange(k.shape[2], device=q.device) >= lengths[rows, None, None, None]
-        weights = scores.masked_fill(unused, -torch.inf).softmax(-1)
+        tokens = torch.arange(k.shape[2], device=q.device)
+        unseen = (tokens < starts[rows, None]) | (tokens >= lengths[rows, None])
+        weights = scores.masked_fill(unseen[:, None, None], -torch.inf).softmax(-1)
         out[rows] = (weights @ v).flatten(1, 2).to(out.dtype)
 
 
@@ -97,11 +105,15 @@ def _add_scores(scores: tl.tensor, qs: tl.tensor, k: tl.tensor, HOPPER: tl.const
 
 @triton.jit
 def _attend(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
-            page_table: tl.tensor, page: tl.tensor, start: tl.tensor, row_ends: tl.tensor,
+            page_table: tl.tensor, page: tl.tensor, start: tl.tensor,
+            row_starts: tl.tensor, row_ends: tl.tensor,
             SCALE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
             PAGE: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr
             ) -> tl.tensor:  # fmt: skip
-    """Online softmax from token `start`, in `page`, to each row's end. Gives result and lse."""
+    """Online softmax from token `start`, in `page`, to each row's end. Gives result and lse.
+
+    `row_starts` is None without a window.
+    """
     FP8_PAIRS: tl.constexpr = keys.dtype.element_ty == tl.int16
     WIDTH: tl.constexpr = q.shape[1] // 2 if FP8_PAIRS else q.shape[1]
     qs = _query_operands(q, FP8_PAIRS)
@@ -126,6 +138,8 @@ def _attend(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
             k_rope_places = keys + block + (rows + WIDTH + tl.arange(0, KV_STRIDE - WIDTH))
             scores = _add_scores(scores, q_ropes, tl.load(k_rope_places, live, 0.0), HOPPER)
         scores = tl.where(first + n[None, :] < row_ends[:, None], scores * SCALE, -float("inf"))
+        if row_starts is not None:
+            scores = tl.where(first + n[None, :] >= row_starts[:, None], scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         p = tl.exp2(scores - new_max[:, None])
         rescale = tl.exp2(row_max - new_max)
@@ -149,7 +163,7 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
             ROPE_HEAD_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
             HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr,
             PAGE: tl.constexpr, BLOCK_H: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-            HOPPER: tl.constexpr) -> None:  # fmt: skip
+            WINDOW: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     """Grid: blocks of heads, then shares of the items. A tile has BLOCK_H rows for each query."""
     PAGE_STRIDE: tl.constexpr = KV_HEADS * PAGE * KV_STRIDE
     row = tl.arange(0, ROWS)
@@ -166,7 +180,14 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
         live = row // BLOCK_H < tl.load(item + ITEM_NUM_QUERIES)
         page_offset = tl.load(item + ITEM_PAGE_OFFSET)
         start = tl.load(item + ITEM_KV_START)
-        row_ends = tl.minimum(tl.load(positions + query, live, -1) + 1, tl.load(item + ITEM_KV_END))
+        lengths = tl.load(positions + query, live, -1) + 1
+        row_ends = tl.minimum(lengths, tl.load(item + ITEM_KV_END))
+        row_starts = None
+        if WINDOW:
+            row_starts = lengths - WINDOW
+            # The plan allows for any rollback, so it may begin with a page that has been freed.
+            first_seen = tl.load(positions + tl.load(item + ITEM_QUERY)) + 1 - WINDOW
+            start = tl.maximum(start, first_seen // BLOCK * BLOCK)
         first_partial = tl.load(partial_starts + query, live, 0)
         unsplit = tl.load(partial_starts + query + 1, live, 0) == first_partial
         partial = (first_partial + tl.load(item + ITEM_PARTIAL)) * HEADS + head
@@ -184,7 +205,7 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
             rope_tile = tl.load(rope_rows + tl.arange(0, ROPE), live[:, None], 0.0)
         result, lse = _attend(
             q_tile, rope_tile, keys + kv_head_offset, values, pages + page_offset, page, start,
-            row_ends, SCALE, PAGE_STRIDE, KV_STRIDE, PAGE, BLOCK, HOPPER,
+            row_starts, row_ends, SCALE, PAGE_STRIDE, KV_STRIDE, PAGE, BLOCK, HOPPER,
         )  # fmt: skip
         out_places = out + (query * HEADS + head)[:, None] * WIDTH + d
         tl.store(out_places, result, (live & unsplit)[:, None])
@@ -216,6 +237,7 @@ def attend_split_kv(
         ROPE_HEAD_STRIDE=rope_strides[1], KV_STRIDE=keys.shape[3],
         HEADS=heads, KV_HEADS=keys.shape[1], WIDTH=width, ROPE=rotary_dim, PAGE=PAGE,
         BLOCK_H=tiling.heads, ROWS=tiling.rows, BLOCK=tiling.block,
+        WINDOW=plan.shape.tiling.heads.window,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return partials

@@ -6,6 +6,9 @@ partial result from each, and these are merged afterwards.
 
 Neighbouring queries with a common prefix form a group and attend to it together, so its pages are
 read once (cascade attention). So do the queries of one sequence, for all of its pages.
+
+A sliding window is planned from the first page that it touches, and only one sequence's queries
+share it.
 """
 
 import numpy as np
@@ -29,8 +32,13 @@ ITEM_COST = 1  # starting an item takes about as long as reading this many pages
 MIN_SHARED_PAGES = 4  # sharing fewer does not pay for the merge
 
 
+def first_pages(lengths: Array, window: int | None) -> Array:
+    """The first page that a query sees, by the length of its context."""
+    return np.maximum(lengths - window, 0) // PAGE if window else np.zeros_like(lengths)
+
+
 def _group_queries(
-    page_offsets: Array, lengths: Array, pages: Array, max_size: int
+    page_offsets: Array, lengths: Array, pages: Array, max_size: int, by_prefix: bool
 ) -> tuple[Array, Array]:
     """For each query, the tokens that its group shares, and the group's size if it is the first."""
     full_pages = lengths // PAGE
@@ -40,7 +48,7 @@ def _group_queries(
     probe = pages[page_offsets + np.minimum(full_pages, MIN_SHARED_PAGES) - 1]
     probe = np.where(alone & (full_pages >= MIN_SHARED_PAGES), probe, -1)
     same_prefix = np.append(False, (probe[1:] == probe[:-1]) & (probe[1:] >= 0))
-    follows = same_sequence | same_prefix  # it is in the group of the query before it
+    follows = same_sequence | (same_prefix & by_prefix)  # it is in the group of the query before it
     if max_size == 1 or not follows.any():
         return np.zeros_like(lengths), np.ones_like(lengths)
 
@@ -62,9 +70,16 @@ def _group_queries(
     return shared.repeat(sizes), np.where(follows, 0, sizes.repeat(sizes))
 
 
-def plan_decode(page_offsets: Array, lengths: Array, pages: Array, tiling: DecodeTiling) -> Arrays:
-    """Plan for queries whose contexts are `lengths` tokens, at `pages[page_offsets:]`."""
-    shared, group_sizes = _group_queries(page_offsets, lengths, pages, tiling.queries)
+def plan_decode(
+    page_offsets: Array, lengths: Array, pages: Array, tiling: DecodeTiling, reach: int | None
+) -> Arrays:
+    """Plan for queries whose contexts are `lengths` tokens, at `pages[page_offsets:]`.
+
+    With a `reach`, they see no more than that many of the last tokens.
+    """
+    shared, group_sizes = _group_queries(
+        page_offsets, lengths, pages, tiling.queries, by_prefix=not reach
+    )
     is_leader = group_sizes > 0
 
     # Each query has two spans of tokens: what its group shares, if it leads one, then its own.
@@ -73,6 +88,8 @@ def plan_decode(page_offsets: Array, lengths: Array, pages: Array, tiling: Decod
     span_ends[0::2] = np.where(is_leader, shared, 0)
     span_starts[1::2] = shared
     span_ends[1::2] = np.maximum(lengths, shared)
+    if reach:
+        span_starts = span_starts.clip(first_pages(lengths, reach).repeat(2) * PAGE, span_ends)
     span_tokens = span_ends - span_starts
 
     # With few pages to read, the time is that of one program, so each gets a single block.

@@ -143,8 +143,9 @@ def mla_decode_hopper(
     ROPE_HEAD_STRIDE: gl.constexpr, KV_STRIDE: gl.constexpr,
     HEADS: gl.constexpr, KV_HEADS: gl.constexpr, WIDTH: gl.constexpr, ROPE: gl.constexpr,
     PAGE: gl.constexpr, BLOCK_H: gl.constexpr, ROWS: gl.constexpr, BLOCK: gl.constexpr,
-    HOPPER: gl.constexpr,
+    WINDOW: gl.constexpr, HOPPER: gl.constexpr,
 ) -> None:  # fmt: skip
+    gl.static_assert(WINDOW is None)
     if keys.dtype.element_ty == gl.int16:
         keys = keys.to(gl.pointer_type(gl.uint8))
     q_tile = gl.allocate_shared_memory(q.dtype.element_ty, [ROWS, WIDTH], SHARED)

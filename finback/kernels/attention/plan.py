@@ -2,6 +2,9 @@
 
 The tokens of short chunks come first, and go to the decode kernel. The rest go to the prefill
 kernel.
+
+With a sliding window, a page table still has an entry for every page. Those before the window of
+the sequence's first query may name any page, so neither plans nor kernels look at them.
 """
 
 from dataclasses import dataclass
@@ -109,7 +112,9 @@ class PlanShape:
         buffer[self._cleared] = 0
         if num_decodes:
             lengths = positions[:num_decodes] + 1
-            arrays = plan_decode(page_offsets[:num_decodes], lengths, step.pages, tiling.decode)
+            arrays = plan_decode(
+                page_offsets[:num_decodes], lengths, step.pages, tiling.decode, tiling.decode_reach
+            )
             self._packing.write(buffer, arrays)
         if num_short < len(step.counts):
             arrays = plan_prefill(
@@ -118,6 +123,7 @@ class PlanShape:
                 counts=step.counts[num_short:],
                 page_offsets=sequence_offsets[num_short:],
                 pieces=self._prefill_pieces,
+                window=tiling.heads.window,
             )
             arrays["prefill_range"] = np.array([sequence_offsets[num_short], len(step.pages)])
             self._packing.write(buffer, arrays)

@@ -4,8 +4,8 @@
     keys, values  [pages, kv_heads, PAGE, width]
     out           [tokens, heads, width of a value]
 
-It is FlashAttention. A program takes 128 queries of one head, so it is compute-bound. On Hopper a
-16-bit cache takes the kernel in `prefill_hopper`.
+It is FlashAttention. A program takes 128 queries of one head, so it is compute-bound. On Hopper,
+`fits_prefill_hopper` sends the common cases to the kernel in `prefill_hopper`.
 
 For MLA `keys` and `values` are what `expand` made of the plan's prefill pages. `latent_cache` then
 supplies the rotary key that ends each of its rows, which the tail of each query meets.
@@ -47,9 +47,11 @@ def prefill_attention_reference(
     """Fill the rows of `out` that the plan's tiles cover."""
     tiles = plan.tiles[: int(plan.num_tiles)]
     first_pieces = tiles[tiles[:, TILE_PARTIAL.value] == 0]
-    for first, count, position, page_offset, *_ in first_pieces.tolist():
-        tokens = torch.arange(position + count, device=q.device)
-        length = tokens[-1:] + 1
+    window = plan.shape.tiling.heads.window or torch.inf
+    for first, count, position, page_offset, start, *_ in first_pieces.tolist():
+        tokens = torch.arange(start, position + count, device=q.device)
+        length = tokens[-1:] + 1 - start
+        distances = tokens[-count:, None] - tokens
         page_indices = page_offset + tokens[None, ::PAGE] // PAGE
         pages = plan.pages[page_indices]
         kv_pages = pages if latent_cache is None else page_indices - plan.prefill_range[0]
@@ -63,7 +65,7 @@ def prefill_attention_reference(
             q[None, first : first + count].transpose(1, 2).float(),
             k[:, :, : len(tokens)],
             v[:, :, : len(tokens)],
-            attn_mask=tokens[position:, None] >= tokens,
+            attn_mask=(distances >= 0) & (distances < window),
             scale=scale,
             enable_gqa=True,
         )
@@ -75,7 +77,7 @@ def _attend(state: tl.tensor, q: tl.tensor, q_rope: tl.tensor,
             keys: tl.tensor, values: tl.tensor, k_ropes: tl.tensor, page_table: tl.tensor,
             start: tl.tensor, end: tl.tensor, positions: tl.tensor,
             PAGE_STRIDE: tl.constexpr, LATENT_STRIDE: tl.constexpr, SCALE: tl.constexpr,
-            PAGE: tl.constexpr, HOPPER: tl.constexpr, CAUSAL: tl.constexpr
+            PAGE: tl.constexpr, WINDOW: tl.constexpr, HOPPER: tl.constexpr, MASKED: tl.constexpr
             ) -> tl.tensor:  # fmt: skip
     """Take the pages from token `start` to `end` into the online softmax."""
     acc, row_max, row_sum = state
@@ -87,14 +89,17 @@ def _attend(state: tl.tensor, q: tl.tensor, q_rope: tl.tensor,
         offset = page * PAGE_STRIDE if LATENT_STRIDE == 0 else first // PAGE * PAGE_STRIDE
         # Fetched an iteration ahead, so that the pipeline spends its stages on keys and values.
         next_page = tl.load(page_table + first // PAGE + 1, first + PAGE < end, 0)
-        live = (first + n < end)[:, None] if CAUSAL else tl.full((PAGE, 1), 1, tl.int1)
+        live = (first + n < end)[:, None] if MASKED else tl.full((PAGE, 1), 1, tl.int1)
         k = from_fp8(tl.load(keys + offset, live, 0.0), q.dtype, HOPPER)
         scores = tl.dot(q, tl.trans(k))
         if LATENT_STRIDE:
             k_rope = tl.load(k_ropes + page * PAGE * LATENT_STRIDE, live, 0.0)
             scores = tl.dot(q_rope, tl.trans(from_fp8(k_rope, q.dtype, HOPPER)), scores)
-        if CAUSAL:
-            scores = tl.where(first + n[None, :] <= positions[:, None], scores, -float("inf"))
+        if MASKED:
+            seen = first + n[None, :] <= positions[:, None]
+            if WINDOW:
+                seen &= first + n[None, :] > positions[:, None] - WINDOW
+            scores = tl.where(seen, scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
         p = tl.exp2(scores * SCALE - new_max[:, None])
         rescale = tl.exp2(row_max - new_max)
@@ -113,7 +118,8 @@ def _prefill(q: tl.tensor, keys: tl.tensor, values: tl.tensor, latent_cache: tl.
              SCALE: tl.constexpr, Q_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
              PAGE_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr, LATENT_STRIDE: tl.constexpr,
              WIDTH: tl.constexpr, ROPE: tl.constexpr, V_WIDTH: tl.constexpr,
-             PAGE: tl.constexpr, BLOCK_M: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+             PAGE: tl.constexpr, BLOCK_M: tl.constexpr, WINDOW: tl.constexpr,
+             HOPPER: tl.constexpr) -> None:  # fmt: skip
     """Grid: heads, then programs that take the tiles in turn."""
     head = tl.program_id(0)
     m = tl.arange(0, BLOCK_M)
@@ -139,22 +145,33 @@ def _prefill(q: tl.tensor, keys: tl.tensor, values: tl.tensor, latent_cache: tl.
         ks = keys + kv_offset + (n * KV_STRIDE + tl.arange(0, WIDTH))
         vs = values + kv_offset + (n * KV_STRIDE + tl.arange(0, V_WIDTH))
 
-        row_max = tl.full((BLOCK_M,), -float("inf"), tl.float32)
+        # Finite with a window, as a row may then see none of the first page.
+        row_max = tl.full((BLOCK_M,), -1e30 if WINDOW else -float("inf"), tl.float32)
         acc = tl.zeros((BLOCK_M, V_WIDTH), tl.float32)
         row_sum = tl.zeros((BLOCK_M,), tl.float32)
         start = tl.load(tile + TILE_KV_START)
         end = tl.load(tile + TILE_KV_END)
-        # Every query sees all of the pages before the first query's, so those need no mask.
+        # Only the pages that the window's edge or the diagonal crosses need a mask.
         diagonal = position // PAGE * PAGE
+        state = (acc, row_max, row_sum)
+        if WINDOW:
+            edge_end = tl.cdiv(position + num_queries - WINDOW, PAGE) * PAGE
+            edge_end = tl.maximum(tl.minimum(edge_end, tl.minimum(diagonal, end)), start)
+            state = _attend(
+                state, q_tile, rope_tile, ks, vs, k_ropes, pages + page_offset,
+                start, edge_end, position + m,
+                PAGE_STRIDE, LATENT_STRIDE, SCALE, PAGE, WINDOW, HOPPER, MASKED=True,
+            )  # fmt: skip
+            start = edge_end
         state = _attend(
-            (acc, row_max, row_sum), q_tile, rope_tile, ks, vs, k_ropes, pages + page_offset,
+            state, q_tile, rope_tile, ks, vs, k_ropes, pages + page_offset,
             start, tl.minimum(diagonal, end), position + m,
-            PAGE_STRIDE, LATENT_STRIDE, SCALE, PAGE, HOPPER, CAUSAL=False,
+            PAGE_STRIDE, LATENT_STRIDE, SCALE, PAGE, WINDOW, HOPPER, MASKED=False,
         )  # fmt: skip
         acc, row_max, row_sum = _attend(
             state, q_tile, rope_tile, ks, vs, k_ropes, pages + page_offset,
             diagonal, end, position + m,
-            PAGE_STRIDE, LATENT_STRIDE, SCALE, PAGE, HOPPER, CAUSAL=True,
+            PAGE_STRIDE, LATENT_STRIDE, SCALE, PAGE, WINDOW, HOPPER, MASKED=True,
         )  # fmt: skip
 
         result = (acc * (1 / row_sum)[:, None]).to(q_tile.dtype)
@@ -186,7 +203,8 @@ def _prefill_any_card(
         PAGE_STRIDE=keys.stride(0), KV_STRIDE=keys.stride(2),
         LATENT_STRIDE=0 if latent_cache is None else latent_cache.shape[3],
         WIDTH=keys.shape[3], ROPE=width - keys.shape[3], V_WIDTH=values.shape[3],
-        PAGE=PAGE, BLOCK_M=PREFILL_TILE, num_warps=8, num_stages=choose_prefill_stages(),
+        PAGE=PAGE, BLOCK_M=PREFILL_TILE, WINDOW=plan.shape.tiling.heads.window,
+        num_warps=8, num_stages=choose_prefill_stages(),
     )  # fmt: skip
 
 
@@ -196,7 +214,9 @@ def prefill_attention_triton(
 ) -> None:  # fmt: skip
     cache = keys if latent_cache is None else latent_cache
     width = keys.shape[3]
-    on_hopper = fits_prefill_hopper(width, values.shape[3], q.shape[2] - width, cache.itemsize)
+    on_hopper = fits_prefill_hopper(
+        plan.shape.tiling.heads, width, values.shape[3], q.shape[2] - width, cache.itemsize
+    )
     attend = prefill_hopper if on_hopper else _prefill_any_card
     partials = Partials.empty(out, plan.shape.max_prefill_partials)
     attend(q, keys, values, latent_cache, out, partials, plan, scale)

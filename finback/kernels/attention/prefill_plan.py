@@ -9,7 +9,7 @@ import triton.language as tl
 
 from finback.arrays import Array, cdiv, ragged_range, starts_of
 from finback.config import PAGE
-from finback.kernels.attention.decode_plan import plan_merge
+from finback.kernels.attention.decode_plan import first_pages, plan_merge
 from finback.kernels.attention.packing import Arrays
 
 # The fields of a tile. One whose context is cut is listed once for each piece.
@@ -33,7 +33,12 @@ def max_pieces(sms: int, heads: int) -> int:
 
 
 def plan_prefill(
-    first_query: int, starts: Array, counts: Array, page_offsets: Array, pieces: int
+    first_query: int,
+    starts: Array,
+    counts: Array,
+    page_offsets: Array,
+    pieces: int,
+    window: int | None,
 ) -> Arrays:
     """Plan for chunks of `counts` tokens after `starts` cached ones, at `pages[page_offsets:]`."""
     # For each tile:
@@ -43,15 +48,16 @@ def plan_prefill(
     query = first_query + starts_of(counts)[chunk] + offset
     num_queries = np.minimum(counts[chunk] - offset, PREFILL_TILE)
     position = starts[chunk] + offset
-    unmasked_pages = position // PAGE  # which all of its queries see
-    total_pages = max(unmasked_pages.sum(), MIN_PIECE_PAGES * pieces)
-    num_pieces = np.maximum(unmasked_pages * pieces // total_pages, 1)
+    first_page = first_pages(position + 1, window)
+    earlier_pages = position // PAGE - first_page  # that it reads, before its first query's
+    total_pages = max(earlier_pages.sum(), MIN_PIECE_PAGES * pieces)
+    num_pieces = np.maximum(earlier_pages * pieces // total_pages, 1)
 
     # For each piece:
     tile = np.arange(len(num_pieces)).repeat(num_pieces)
     piece = ragged_range(np.zeros_like(num_pieces), num_pieces)
-    kv_start = unmasked_pages[tile] * piece // num_pieces[tile] * PAGE
-    kv_end = unmasked_pages[tile] * (piece + 1) // num_pieces[tile] * PAGE
+    kv_start = (first_page[tile] + earlier_pages[tile] * piece // num_pieces[tile]) * PAGE
+    kv_end = (first_page[tile] + earlier_pages[tile] * (piece + 1) // num_pieces[tile]) * PAGE
     kv_end[num_pieces.cumsum() - 1] = position + num_queries  # a tile's last takes the diagonal
     fields = [
         query[tile],

@@ -47,6 +47,7 @@ class Heads(NamedTuple):
     kv: int
     width: int  # of a cached key
     expanded: int = 0  # MLA: the width of a head's key and value together, once they are rebuilt
+    window: int | None = None  # the most tokens that a query sees, its own included
 
 
 class DecodeTiling(NamedTuple):
@@ -76,7 +77,13 @@ class Tiling(NamedTuple):
     decode: DecodeTiling
     short_chunk: int  # up to here a chunk's tokens attend as decodes
     sms: int
+    max_rollback: int  # the device may move a decode this far back, after rejected drafts
     library: DecodeLibrary | None = None
+
+    @property
+    def decode_reach(self) -> int | None:
+        """How many tokens a window may see, counting back from where the host planned its query."""
+        return self.heads.window and self.heads.window + self.max_rollback
 
     def library_for(self, tokens: int) -> DecodeLibrary | None:
         """What takes our decode kernel's place in a step of this size."""
@@ -138,14 +145,14 @@ def _choose_short_chunk(heads: Heads) -> int:
 def choose_tiling(heads: Heads, queries: int = 1, item_bytes: int = 2) -> Tiling:
     """A decoding sequence brings up to `queries` tokens. A cached value takes `item_bytes`."""
     decode = _choose_decode(heads, queries, item_bytes)
-    return Tiling(heads, decode, _choose_short_chunk(heads), device.card().sms)
+    return Tiling(heads, decode, _choose_short_chunk(heads), device.card().sms, queries - 1)
 
 
 def with_backend(
     tiling: Tiling, backend: str, scale: float, like: Tensor, max_tokens: int, sequence_pages: int
 ) -> Tiling:
     """Apply `--attention-backend` to steps of up to `max_tokens`. `like` is as the queries are."""
-    if backend == "triton":
+    if backend == "triton" or tiling.heads.window:  # the library would read every page
         return tiling
     from finback.kernels.attention.flashinfer import FlashInfer
 
@@ -163,10 +170,12 @@ def choose_expand_tile() -> Tile:
     return Tile(m=128, n=256 if device.card().hopper else 128, k=64, warps=8, stages=3)
 
 
-def fits_prefill_hopper(width: int, v_width: int, rotary_dim: int, item_bytes: int) -> bool:
+def fits_prefill_hopper(
+    heads: Heads, width: int, v_width: int, rotary_dim: int, item_bytes: int
+) -> bool:
     """Whether prefill takes the kernel in `prefill_hopper`. `rotary_dim` is 0 but for MLA."""
     laid_out_for = width in (64, 128) and v_width in (64, 128) and rotary_dim in (0, 64)
-    return device.card().hopper and laid_out_for and item_bytes == 2
+    return device.card().hopper and laid_out_for and item_bytes == 2 and not heads.window
 
 
 def choose_prefill_stages() -> int:
