@@ -69,7 +69,8 @@ def make_step(
     limits = replace(runner.limits, running=count, max_length=cached + new + drafts + 1)
     table = RequestTable(limits)
     kv = KVManager(table, limits, runner.cache.num_pages)
-    kv.page_table[:] = RNG.choice(runner.cache.num_pages, kv.page_table.shape, replace=False)
+    for each in kv.page_tables:
+        each.pages[:] = RNG.choice(runner.cache.num_pages, each.pages.shape, replace=False)
     for index in range(count):
         prompt = RNG.integers(limits.vocab, size=cached + new).tolist()
         request = Request(Submit(index, prompt, sampling), index, None)

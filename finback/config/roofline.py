@@ -39,9 +39,33 @@ class Costs:
     head_flops: float = 0  # for each sample
     pair_flops: float = 0  # for each query and key of a prompt
     context_flops: float = 0  # for each cached token that a chunk attends to: MLA's expansion
-    kv_bytes: float = 0  # for each token
-    host_kv_bytes: float = 0  # the same in the host tier, where a replicated cache is sharded
+    full_kv_bytes: float = 0  # for each token
+    full_host_bytes: float = 0  # the same in the host tier, where a replicated cache is sharded
+    # Those four leave out the layers that have a sliding window. For these:
+    window_pair_flops: float = 0
+    window_kv_bytes: float = 0
+    window: int = 0  # the widest
     expert_share: float = 0  # of the routed experts, that one token uses
+
+    @property
+    def kv_bytes(self) -> float:
+        """Of the pool, for each token. A page holds either kind of layer: see `KVCache`."""
+        return max(self.full_kv_bytes, self.window_kv_bytes)
+
+    @property
+    def host_kv_bytes(self) -> float:
+        return max(self.full_host_bytes, self.window_kv_bytes)
+
+    def _reading_kv(self, gpu: Gpu, context: int, sequences: int = 1) -> float:
+        in_windows = min(context, sequences * self.window)
+        kv_bytes = context * self.full_kv_bytes + in_windows * self.window_kv_bytes
+        return kv_bytes / gpu.bytes_per_second
+
+    def _attention_flops(self, length: int) -> float:
+        """Of a whole prompt."""
+        pairs = length**2 / 2
+        beyond_window = max(length - self.window, 0) ** 2 / 2
+        return pairs * self.pair_flops + (pairs - beyond_window) * self.window_pair_flops
 
     def _arithmetic(self, gpu: Gpu, tokens: float) -> float:
         return tokens * (self.token_flops / gpu.flops + self.token_fp8_flops / gpu.fp8_flops)
@@ -60,17 +84,17 @@ class Costs:
         self, gpu: Gpu, tokens: int, context: int, hit: float | None = None
     ) -> float:
         """`context` is the sum over the step's sequences."""
-        return max(self.times(gpu, tokens, hit)) + context * self.kv_bytes / gpu.bytes_per_second
+        return max(self.times(gpu, tokens, hit)) + self._reading_kv(gpu, context, tokens)
 
     def prefill_seconds(self, gpu: Gpu, length: int, prompts: int = 1) -> float:
-        attention = prompts * self.pair_flops * length**2 / 2 / gpu.flops
+        attention = prompts * self._attention_flops(length) / gpu.flops
         return self._arithmetic(gpu, prompts * length) + attention
 
     def chunk_seconds(self, gpu: Gpu, start: int, count: int) -> float:
         """What `count` tokens of a prompt add to a step, after `start` cached ones."""
-        attention = start * (count * self.pair_flops + self.context_flops) / gpu.flops
-        reading = start * self.kv_bytes / gpu.bytes_per_second
-        return self.prefill_seconds(gpu, count) + attention + reading
+        attention = self._attention_flops(start + count) - self._attention_flops(start)
+        flops = attention + start * self.context_flops
+        return self._arithmetic(gpu, count) + flops / gpu.flops + self._reading_kv(gpu, start)
 
     def first_token_seconds(self, gpu: Gpu, length: int, prompts: int = 1) -> float:
         """A step of prompts alone must also read the weights."""

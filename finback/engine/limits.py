@@ -1,9 +1,11 @@
 """The bounds on a step, which the scheduler keeps and the runner is sized for."""
 
-from dataclasses import dataclass
+from bisect import bisect_right
+from dataclasses import dataclass, replace
 
 from finback.arrays import Array, cdiv
 from finback.config import PAGE
+from finback.config.windows import Window
 
 MAX_STEP_DRAFTS = 512  # of all sequences together
 STEP_MULTIPLE = 128  # on a GPU, a large step's tokens are padded to a multiple of it
@@ -19,6 +21,7 @@ class Limits:
     chunk_tokens: int  # a step's budget; decodes that exceed it get further ones
     drafts: int = 0  # for one sequence in one step
     draft_layer: bool = False  # whether an MTP layer makes them, and not n-gram lookup
+    windows: tuple[Window, ...] = (None,)  # one for each page table
 
     @property
     def step_tokens(self) -> int:
@@ -43,6 +46,30 @@ class Limits:
     def chunk_pages(self) -> int:
         """Pages that a step's chunks may attend to: it bounds their time and scratch memory."""
         return max(self.sequence_pages, 4096)
+
+    def window_reach(self, window: int) -> int:
+        """The pages before its own that a query may read. Rejected drafts can move it back."""
+        return cdiv(window - 1 + self.drafts, PAGE)
+
+    def window_pages(self, window: int, tokens: int) -> int:
+        """The most that a sequence holds for a window, in a step that runs `tokens` of it."""
+        in_flight = 1 + self.drafts
+        lookahead = 1 if self.draft_layer else 0
+        own_pages = cdiv(lookahead + in_flight + tokens + self.spare_slots, PAGE) + 1
+        return self.window_reach(window) + own_pages
+
+    def fitted_to(self, pool_pages: int) -> "Limits":
+        """With a `max_length` that one sequence can reach in such a pool."""
+
+        def pages_held(length: int) -> int:
+            pages = cdiv(length + self.spare_slots, PAGE)
+            return sum(
+                min(pages, self.window_pages(window, self.chunk_tokens)) if window else pages
+                for window in self.windows
+            )
+
+        lengths = range(1, self.max_length + 1)
+        return replace(self, max_length=bisect_right(lengths, pool_pages, key=pages_held))
 
     def placeholder(self, rows: Array, columns: Array | int) -> Array:
         """An id past the vocabulary, for a token that only the device has: see `FutureTokens`.

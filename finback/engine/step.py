@@ -33,7 +33,7 @@ class ForwardStep(Struct, tag=True):
 
     starts: Array  # for each sequence, its tokens that have KV already
     counts: Array  # and its new ones
-    pages: Array  # the sequences' page tables, end to end
+    pages: Array  # the sequences' page tables end to end, for each of `Limits.windows` in turn
     tokens: Array  # ids, or placeholders for those that only the device has: see `FutureTokens`
     next_tokens: Array | None = None  # for the MTP layer: each token's successor, or 0 if unknown
     padded_to: Extent | None = None  # the largest among the data-parallel attention groups
@@ -100,8 +100,8 @@ class VerifyInputs(NamedTuple):
 
     sample_indices: Array  # its samples, with the last repeated to fill the width
     drafts: Array  # beside each sample, the token that it must be for the next to count
-    page_offsets: Array  # where its page table begins in `ForwardStep.pages`
-    num_confirmed: Array  # its tokens before the first sample
+    page_offsets: Array  # where the pages that it still holds begin in `ForwardStep.pages`
+    history_lengths: Array  # its tokens from there to the first sample
     mtp_steps: list[ForwardStep]  # the MTP layer's passes after the first
 
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from finback.config.windows import Window
+
 # One layer's tensors by their specs' names, each [pages, heads, PAGE, width].
 LayerCache = Mapping[str, Tensor]
 
@@ -18,6 +20,7 @@ class CacheSpec(NamedTuple):
     width: int
     dtype: torch.dtype
     replicated: bool = False  # whether all ranks of an attention group hold the same values
+    window: Window = None  # only so many of a sequence's last entries are kept
 
     @property
     def bytes_per_token(self) -> int:

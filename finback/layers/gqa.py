@@ -47,17 +47,16 @@ class GQA:
         self.act_quant_group = self.qkv.act_quant_group
 
     def cache_specs(self, dtype: torch.dtype) -> tuple[CacheSpec, ...]:
-        return (
-            CacheSpec("keys", self.heads.kv, self.heads.width, dtype),
-            CacheSpec("values", self.heads.kv, self.heads.width, dtype),
-        )
+        keys = CacheSpec("keys", self.heads.kv, self.heads.width, dtype, window=self.heads.window)
+        return keys, keys._replace(name="values")
 
     def __call__(self, x: Activations, batch: Batch, cache: LayerCache) -> Tensor:
         keys = cache["keys"]
         values = cache["values"]
         plan = batch.plans[self.heads]
         qkv = self.qkv(x).unflatten(1, (-1, self.heads.width))
-        rope_and_cache(qkv, self.angles, batch.positions, batch.slots, keys, values)
+        slots = batch.by_window[self.heads.window].slots
+        rope_and_cache(qkv, self.angles, batch.positions, slots, keys, values)
         q = qkv[:, : self.heads.query]
         out = q.new_empty(q.shape)
         decode_attention(q, None, keys, values, out, plan, self.scale)

@@ -113,18 +113,27 @@ class _Footprint:
                 token_fp8_flops += flops
             else:
                 token_flops += flops
-        attn_tp_size = self._parallel.attn_tp_size
-        specs = built.attention.cache_specs(self._cache_dtype)
-        return Costs(
+        return replace(
+            self._attention_costs(layer, built),
             weight_bytes=weights.nbytes,
             always_bytes=always_bytes,
             expert_bytes=expert_bytes,
             token_flops=token_flops,
             token_fp8_flops=token_fp8_flops,
-            pair_flops=layer.attention.pair_flops / attn_tp_size,
+        )
+
+    def _attention_costs(self, layer: LayerConfig, built: DecoderLayer) -> Costs:
+        attn_tp_size = self._parallel.attn_tp_size
+        specs = built.attention.cache_specs(self._cache_dtype)
+        pair_flops = layer.attention.pair_flops / attn_tp_size
+        kv_bytes = sum(spec.bytes_per_token for spec in specs)
+        if layer.attention.window:
+            return Costs(window_pair_flops=pair_flops, window_kv_bytes=kv_bytes)
+        return Costs(
+            pair_flops=pair_flops,
             context_flops=layer.attention.context_flops / attn_tp_size,
-            kv_bytes=sum(spec.bytes_per_token for spec in specs),
-            host_kv_bytes=sum(
+            full_kv_bytes=kv_bytes,
+            full_host_bytes=sum(
                 spec.bytes_per_token / (attn_tp_size if spec.replicated else 1) for spec in specs
             ),
         )
@@ -140,4 +149,6 @@ def rank_costs(
     total = Costs(*map(sum, zip(*map(astuple, pieces), strict=True)))
     # For each token of this rank's attention group, every other group routes one too.
     active_fraction = max((routing.active_fraction for routing in config.routings), default=0)
-    return replace(total, expert_share=1 - (1 - active_fraction) ** parallel.attn_dp_size)
+    expert_share = 1 - (1 - active_fraction) ** parallel.attn_dp_size
+    window = max(layer.attention.window or 0 for layer in config.distinct_layers)
+    return replace(total, expert_share=expert_share, window=window)

@@ -25,6 +25,9 @@ class Device:
     With an MTP layer a slot also holds the token after it. One draft in `wrong_every` is wrong.
     It keeps the penalty table as it is told to, and checks that against each sample's context.
     A copy to or from the host is made only `copy_delay` steps late, or when a step waits for it.
+
+    A window's slot holds a number that stands for all the tokens up to it, as real KV does. Each
+    query checks every slot of its window.
     """
 
     def __init__(self, pages, limits, wrong_every, host_pages, copy_delay):
@@ -40,12 +43,14 @@ class Device:
         # Both by token id or placeholder, as in `FutureTokens`.
         self.resolved = np.arange(limits.placeholder(limits.running, 0))
         self.rollback = np.zeros_like(self.resolved)
+        self.prefixes = {}  # by such a number: the one before it, and its tokens
         self.steps = []
         self.sample_step_bytes = []
 
-    def locate(self, step):
+    def locate(self, step, table_index=0):
         """Each token's page table and position, and each token's slot."""
-        tables = np.split(step.pages, cdiv(step.starts + step.counts, PAGE).cumsum()[:-1])
+        pages = np.split(step.pages, len(self.limits.windows))[table_index]
+        tables = np.split(pages, cdiv(step.starts + step.counts, PAGE).cumsum()[:-1])
         positions = ragged_range(step.starts, step.counts) - self.rollback[step.tokens]
         token_tables = [tables[i] for i in np.arange(len(step.counts)).repeat(step.counts)]
         where = list(zip(token_tables, positions, strict=True))
@@ -54,8 +59,19 @@ class Device:
         return where, slots
 
     def context(self, index):
-        table, position = self.where[index]
-        return self.cache[table].ravel()[: position + 1].tolist()
+        """The tokens up to this one. Every page table must tell the same."""
+        contexts = []
+        for window, (where, _) in zip(self.limits.windows, self.located, strict=True):
+            table, position = where[index]
+            tokens = self.cache[table].ravel()[: position + 1].tolist()
+            contexts.append(self.check_window(tokens[-window:]) if window else tokens)
+        assert all(each == contexts[0] for each in contexts)
+        return contexts[0]
+
+    def check_window(self, numbers):
+        """Returns the tokens that the last number stands for."""
+        assert [self.prefixes[number][0] for number in numbers[1:]] == numbers[:-1]
+        return list(self.prefixes[numbers[-1]][1])
 
     def copy(self, copy):
         copy = decode_step(encode_step(copy))
@@ -80,8 +96,24 @@ class Device:
         step = decode_step(encode_step(step))  # as the other ranks get it
         self.make_copies(step.after_copy)
         self.steps.append(step)
-        self.where, self.slots = self.locate(step)
-        self.cache.flat[self.slots] = self.resolved[step.tokens]
+        self.located = [self.locate(step, index) for index in range(len(self.limits.windows))]
+        self.where, self.slots = self.located[0]
+        tokens = self.resolved[step.tokens].tolist()
+        for window, (where, slots) in zip(self.limits.windows, self.located, strict=True):
+            if window:
+                self.run_window(window, where, slots, tokens)
+            else:
+                self.cache.flat[slots] = tokens
+
+    def run_window(self, window, where, slots, tokens):
+        # By position, since a sequence may hit the pages that another writes in this step.
+        for index in np.argsort([position for _, position in where]):
+            table, position = where[index]
+            seen = self.cache[table].ravel()[max(position + 1 - window, 0) : position].tolist()
+            prefix = (*(self.check_window(seen) if seen else ()), tokens[index])
+            assert len(prefix) == position + 1
+            self.prefixes[hash(prefix)] = (seen[-1] if seen else None, prefix)
+            self.cache.flat[slots[index]] = hash(prefix)
 
     def sample(self, step):
         def digests(indices):
@@ -138,9 +170,12 @@ class Device:
             last = verify.sample_indices[i, num_accepted[i]]
             tokens = [*self.context(step.token_indices[last]), output.tokens[last]]
             table, position = self.where[step.token_indices[last]]
-            assert len(tokens) == verify.num_confirmed[i] + num_accepted[i] + 1
+            dropped = len(tokens) - (verify.history_lengths[i] + num_accepted[i] + 1)
+            assert dropped <= max(len(tokens) - (self.limits.windows[0] or np.inf), 0)
+            assert self.steps[-1].pages[verify.page_offsets[i]] == table[dropped // PAGE]
             if self.limits.draft_layer:
-                assert self.mtp_cache[table].ravel()[: position + 1].tolist() == tokens[1:]
+                successors = self.mtp_cache[table].ravel()[dropped : position + 1].tolist()
+                assert successors == tokens[dropped + 1 :]
             for _ in range(self.limits.drafts):
                 error = 1 if digest(tokens) % self.wrong_every == 0 else 0
                 tokens.append((digest(tokens) + error) % VOCAB)
@@ -159,9 +194,10 @@ class Device:
 
 def engine(
     pages=100, running=8, chunk=1000, conservativeness=0.0, prefix_caching=True, drafts=(0, False),
-    wrong_every=7, host_pages=0, copy_delay=0, **more
+    wrong_every=7, host_pages=0, copy_delay=0, windows=(None,), max_length=None, **more
 ):  # fmt: skip
-    limits = Limits(VOCAB, pages * PAGE - 2 * drafts[0], running, chunk, *drafts)
+    limits = Limits(VOCAB, max_length or pages * PAGE, running, chunk, *drafts, windows)
+    limits = limits.fitted_to(pages)
     device = Device(pages, limits, wrong_every, host_pages, copy_delay)
     scheduler = Scheduler(
         limits, pages, conservativeness, prefix_caching, host_pages=host_pages, **more

@@ -34,8 +34,10 @@ def turn(family, length=200, salt=""):
 def test_returning_conversations_with_late_copies(seed):
     """Their pages are more than the pool holds, so many turns are restored."""
     rng = np.random.default_rng(seed)
+    windows = (None, 9) if seed >= 18 else (None,)
     loop, device = engine(
-        pages=rng.choice([6, 10]),
+        pages=rng.choice([6, 10]) + 4 * (len(windows) - 1),
+        windows=windows,
         chunk=rng.choice([50, 1000]),
         drafts=[(0, False), (3, False), (3, True)][seed % 3],
         host_pages=rng.choice([12, 40]),

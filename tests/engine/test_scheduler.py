@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from finback.arrays import cdiv
 from finback.config import PAGE
 from finback.engine.messages import (
     Abort,
@@ -23,6 +24,7 @@ from finback.engine.messages import (
 )
 from finback.engine.scheduler.admission import DECAY_STEPS
 from finback.engine.scheduler.page_pool import PagePool
+from finback.engine.scheduler.request import Request
 from tests.engine.pretend import STOP, VOCAB, alone, engine, prompt_of
 from tests.offline import run
 
@@ -63,11 +65,14 @@ def slow_chunks(start, count):
 
 @st.composite
 def scenes(draw):
-    pages = draw(st.sampled_from([4, 4, 5, 6, 8, 12]))
+    windows = draw(st.sampled_from([(None,), (None,), (None, 9), (None, 65), (64,), (70, 3)]))
+    pages = draw(st.sampled_from([4, 4, 5, 6, 8, 12])) + 4 * (len(windows) - 1)
     drafts = draw(st.sampled_from([(0, False), (3, False), (3, True), (1, True), (7, False)]))
+    max_length = pages // len(windows) * PAGE - 2 * drafts[0]
     return SimpleNamespace(
         options={
             "pages": pages,
+            "windows": windows,
             "running": draw(st.integers(1, 8)),
             "chunk": draw(st.sampled_from([7, 64, 100, 1000])),
             "conservativeness": draw(st.sampled_from([0.0, 0.1, 1.0])),
@@ -83,7 +88,7 @@ def scenes(draw):
         forget_at=draw(st.none() | st.integers(0, 80)),
         flush_at=draw(st.none() | st.integers(0, 80)),
         crowded=draw(st.booleans()),
-        traffic=draw(st.lists(requests(pages * PAGE - 2 * drafts[0]), min_size=1, max_size=12)),
+        traffic=draw(st.lists(requests(max_length), min_size=1, max_size=12)),
     )
 
 
@@ -91,8 +96,9 @@ def press_on_the_pool(scheduler, step):
     """Admission errs at the margin, so offer for one step a prompt that is a page too long."""
     scheduler.abort(-step)
     pages = scheduler.kv.pool.available + 1
-    if step < 150 and pages <= scheduler.kv.pool.size:
-        scheduler.submit(Submit(-step - 1, [step % VOCAB] * (pages * PAGE - 20), Sampling(1)))
+    length = cdiv(pages, len(scheduler.limits.windows)) * PAGE - 20
+    if step < 150 and length < scheduler.limits.max_length:
+        scheduler.submit(Submit(-step - 1, [step % VOCAB] * length, Sampling(1)))
 
 
 def assert_eviction_takes_leaves(pool):
@@ -116,13 +122,13 @@ def assert_the_host_is_whole(pool):
     turns = {node.id: turn for turn, node in enumerate(host.pages)}
     for node in host.pages:
         parent, _ = node.edge
-        assert isinstance(parent, str) or turns[node.id] < turns[parent]
+        assert not isinstance(parent, int) or turns[node.id] < turns[parent]
         assert node.page is None or pool._node_by_page[node.page] is node
 
 
-def assert_all_cached(pool, submit, output):
-    tokens = np.array(submit.prompt + output, np.int32)
-    assert len(pool.match(tokens, submit.cache_salt)) >= (len(tokens) - 1) // PAGE
+def assert_all_cached(kv, submit, output):
+    turn = Submit(0, submit.prompt + output, Sampling(1), cache_salt=submit.cache_salt)
+    assert kv.match(Request(turn, 0, None)).num_pages == (len(turn.prompt) - 1) // PAGE
 
 
 @settings(derandomize=True, deadline=None, max_examples=400)
@@ -162,9 +168,12 @@ def test_no_answer_changes_and_no_page_is_lost(scene):
         for number in update.finished.keys() & range(len(traffic)):
             finished[number] = update.finished[number]
             forgotten = scene.forget_at in range(traffic[number].at, step + 1)
-            if scheduler.kv.prefix_caching and not forgotten:
-                assert_all_cached(scheduler.kv.pool, traffic[number].submit, found[number][0])
-        held = {page for row in scheduler.table.requests for page in scheduler.kv.pages_of(row)}
+            if scheduler.kv.pool.caches and not forgotten:
+                assert_all_cached(scheduler.kv, traffic[number].submit, found[number][0])
+        rows = scheduler.table.requests
+        held = {
+            page for each in scheduler.kv.page_tables for row in rows for page in each.held(row)
+        }
         assert len(held) + scheduler.kv.pool.available == pages
         if len(finished) == len(traffic) and loop.idle:
             break
@@ -401,7 +410,7 @@ def test_a_page_that_rejected_drafts_left_empty_is_not_counted_as_free():
     scheduler = loop.scheduler
     scheduler.admission.steps_since_retraction = DECAY_STEPS
     scheduler.submit(Submit(0, prompt_of(4, 36), Sampling(27)))
-    while scheduler.kv.num_pages[0] < 2:
+    while scheduler.kv.used_tokens < 2 * PAGE:
         loop.advance()
         assert not loop.idle
     late = Submit(1, prompt_of(9, 150), Sampling(1))

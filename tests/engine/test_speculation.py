@@ -111,7 +111,7 @@ def test_the_same_answer_with_drafts_that_are_right_in_full_or_in_part(
         for i, row in enumerate(step.rows):
             request = pipeline.scheduler.table.requests[row]
             first = (
-                step.verify.num_confirmed[i]
+                step.verify.history_lengths[i]
                 + int(runner.sampler.num_accepted[i])
                 + 1
                 - request.prompt_length

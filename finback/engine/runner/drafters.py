@@ -95,7 +95,7 @@ class NgramDrafter(Drafter):
         """The argument is where the page tables begin in the input buffer."""
         inputs = self._sampler.inputs.views(size)
         page_offsets = inputs.page_offsets + self._argument
-        lengths = inputs.num_confirmed + self._sampler.num_accepted[:size]
+        lengths = inputs.history_lengths + self._sampler.num_accepted[:size]
         pages = self._inputs.buffer
         ngram_drafts(self._history, pages, page_offsets, lengths, inputs.rows, self._future.tokens)
 

@@ -33,7 +33,7 @@ class FutureTokens:
         """The batch's token ids. Its positions and slots are corrected in place."""
         if self._speculates:
             positions = batch.positions.sub_(self._all_rollbacks.index_select(0, batch.tokens))
-            pages = batch.pages.index_select(0, batch.page_offsets + positions // PAGE)
-            slots = pages * PAGE + positions % PAGE
-            torch.where(batch.slots < 0, batch.slots, slots, out=batch.slots)
+            for page_offsets, slots in batch.by_window.values():
+                pages = batch.pages.index_select(0, page_offsets + positions // PAGE)
+                torch.where(slots < 0, slots, pages * PAGE + positions % PAGE, out=slots)
         return self._all_tokens.index_select(0, batch.tokens)

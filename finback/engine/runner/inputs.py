@@ -44,7 +44,7 @@ class InputBuffer:
         self.captured_shapes: list[BatchShape] = []
         self._tilings = tilings
         largest = self.shape(max(self.max_tokens, MAX_GRAPH_TOKENS), prefill_pages=0)
-        size = largest.pages_start + limits.running * limits.sequence_pages
+        size = largest.pages_start + len(limits.windows) * limits.running * limits.sequence_pages
         self.buffer = torch.zeros(size, dtype=torch.int32, device=device)
 
     def shape(self, tokens: int, prefill_pages: int) -> BatchShape:

@@ -1,7 +1,8 @@
 """The KV cache's memory. Which request has which page is the scheduler's business."""
 
-from collections.abc import Sequence
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import count, groupby
 from typing import NamedTuple
 
 import torch
@@ -23,17 +24,35 @@ def _banks(memory: Tensor, specs: list[CacheSpec], num_pages: int) -> list[Bank]
     words = memory.view(torch.int64)
     runs = groupby(specs, key=lambda spec: (PAGE * spec.bytes_per_token, spec.replicated))
     for (page_bytes, replicated), run in runs:
-        count = len(list(run))
-        size = count * num_pages * page_bytes // words.itemsize
-        banks.append(Bank(words[:size].view(count, num_pages, -1).transpose(0, 1), replicated))
+        tensors = len(list(run))
+        size = tensors * num_pages * page_bytes // words.itemsize
+        banks.append(Bank(words[:size].view(tensors, num_pages, -1).transpose(0, 1), replicated))
         words = words[size:]
     return banks
+
+
+class _Place(NamedTuple):
+    """One tensor of the allocation."""
+
+    spec: CacheSpec  # without its window
+    number: int  # among those of that spec
+
+
+def _places(specs: Sequence[Sequence[CacheSpec]]) -> list[list[_Place]]:
+    """Each layer's. The n-th layer of one window shares its tensors with the n-th of another."""
+    numbers: defaultdict[CacheSpec, Iterator[int]] = defaultdict(count)
+    return [
+        [_Place(spec._replace(window=None), next(numbers[spec])) for spec in layer]
+        for layer in specs
+    ]
 
 
 class KVCache:
     """One allocation, carved into the tensors that the layers' specs ask for.
 
-    A page's number is the same in every tensor, so one page table serves all layers.
+    A page's number is the same in every tensor, so one page table serves all layers that have the
+    same window. A page is in one table at a time, so layers with different windows can share a
+    tensor, and the pool needs no fixed share for each.
     """
 
     def __init__(
@@ -41,22 +60,20 @@ class KVCache:
     ) -> None:
         """`specs` holds each layer's, as `Decoder.cache_specs` gives them."""
         self.num_pages = num_pages
-        all_specs = [spec for layer in specs for spec in layer]
-        page_bytes = [PAGE * spec.bytes_per_token for spec in all_specs]
+        layers = _places(specs)
+        places = list(dict.fromkeys(place for layer in layers for place in layer))
+        page_bytes = [PAGE * place.spec.bytes_per_token for place in places]
         self.bytes_per_page = sum(page_bytes)
         memory = torch.empty(self.nbytes, dtype=torch.uint8, device=device)
-        regions = iter(memory.split([num_pages * size for size in page_bytes]))
-
-        def carve(spec: CacheSpec) -> Tensor:
-            return next(regions).view(spec.dtype).view(num_pages, spec.heads, PAGE, spec.width)
-
-        self.layers = [{spec.name: carve(spec) for spec in layer} for layer in specs]
-        self.banks = _banks(memory, all_specs, num_pages)
+        regions = memory.split([num_pages * size for size in page_bytes])
+        self.tensors = [
+            region.view(spec.dtype).view(num_pages, spec.heads, PAGE, spec.width)
+            for (spec, _), region in zip(places, regions, strict=True)
+        ]
+        tensor_at = dict(zip(places, self.tensors, strict=True))
+        self.layers = [{place.spec.name: tensor_at[place] for place in layer} for layer in layers]
+        self.banks = _banks(memory, [place.spec for place in places], num_pages)
 
     @property
     def nbytes(self) -> int:
         return self.num_pages * self.bytes_per_page
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [tensor for layer in self.layers for tensor in layer.values()]

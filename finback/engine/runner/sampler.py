@@ -36,7 +36,7 @@ class SampleInputs(NamedTuple):
     sample_indices: Tensor
     drafts: Tensor
     page_offsets: Tensor
-    num_confirmed: Tensor
+    history_lengths: Tensor
 
 
 def _logprobs_of(log_softmax: Tensor, tokens: Tensor, top: int) -> LogprobTensors:
@@ -90,7 +90,7 @@ class Sampler:
             "sample_indices": np.zeros((size, columns), np.int32),
             "drafts": np.full((size, columns), NO_DRAFT, np.int32),
             "page_offsets": np.zeros(size, np.int32),
-            "num_confirmed": np.zeros(size, np.int32),
+            "history_lengths": np.zeros(size, np.int32),
         }
         return [arrays[name] for name in SampleInputs._fields]
 
@@ -98,7 +98,7 @@ class Sampler:
         arrays = [step.rows, step.token_indices, step.sampling_params, step.noise_keys]
         if verify := step.verify:
             arrays += [verify.sample_indices, verify.drafts]
-            arrays += [verify.page_offsets, verify.num_confirmed]
+            arrays += [verify.page_offsets, verify.history_lengths]
         self.inputs.load(size, arrays)
         if step.histories:
             self._penalizer.restart_rows(step.histories)

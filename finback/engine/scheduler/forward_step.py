@@ -66,13 +66,13 @@ def build_forward_plan(
     num_drafts = num_drafts[order]
     ends = table.num_computed[rows]
     starts = ends - counts
-    page_tables = kv.page_tables(rows, ends)
+    pages, page_offsets = kv.step_pages(rows, ends)
 
     token_rows = rows.repeat(counts)
     positions = ragged_range(starts, counts)
     num_confirmed = table.num_confirmed[token_rows]
     tokens = _input_tokens(table, limits, token_rows, positions, num_confirmed)
-    step = ForwardStep(starts, counts, page_tables.pages, tokens, after_copy=kv.last_copy_for(rows))
+    step = ForwardStep(starts, counts, pages, tokens, after_copy=kv.last_copy_for(rows))
     if limits.draft_layer:
         after = positions + 1
         step.next_tokens = np.where(after < num_confirmed, table.tokens[token_rows, after], 0)
@@ -82,7 +82,7 @@ def build_forward_plan(
         step=step,
         rows=rows,
         num_samples=num_samples,
-        page_offsets=page_tables.offsets,
+        page_offsets=page_offsets,
         row_versions=table.row_version.copy(),
         num_next_drafts=num_next_drafts,
         draft_batch_size=int(np.count_nonzero(num_samples)),

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from finback.engine.scheduler.copies import CopyQueue
 
-Parent = int | str  # a node's id or, above a sequence's first page, the request's salt
+Salt = str | bytes  # a request's, or a hash that stands for all before a window's page
+Parent = int | Salt  # a node's id, or a salt above a root
 Edge = tuple[Parent, bytes]  # with a page's tokens
 
 

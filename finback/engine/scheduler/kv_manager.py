@@ -7,7 +7,7 @@ all of a step's KV before it attends. Copies to and from the host run on another
 waits for the steps before it, and a step waits for the copies that touch its pages.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -16,34 +16,43 @@ from finback.config import PAGE
 from finback.engine.limits import Limits
 from finback.engine.scheduler.host_pool import Node
 from finback.engine.scheduler.page_pool import PagePool
+from finback.engine.scheduler.page_table import PageTable
 from finback.engine.scheduler.request import Request
 from finback.engine.scheduler.table import RequestTable
+from finback.engine.scheduler.window_table import WindowPageTable
 
 
 class CachedPrefix(NamedTuple):
     """A hit in the prefix cache. It holds no page, so it is good only until the next allocation."""
 
-    pages: list[int]  # on the GPU
-    on_host: list[Node]  # those after them
+    num_pages: int
+    nodes: list[list[Node]]  # for each page table, those that the next token reads
+    branch: int  # it would have this many pages, if every window's were cached
 
     @property
     def num_tokens(self) -> int:
-        return (len(self.pages) + len(self.on_host)) * PAGE
+        return self.num_pages * PAGE
+
+    @property
+    def gpu_pages(self) -> list[int]:
+        return [node.page for nodes in self.nodes for node in nodes if node.page is not None]
 
 
-class PageTables(NamedTuple):
-    """The page tables of several sequences, end to end."""
+class StepPages(NamedTuple):
+    """The page tables of several sequences end to end, for each window in turn."""
 
     pages: Array
-    offsets: Array  # where each sequence's begins
+    offsets: Array  # where each sequence's first begins
 
 
 class KVManager:
-    """Keeps the page table of each row of a `RequestTable`, and the pool that the pages come from.
+    """Keeps the pages of each row of a `RequestTable`, and the pool that they come from.
 
     A request's way through it is `match`, `shortfall` and `admit`; `publish` after each prefill
-    chunk; `grow` before each step; and `release`. A row always has room for its planned tokens
+    chunk; `grow` before each step; and `release`. A row always has room for its next step's tokens
     and `Limits.spare_slots` more.
+
+    Layers with the same window share a `PageTable`. All tables draw on the one pool.
     """
 
     def __init__(
@@ -55,12 +64,15 @@ class KVManager:
         host_pages: int = 0,
     ) -> None:
         self._table = table
-        self._spare_slots = limits.spare_slots
-        self.prefix_caching = prefix_caching
         # The MTP layer's KV at a position depends on the next token too.
-        self.pool = PagePool(pool_pages, 1 if limits.draft_layer else 0, host_pages)
-        self.page_table = np.zeros((limits.running, limits.sequence_pages), np.int32)
-        self.num_pages = np.zeros(limits.running, int)
+        lookahead = 1 if limits.draft_layer else 0
+        self.pool = PagePool(pool_pages, lookahead, host_pages, prefix_caching)
+        self.page_tables = [
+            WindowPageTable(table, limits, self.pool, window)
+            if window
+            else PageTable(table, limits, self.pool)
+            for window in limits.windows
+        ]
         # By row: the number of the last copy that must end before the row can run.
         self.ready_after = np.zeros(limits.running, int)
         # The same for all rows, since a page from `grow` may still be on its way to the host.
@@ -74,50 +86,75 @@ class KVManager:
     def used_tokens(self) -> int:
         return (self.pool.size - self.pool.available) * PAGE
 
-    def allocated_tokens(self, rows: Array | int) -> int:
-        return int(self.num_pages[rows].sum()) * PAGE
+    def allocated_tokens(self, rows: Array) -> int:
+        return sum(int(each.num_held(rows).sum()) for each in self.page_tables) * PAGE
 
     def tokens_to_reserve(self, rows: Array, expected_output: Array) -> int:
         """The further room that these rows will take if they produce that many more tokens."""
-        expected = self._expected_pages(self._table.num_planned[rows], expected_output)
-        # After rejected drafts a row may hold more than that, but it gives none back.
-        return int(np.maximum(expected - self.num_pages[rows], 0).sum()) * PAGE
+        lengths = self._table.num_planned[rows] + expected_output
+        pages = 0
+        for each in self.page_tables:
+            further = each.most_held(each.starts[rows], lengths) - each.num_held(rows)
+            # After rejected drafts a row may hold more than that, but it gives none back.
+            pages += int(np.maximum(further, 0).sum())
+        return pages * PAGE
 
     def match(self, request: Request) -> CachedPrefix:
         """The longest cached prefix that the request can use."""
-        tokens = request.tokens[: request.max_cached_tokens + self.pool.lookahead]
-        nodes = self.pool.match(tokens, request.salt)
-        pages = [node.page for node in nodes if node.page is not None]
-        return CachedPrefix(pages, on_host=nodes[len(pages) :])
+        lookahead = self.pool.lookahead
+        num_tokens = request.max_cached_tokens
+        found = []
+        for each in self.page_tables:
+            found.append(each.match(request.tokens[: num_tokens + lookahead], request.salt))
+            num_tokens = len(found[-1]) * PAGE
+        branch = len(found[-1])
+        for num_pages in range(branch, 0, -1):
+            nodes = []
+            for each, cached in zip(self.page_tables, found, strict=True):
+                nodes.append(cached[each.start_for(num_pages) : num_pages])
+            if all(map(all, nodes)):
+                return CachedPrefix(num_pages, cast(list[list[Node]], nodes), branch)
+        return CachedPrefix(0, [[] for _ in found], branch)
 
     def shortfall(self, request: Request, prefix: CachedPrefix, expected_output: Array) -> int:
         """The room that the pool lacks for the request and its output. It may be below 0."""
-        expected = self._expected_pages(len(request.tokens), expected_output)
+        length = len(request.tokens)
+        expected = 0
+        for each in self.page_tables:
+            start = each.start_for(prefix.num_pages)
+            at_first = each.end_for(prefix.num_tokens, length) - start
+            expected += max(int(at_first), int(each.most_held(start, length + expected_output)))
         # A cached page that nobody holds counts as available, and will not once it is reused.
-        needed = expected - len(prefix.pages) + self.pool.count_evictable(prefix.pages)
-        return int(needed - self.pool.available) * PAGE
+        reused = prefix.gpu_pages
+        needed = expected - len(reused) + self.pool.count_evictable(reused)
+        return (needed - self.pool.available) * PAGE
 
     def admit(self, row: int, prefix: CachedPrefix) -> None:
-        """Give a new row its cached pages, and fresh ones for the whole of its prompt."""
-        num_pages = self._prompt_pages(self._table.requests[row])
-        self.pool.hold(prefix.pages)
-        cached = prefix.pages + self.pool.restore(prefix.on_host)
-        fresh = self.pool.allocate(num_pages - len(cached))
-        self.page_table[row, :num_pages] = cached + fresh
-        self.num_pages[row] = num_pages
-        copies = self.pool.copies
-        self.ready_after[row] = max(copies.before_reading(cached), copies.before_writing(fresh))
+        """Give a new row its cached pages, and fresh ones for its prompt."""
+        pool = self.pool
+        length = len(self._table.requests[row].tokens)
+        pool.hold(prefix.gpu_pages)
+        self.ready_after[row] = 0
+        for each, nodes in zip(self.page_tables, prefix.nodes, strict=True):
+            cached = pool.restore(nodes)
+            fresh = pool.allocate(int(each.end_for(prefix.num_tokens, length)) - prefix.num_pages)
+            each.admit(row, each.start_for(prefix.num_pages), cached + fresh, prefix.branch)
+            copy = max(pool.copies.before_reading(cached), pool.copies.before_writing(fresh))
+            self.ready_after[row] = max(self.ready_after[row], copy)
 
     def grow(self, rows: Array) -> bool:
-        """Add a page to each row that needs one. If there are too few, add none and say False."""
-        needed_slots = self._table.num_planned[rows] + self._spare_slots
-        growing = rows[needed_slots > self.num_pages[rows] * PAGE]
-        if len(growing) > self.pool.available:
+        """Give each row the pages of its next step. If there are too few, give none: False."""
+        lacking = []
+        for each in self.page_tables:
+            each.slide(rows)
+            counts = each.shortfall(rows)
+            if total := int(counts.sum()):
+                lacking.append((each, counts, total))
+        if sum(total for *_, total in lacking) > self.pool.available:
             return False
-        if len(growing):
-            fresh = self.pool.allocate(len(growing))
-            self.page_table[growing, self.num_pages[growing]] = fresh
-            self.num_pages[growing] += 1
+        for each, counts, total in lacking:
+            fresh = self.pool.allocate(total)
+            each.extend(rows, counts, fresh)
             self._grown_after = max(self._grown_after, self.pool.copies.before_writing(fresh))
         return True
 
@@ -127,17 +164,13 @@ class KVManager:
 
     def publish(self, row: int) -> None:
         """Put a running row's full pages in the prefix cache. Even this step may hit them."""
-        if self.prefix_caching:
-            salt = self._table.requests[row].salt
-            self.pool.publish(self.pages_of(row), self._cacheable_tokens(row), salt)
+        for each in self.page_tables:
+            each.publish(row)
 
     def release(self, row: int) -> None:
         """Take back the pages of a row that is about to be vacated. Full ones stay cached."""
-        if self.prefix_caching:
-            salt = self._table.requests[row].salt
-            self.pool.retire(self.pages_of(row), self._cacheable_tokens(row), salt)
-        else:
-            self.pool.release(self.pages_of(row))
+        for each in self.page_tables:
+            each.release(row)
 
     def flush(self) -> None:
         """Drop the cached prefixes that no request is using, from both tiers."""
@@ -147,28 +180,19 @@ class KVManager:
         """Drop every cached prefix. Requests that are using one keep its pages."""
         self.pool.forget()
 
-    def page_tables(self, rows: Array, lengths: Array) -> PageTables:
+    def step_pages(self, rows: Array, lengths: Array) -> StepPages:
         """The pages of each row's first `lengths` tokens."""
         num_pages = cdiv(lengths, PAGE)
         offsets = starts_of(num_pages)
-        shifts = (rows * self.page_table.shape[1] - offsets).repeat(num_pages)
-        return PageTables(self.page_table.take(shifts + np.arange(len(shifts))), offsets)
+        shifts = (rows * self.page_tables[0].pages.shape[1] - offsets).repeat(num_pages)
+        places = shifts + np.arange(len(shifts))
+        pages = np.concatenate([each.pages.take(places) for each in self.page_tables])
+        return StepPages(pages, offsets)
 
     def first_pages(self, rows: Array) -> Array:
         """Rows with the same first page share a prefix."""
-        return self.page_table[rows, 0]
+        return self.page_tables[0].pages[rows, 0]
 
-    def pages_of(self, row: int) -> list[int]:
-        return self.page_table[row, : self.num_pages[row]].tolist()
-
-    def _prompt_pages(self, request: Request) -> int:
-        return cdiv(len(request.tokens) + self._spare_slots, PAGE)
-
-    def _expected_pages(self, length: Array | int, expected_output: Array) -> Array:
-        return np.ceil((length + self._spare_slots + expected_output) / PAGE)
-
-    def _cacheable_tokens(self, row: int) -> Array:
-        """The tokens whose KV is certain, as a draft's is not, and the pool's lookahead."""
-        table = self._table
-        count = min(table.num_computed[row] + self.pool.lookahead, table.num_confirmed[row])
-        return table.tokens[row, :count]
+    def num_dropped(self, rows: Array) -> Array:
+        """How many of each row's first pages are in no table any longer."""
+        return self.page_tables[0].starts[rows]

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from finback.arrays import Array
 from finback.config import PAGE
 from finback.engine.scheduler.copies import CopyQueue
-from finback.engine.scheduler.host_pool import Edge, HostPool, Node, Parent
+from finback.engine.scheduler.host_pool import Edge, HostPool, Node, Parent, Salt
 
 
 class PagePool:
@@ -20,8 +20,11 @@ class PagePool:
     With a `lookahead`, a node is also found by that many of the tokens after its page.
     """
 
-    def __init__(self, size: int, lookahead: int = 0, host_size: int = 0) -> None:
+    def __init__(
+        self, size: int, lookahead: int = 0, host_size: int = 0, caches: bool = True
+    ) -> None:
         self.size = size
+        self.caches = caches
         self.lookahead = lookahead
         self.copies = CopyQueue(size)
         self.host = HostPool(host_size, self.copies)
@@ -62,11 +65,17 @@ class PagePool:
             else:
                 self._free.append(page)
 
-    def match(self, tokens: Array, salt: str = "") -> list[Node]:
+    def discard(self, page: int) -> None:
+        """Release a page that has no children, as the first to be evicted."""
+        self.release([page])
+        if page in self._evictable:
+            self._evictable.move_to_end(page, last=False)
+
+    def match(self, tokens: Array, salt: Salt = "") -> list[Node]:
         """The cached nodes that `tokens` begin with: first any on the GPU, then the host's."""
         nodes: list[Node] = []
         parent: Parent = salt
-        for index in range(self._num_full_pages(tokens)):
+        for index in range(self.num_full_pages(tokens)):
             node = self._node_by_edge.get(self._edge(parent, tokens, index))
             if node is None:
                 break
@@ -75,21 +84,22 @@ class PagePool:
         return nodes
 
     def restore(self, nodes: list[Node]) -> list[int]:
-        """Allocate pages for nodes that only the host has. Their ancestors must be held."""
-        pages = self.allocate(len(nodes))
-        for node, page in zip(nodes, pages, strict=True):
+        """Each node's page. Those on the GPU must be held, and the others are given one."""
+        on_host = [node for node in nodes if node.page is None]
+        pages = self.allocate(len(on_host))
+        for node, page in zip(on_host, pages, strict=True):
             self._place(node, page)
-        self.host.restore(nodes, pages)
-        return pages
+        self.host.restore(on_host, pages)
+        return [node.page for node in nodes if node.page is not None]
 
-    def publish(self, pages: list[int], tokens: Array, salt: str = "") -> int:
+    def publish(self, pages: list[int], tokens: Array, salt: Salt = "") -> int:
         """Let others reuse a running sequence's full pages. Returns how many are in the tree.
 
         It stops at a duplicate: a page whose tokens the tree has in another page. The sequence
         does not hold that other page, so nothing that it holds may hang below it.
         """
         parent: Parent = salt
-        num_full_pages = self._num_full_pages(tokens)
+        num_full_pages = self.num_full_pages(tokens)
         for index, page in enumerate(pages[:num_full_pages]):
             node = self._node_by_page.get(page)
             if node is None:
@@ -100,7 +110,7 @@ class PagePool:
             parent = node.id
         return num_full_pages
 
-    def retire(self, pages: list[int], tokens: Array, salt: str = "") -> None:
+    def retire(self, pages: list[int], tokens: Array, salt: Salt = "") -> None:
         """Release a sequence's pages, and leave all of its full ones in the tree.
 
         Duplicates are freed, and the pages after them go below the tree's own copies.
@@ -108,7 +118,7 @@ class PagePool:
         num_published = self.publish(pages, tokens, salt)
         path = pages[:num_published]
         parent: Parent = self._node_by_page[path[-1]].id if path else salt
-        for index in range(num_published, self._num_full_pages(tokens)):
+        for index in range(num_published, self.num_full_pages(tokens)):
             edge = self._edge(parent, tokens, index)
             node = self._node_on_gpu(edge)
             if node is None:
@@ -139,8 +149,9 @@ class PagePool:
         self._node_by_edge.clear()
         self._node_by_page.clear()
 
-    def _num_full_pages(self, tokens: Array) -> int:
-        return max(len(tokens) - self.lookahead, 0) // PAGE
+    def num_full_pages(self, tokens: Array) -> int:
+        """That the tree can have of these tokens."""
+        return max(len(tokens) - self.lookahead, 0) // PAGE if self.caches else 0
 
     def _edge(self, parent: Parent, tokens: Array, index: int) -> Edge:
         return parent, tokens[index * PAGE : (index + 1) * PAGE + self.lookahead].tobytes()

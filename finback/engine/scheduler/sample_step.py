@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from finback.arrays import NOTHING, Array, ragged_range, starts_of
+from finback.config import PAGE
 from finback.engine.limits import Limits
 from finback.engine.scheduler.allowed import restrict_to_allowed
 from finback.engine.scheduler.forward_step import ForwardPlan
@@ -103,7 +104,7 @@ def _later_mtp_steps(
         step = ForwardStep(
             starts=ends - 1,
             counts=np.ones_like(rows),
-            pages=kv.page_tables(rows, ends).pages,
+            pages=kv.step_pages(rows, ends).pages,
             tokens=limits.placeholder(rows, column),
             padded_to=Extent(tokens=forward.draft_batch_size, prefill_pages=0),
         )
@@ -118,13 +119,14 @@ def _verify_inputs(
     num_samples = forward.num_samples[sequences]
     num_drafts = num_samples - 1
     num_confirmed = table.num_confirmed[rows]
+    num_dropped = kv.num_dropped(rows)
     columns = np.arange(limits.drafts + 1)
     drafts = np.pad(table.drafts[rows], ((0, 0), (0, 1)))
     return VerifyInputs(
         sample_indices=starts_of(num_samples)[:, None] + np.minimum(columns, num_drafts[:, None]),
         drafts=np.where(columns < num_drafts[:, None], drafts, NO_DRAFT),
-        page_offsets=forward.page_offsets[sequences],
-        num_confirmed=num_confirmed,
+        page_offsets=forward.page_offsets[sequences] + num_dropped,
+        history_lengths=num_confirmed - num_dropped * PAGE,
         mtp_steps=_later_mtp_steps(kv, limits, forward, rows, num_confirmed + num_drafts),
     )
 

@@ -180,6 +180,7 @@ class Scheduler:
         admit = self.admission.admit
         left_of = self._prefill_of
         budget = self._budget
+        row: int | None
         budget.begin_step(tokens)
         self.admission.begin_step()
 

@@ -7,6 +7,7 @@ import torch
 from finback.arrays import cdiv
 from finback.config import ModelConfig, Options, StartupError
 from finback.config.roofline import GIB
+from finback.config.windows import table_order
 from finback.engine.limits import Limits
 from finback.engine.startup.driver import cuda_is_available, driver_fault
 from finback.kernels.device import card
@@ -89,4 +90,5 @@ def choose_limits(options: Options, config: ModelConfig, gpu_memory: float) -> L
         chunk_tokens=cdiv(chunk, options.parallel.attn_dp_size),
         drafts=options.speculative_num_steps if options.speculative_algorithm else 0,
         draft_layer=config.mtp_layer is not None,
+        windows=table_order(layer.attention.window for layer in config.distinct_layers),
     )

@@ -75,7 +75,7 @@ def pool_pages(runner: Runner, options: Options, graphs: bool, weight_bytes: int
             log.warning("--max-total-tokens is more than memory holds: using less")
         pages = min(pages, options.max_total_tokens // PAGE)
     (pages,) = runner.model.groups.tp.all_reduce_min([pages], runner.device)
-    if pages * PAGE <= limits.spare_slots:
+    if not limits.fitted_to(pages).max_length:
         raise StartupError(
             f"no room for a KV page of {PAGE} tokens: raise --mem-fraction-static, "
             f"--max-total-tokens or --tp, or lower --chunked-prefill-size ({limits.chunk_tokens}) "

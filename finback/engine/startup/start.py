@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import torch
 
-from finback.config import PAGE, ModelConfig, Options, StartupError
+from finback.config import ModelConfig, Options, StartupError
 from finback.config.options import NO_MTP
 from finback.config.roofline import GIB
 from finback.distributed.groups import ALONE, Groups
@@ -108,8 +108,7 @@ def _make_ready(options: Options, runner: Runner, weight_bytes: int) -> None:
     graphs = runner.on_triton and not options.disable_cuda_graph
     pages = pool_pages(runner, options, graphs, weight_bytes)
     runner.allocate_cache(pages)
-    room = pages * PAGE - runner.limits.spare_slots
-    runner.limits = replace(runner.limits, max_length=min(runner.limits.max_length, room))
+    runner.limits = runner.limits.fitted_to(pages)
     if graphs:
         with _timed("Captured the CUDA graphs"):
             runner.capture_graphs()

@@ -37,7 +37,7 @@ def _forward_step(limits: Limits, tokens: int, sequences: int) -> ForwardStep:
     counts[sequences - tokens % sequences :] += 1
     counts = np.minimum(counts, limits.max_length)
     ids = np.arange(counts.sum()) % limits.vocab
-    pages = np.zeros(cdiv(counts, PAGE).sum(), int)
+    pages = np.zeros(len(limits.windows) * cdiv(counts, PAGE).sum(), int)
     return ForwardStep(np.zeros_like(counts), counts, pages, ids, next_tokens=ids)
 
 
@@ -81,7 +81,7 @@ def _sample_step(limits: Limits, num_samples: int, sequences: int) -> SampleStep
             sample_indices=columns,
             drafts=np.full_like(columns, NO_DRAFT),
             page_offsets=zeros,
-            num_confirmed=zeros,
+            history_lengths=zeros,
             mtp_steps=[],
         ),
     )

@@ -6,31 +6,42 @@ serves any step that fits it. Padding follows the step's tokens.
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from finback.arrays import Array, ragged_range, starts_of
 from finback.config import PAGE
-from finback.kernels.attention.packing import Packing
+from finback.config.windows import Window, table_order
+from finback.kernels.attention.packing import Arrays, Packing
 from finback.kernels.attention.plan import AttentionPlan, PlanShape, page_counts
 from finback.kernels.attention.tiling import Heads, Sequences, Tiling
 
 NO_SLOT = -1
 
 
+class TokenPages(NamedTuple):
+    """Where each token lies in the page table of the layers that have one window."""
+
+    page_offsets: Tensor  # where its sequence's page table begins in `Batch.pages`
+    slots: Tensor  # where its KV goes: page * PAGE + place in the page, or NO_SLOT for padding
+
+
 @dataclass(frozen=True)
 class Batch:
     """A step on the device."""
 
-    # For each token:
     tokens: Tensor
     positions: Tensor
-    page_offsets: Tensor  # where its sequence's page table begins in `pages`
-    slots: Tensor  # where its KV goes: page * PAGE + place in the page, or NO_SLOT for padding
-
-    pages: Tensor  # the sequences' page tables, end to end
+    by_window: dict[Window, TokenPages]
+    pages: Tensor  # the sequences' page tables end to end, for each window in turn
     plans: dict[Heads, AttentionPlan]  # one for each kind of attention in the model
+
+    @property
+    def slots(self) -> Tensor:
+        """Of the widest window. Any window's tell the tokens from the padding."""
+        return next(iter(self.by_window.values())).slots
 
 
 @dataclass(frozen=True)
@@ -42,8 +53,13 @@ class BatchShape:
     tilings: tuple[Tiling, ...]
 
     @cached_property
+    def _windows(self) -> tuple[Window, ...]:
+        return table_order(tiling.heads.window for tiling in self.tilings)
+
+    @cached_property
     def _token_arrays(self) -> Packing:
-        names = ("tokens", "positions", "page_offsets", "slots")
+        names = ["tokens", "positions"]
+        names += [f"{name} {window}" for name in TokenPages._fields for window in self._windows]
         return Packing(dict.fromkeys(names, (self.tokens,)))
 
     @cached_property
@@ -64,32 +80,35 @@ class BatchShape:
         return self.tokens >= other.tokens and self.prefill_pages >= other.prefill_pages
 
     def write(self, buffer: Array, step: Sequences) -> None:
-        sequence_offsets = starts_of(page_counts(step))
-        page_offsets = np.repeat(sequence_offsets, step.counts)
-        positions = ragged_range(step.starts, step.counts)
-        slots = step.pages[page_offsets + positions // PAGE] * PAGE + positions % PAGE
-
         packing = self._token_arrays
-        buffer[: packing.offsets["slots"]] = 0
-        buffer[packing.offsets["slots"] : packing.end] = NO_SLOT
-        packing.write(
-            buffer,
-            {
-                "tokens": step.tokens,
-                "positions": positions,
-                "page_offsets": page_offsets,
-                "slots": slots,
-            },
-        )
-        for plan in self._plans:
-            plan.write(buffer, step, sequence_offsets, page_offsets, positions)
+        first_slot = packing.offsets[f"slots {self._windows[0]}"]
+        buffer[:first_slot] = 0
+        buffer[first_slot : packing.end] = NO_SLOT
+        positions = ragged_range(step.starts, step.counts)
+        packing.write(buffer, {"tokens": step.tokens, "positions": positions})
+
+        sequence_offsets = starts_of(page_counts(step))
+        for window in self._windows:
+            page_offsets = np.repeat(sequence_offsets, step.counts)
+            slots = step.pages[page_offsets + positions // PAGE] * PAGE + positions % PAGE
+            arrays: Arrays = {f"page_offsets {window}": page_offsets, f"slots {window}": slots}
+            packing.write(buffer, arrays)
+            for plan in self._plans:
+                if plan.tiling.heads.window == window:
+                    plan.write(buffer, step, sequence_offsets, page_offsets, positions)
+            sequence_offsets = sequence_offsets + len(step.pages) // len(self._windows)
         buffer[self.pages_start :][: len(step.pages)] = step.pages
 
     def view(self, buffer: Tensor) -> Batch:
         arrays = self._token_arrays.view(buffer)
-        pages = buffer[self.pages_start :]
-        plans = {
-            plan.tiling.heads: plan.view(buffer, arrays["positions"], arrays["page_offsets"], pages)
-            for plan in self._plans
+        positions = arrays["positions"]
+        by_window = {
+            window: TokenPages(arrays[f"page_offsets {window}"], arrays[f"slots {window}"])
+            for window in self._windows
         }
-        return Batch(**arrays, pages=pages, plans=plans)
+        pages = buffer[self.pages_start :]
+        plans = {}
+        for plan in self._plans:
+            heads = plan.tiling.heads
+            plans[heads] = plan.view(buffer, positions, by_window[heads.window].page_offsets, pages)
+        return Batch(arrays["tokens"], positions, by_window, pages, plans)
