@@ -31,6 +31,23 @@ def rms_norm_reference(
 
 
 @triton.jit
+def add_and_normalize(total: tl.tensor, w: tl.tensor, residual: tl.tensor, out: tl.tensor,
+                      out_fp8: tl.tensor, scales: tl.tensor, token: tl.tensor, EPS: tl.constexpr,
+                      N: tl.constexpr, GROUP: tl.constexpr,
+                      HOPPER: tl.constexpr) -> None:  # fmt: skip
+    """`total` is one token's input in FP32, and zero past `N`."""
+    n = tl.arange(0, total.shape[0])
+    if residual is not None:
+        total += tl.load(residual + token * N + n, n < N, 0.0).to(tl.float32)
+        tl.store(residual + token * N + n, total, n < N)
+    inverse_rms = tl.rsqrt(tl.sum(total * total) / N + EPS)
+    y = total * inverse_rms * w.to(tl.float32)
+    tl.store(out + token * N + n, y, n < N)
+    if GROUP:
+        store_quantized(out_fp8, scales, y, token, tl.num_programs(0), 0, N, GROUP, HOPPER)
+
+
+@triton.jit
 def _rms_norm(x: tl.tensor, weight: tl.tensor, residual: tl.tensor, out: tl.tensor,
               out_fp8: tl.tensor, scales: tl.tensor,
               EPS: tl.constexpr, X_STRIDE: tl.constexpr, TERMS: tl.constexpr, N: tl.constexpr,
@@ -42,23 +59,21 @@ def _rms_norm(x: tl.tensor, weight: tl.tensor, residual: tl.tensor, out: tl.tens
     total = tl.zeros((BLOCK,), tl.float32)
     for term in tl.static_range(TERMS):
         total += tl.load(x + token * X_STRIDE + term * N + n, n < N, 0.0).to(tl.float32)
-    if residual is not None:
-        total += tl.load(residual + token * N + n, n < N, 0.0).to(tl.float32)
-        tl.store(residual + token * N + n, total, n < N)
-    inverse_rms = tl.rsqrt(tl.sum(total * total) / N + EPS)
-    y = total * inverse_rms * w.to(tl.float32)
-    tl.store(out + token * N + n, y, n < N)
-    if GROUP:
-        store_quantized(out_fp8, scales, y, token, tl.num_programs(0), 0, N, GROUP, HOPPER)
+    add_and_normalize(total, w, residual, out, out_fp8, scales, token, EPS, N, GROUP, HOPPER)
+
+
+def choose_norm_block(width: int) -> tuple[int, int]:
+    """The block that holds a token, and its warps."""
+    block = triton.next_power_of_2(width)
+    # No two warps may share an element: one could read the residual after the other wrote it.
+    return block, min(max(block // 256, 1), 8 if block <= 4096 else 16)
 
 
 def rms_norm_triton(
     x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, act_quant_group: int = 0
 ) -> Activations:
     width = len(weight)
-    block = triton.next_power_of_2(width)
-    # No two warps may share an element: one could read the residual after the other wrote it.
-    warps = min(max(block // 256, 1), 8 if block <= 4096 else 16)
+    block, warps = choose_norm_block(width)
     out = x.new_empty(len(x), width)
     quantized = QuantizedActivations.beside(out, act_quant_group) if act_quant_group else None
     device.launch(
