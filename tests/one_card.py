@@ -4,12 +4,15 @@
 
 NCCL refuses two ranks of one host on one GPU. So each rank claims a host of its own, and they talk
 over loopback sockets. The server starts each rank as this module, with only the rank's number.
+With FINBACK_TEST_SPOIL=1, rank 1 sends wrong values to the fused all-reduce.
 """
 
 import fcntl
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 from finback import launch_server
 from finback.engine import worker
@@ -41,15 +44,48 @@ def compile_each_kernel_once():
     triton.compiler.compile = compile_in_turn
 
 
-def run_rank():
-    from finback.engine.startup import defaults as choices
-    from finback.engine.startup import start as startup
+def first_device(options, _):
+    from finback.engine.startup.defaults import choose_device
 
-    def first_device(options, _):
-        return choices.choose_device(replace(options, tp_size=1, dp_size=1), 0)
+    return choose_device(replace(options, tp_size=1, dp_size=1), 0)
+
+
+def shorten_trial():
+    """Here every sum of the fused all-reduce's trial waits for each rank's turn."""
+    from finback.engine.startup import all_reduce_trial as trial
+
+    trial.TOKENS = (1, 4)
+    trial.CHECK_ROUNDS = 2
+    trial.SUMS_PER_GRAPH = 1
+    trial.TIMED_REPLAYS = 1
+
+
+def spoiled_push():
+    """A patch under which this rank sends one wrong value in each sum."""
+    from finback.kernels.all_reduce import fused
+
+    def push(mailboxes, x, shots, push=fused.push):
+        x = x.clone()
+        x[-1, -1] += 1
+        push(mailboxes, x, shots)
+
+    return mock.patch.object(fused, "push", push)
+
+
+def sharing_the_card(environment, rank):
+    return environment | SHARED_CARD | {"NCCL_HOSTID": f"rank-{rank}"}
+
+
+def run_rank():
+    from finback.engine.startup import all_reduce
+    from finback.engine.startup import start as startup
 
     startup.choose_device = first_device
     compile_each_kernel_once()
+    shorten_trial()
+    all_reduce.choose_sizes = lambda _: (8, 128)  # steps take every form, whatever the timings
+    if os.environ.get("FINBACK_TEST_SPOIL") and sys.argv[1] == "1":
+        spoiled_push().start()
     worker.main()
 
 
@@ -60,7 +96,7 @@ def run_server():
         if module != worker.__name__:
             return python_child(module, *arguments)
         command, environment = python_child("tests.one_card", *arguments)
-        return command, environment | SHARED_CARD | {"NCCL_HOSTID": f"rank-{arguments[0]}"}
+        return command, sharing_the_card(environment, arguments[0])
 
     processes.python_child = rank_command
     launch_server.main()

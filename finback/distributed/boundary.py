@@ -2,19 +2,25 @@
 
 A block (the embedding, attention or an MLP) returns this rank's partial sum. The boundary that
 follows adds up the ranks' sums, adds the total to the residual in place, and normalises that for
-the next block.
+the next block. NCCL and then the norm do that, or for small steps the group's fused kernel.
 """
 
-from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from torch import Tensor
 
 from finback.distributed.groups import Groups
 
-Normed = TypeVar("Normed")
-# Takes the input, the residual and the next block's `act_quant_group`, as `RMSNorm` does.
-Norm = Callable[[Tensor, Tensor | None, int], Normed]
+Normed = TypeVar("Normed", covariant=True)
+
+
+class Norm(Protocol[Normed]):
+    """An `RMSNorm`. `act_quant_group` is the next block's."""
+
+    weight: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor, residual: Tensor | None, act_quant_group: int) -> Normed: ...
 
 
 class Boundary:
@@ -27,6 +33,9 @@ class Boundary:
     def reduce_norm(
         self, x: Tensor, residual: Tensor | None, norm: Norm[Normed], act_quant_group: int = 0
     ) -> Normed:
+        fused = self._attn_tp.fused
+        if fused and len(x) <= fused.max_tokens:
+            return fused(x, norm.weight, norm.eps, residual, act_quant_group)
         return norm(self._attn_tp.all_reduce(x), residual, act_quant_group)
 
     def enter_mlp(

@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from finback.config import ParallelConfig
-from finback.distributed.symmetric import SymmetricAllReduce
 
 BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
 TIMEOUT = timedelta(hours=2)  # ranks wait this long for one that still loads its weights
@@ -29,6 +28,17 @@ def nccl_warning() -> str | None:
     return None
 
 
+class AllReduceNorm(Protocol):
+    """A kernel that sums over a group as it normalises. Start-up supplies it, from `kernels`."""
+
+    @property
+    def max_tokens(self) -> int: ...
+
+    def __call__(
+        self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, act_quant_group: int
+    ) -> Any: ...
+
+
 @dataclass(frozen=True)
 class Group:
     """Without a `handle` it leaves its collectives out, as a rank that is alone can."""
@@ -36,11 +46,9 @@ class Group:
     rank: int = 0
     size: int = 1
     handle: Any = None
-    symmetric: SymmetricAllReduce | None = None
+    fused: AllReduceNorm | None = None
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        if self.symmetric and self.symmetric.takes(x):
-            return self.symmetric(x)
         if self.handle:
             dist.all_reduce(x, group=self.handle)
         return x
@@ -65,10 +73,10 @@ class Group:
 
     def all_gather_text(self, text: str, device: torch.device) -> list[str]:
         """As bytes, since torch's collectives for objects would unpickle."""
-        own = torch.tensor(
-            [list(text.encode().ljust(TEXT_BYTES))], dtype=torch.uint8, device=device
-        )
-        return [bytes(row).decode().rstrip() for row in self.all_gather(own).tolist()]
+        padded = text.encode().ljust(TEXT_BYTES)[:TEXT_BYTES]
+        own = torch.tensor([list(padded)], dtype=torch.uint8, device=device)
+        rows = self.all_gather(own).tolist()
+        return [bytes(row).decode(errors="ignore").rstrip() for row in rows]
 
     def broadcast(self, x: Tensor) -> None:
         if self.handle:
@@ -106,6 +114,10 @@ class Groups(NamedTuple):
     def ep_rank(self) -> int:
         """Which set of experts this rank has a shard of."""
         return self.tp.rank // self.moe_tp.size
+
+    def with_fused(self, fused: AllReduceNorm) -> "Groups":
+        """Every sum before a norm is within the attention group."""
+        return self._replace(attn_tp=replace(self.attn_tp, fused=fused))
 
     @staticmethod
     def unconnected(parallel: ParallelConfig, rank: int = 0) -> "Groups":

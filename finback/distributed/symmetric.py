@@ -1,54 +1,35 @@
-"""All-reduce through torch's symmetric memory, in which GPUs read each other's buffers."""
+"""torch's symmetric memory: a buffer on each GPU of a node, which all the others map."""
 
-import logging
+from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-log = logging.getLogger(__name__)
-
-BUFFER_BYTES = 32 * 2**20  # larger sums go to NCCL
-SIZES = (2, 4, 8)  # of the groups that torch's kernels are specialised for
+MAPPING_TIMEOUT = timedelta(minutes=1)
 
 
-class SymmetricAllReduce:
-    """One buffer that every rank maps. It uses NVLink's multicast where there is one."""
+def allocate(words: int, device: torch.device) -> Tensor:
+    """This rank's buffer of int32. It needs no other rank."""
+    from torch.distributed import _symmetric_memory as symmetric
 
-    def __init__(self, handle: Any, device: torch.device) -> None:
-        from torch.distributed import _symmetric_memory as symmetric
-
-        self._name = handle.group_name
-        self._buffer = symmetric.empty(BUFFER_BYTES // 2, dtype=torch.bfloat16, device=device)
-        multicast = symmetric.rendezvous(self._buffer, self._name).multicast_ptr
-        kernels = torch.ops.symm_mem
-        self._reduce = kernels.multimem_all_reduce_ if multicast else kernels.two_shot_all_reduce_
-
-    def takes(self, x: Tensor) -> bool:
-        return x.dtype == torch.bfloat16 and x.nbytes <= BUFFER_BYTES and x.nbytes % 16 == 0
-
-    def __call__(self, x: Tensor) -> Tensor:
-        """The result lies in the buffer, and must be read before the next sum."""
-        shared = self._buffer[: x.numel()].view(x.shape).copy_(x)
-        return self._reduce(shared, "sum", self._name)
+    return symmetric.empty(words, dtype=torch.int32, device=device)
 
 
-def symmetric_all_reduce(
-    handle: Any, device: torch.device, dtype: torch.dtype
-) -> SymmetricAllReduce | None:
-    """None, with a line in the log, unless every rank can use it."""
-    found = None
-    cause = "it needs bfloat16 on 2, 4 or 8 GPUs of one node"
-    if handle and device.type == "cuda" and dtype == torch.bfloat16 and handle.size() in SIZES:
-        try:
-            found = SymmetricAllReduce(handle, device)
-            cause = "another rank cannot use it"
-        except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
-        everywhere = torch.tensor(int(found is not None), device=device)
-        dist.all_reduce(everywhere, dist.ReduceOp.MIN, group=handle)
-        if everywhere:
-            return found
-    log.warning("--enable-symm-mem: using the ordinary all-reduce, as %s", cause)
-    return None
+def map_peers(own: Tensor, handle: Any) -> list[Tensor]:
+    """Every rank's buffer, valid while `own` lives. The group's ranks must come here together."""
+    from torch.distributed import _symmetric_memory as symmetric
+
+    # Ranks meet in the store, where one that has failed would keep the others for hours.
+    store = handle.get_group_store()
+    timeout = store.timeout
+    store.set_timeout(MAPPING_TIMEOUT)
+    try:
+        mapping = symmetric.rendezvous(own, handle.group_name)
+    finally:
+        store.set_timeout(timeout)
+    # `buffer_ptrs` would give the starts of the pool's blocks, which need not be the tensors'.
+    return [
+        own if rank == mapping.rank else mapping.get_remote_tensor(rank, own.shape, own.dtype)
+        for rank in range(mapping.world_size)
+    ]

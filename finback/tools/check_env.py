@@ -1,4 +1,4 @@
-"""Versions, GPUs, topology and limits, then whatever would stop finback from running."""
+"""Versions, GPUs, topology and limits, whatever would stop finback, and the all-reduce's speed."""
 
 import argparse
 import os
@@ -130,6 +130,14 @@ def gpu_faults(gpus: list[Any], driver: str | None) -> Iterator[str]:
             yield warning
 
 
+def _all_reduce_report(gpus: int) -> str:
+    try:
+        from finback.tools.check_all_reduce import all_reduce_report
+    except ImportError as error:
+        return f"Warning: the all-reduce cannot be checked: {error}"
+    return all_reduce_report(gpus)
+
+
 def main(arguments: list[str] | None) -> None:
     argparse.ArgumentParser("finback check_env", description=__doc__).parse_args(arguments)
     gpus = _gpus()
@@ -139,3 +147,6 @@ def main(arguments: list[str] | None) -> None:
         print(f"{name}: {value}")
     for fault in (*software_faults(), *gpu_faults(gpus, driver)):
         print(f"Warning: {fault}")
+    if len(gpus) > 1:
+        sys.stdout.flush()  # the check takes a while
+        print(_all_reduce_report(len(gpus)))

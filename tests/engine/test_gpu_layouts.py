@@ -40,7 +40,10 @@ LAYOUTS = {
     "attn-dp2": "--tp 8 --ep-size 8 --attn-dp-size 2",
     "replicas": "--tp 4 --dp-size 2",
     "ngram": "--tp 8 --speculative-algorithm NGRAM",
+    "symm-mem-dp2": "--tp 4 --attn-dp-size 2 --enable-symm-mem",
+    "symm-mem-spoiled": "--tp 2 --enable-symm-mem",
 }
+SPOILED = "symm-mem-spoiled"  # one of its ranks sends wrong values, so NCCL must take over
 # While one server compiles on the CPUs, another can use the card.
 SIDE_BY_SIDE = int(os.environ.get("FINBACK_TEST_SERVERS", 3))
 ALL_SECONDS = float(os.environ.get("FINBACK_TEST_SECONDS", 600))
@@ -100,14 +103,15 @@ def ask(server):
 def server_command(folder, layout):
     flags = ["--model-path", str(folder), *LAYOUTS[layout].split()]
     options = parse_options(flags)
-    shares_a_card = len(options.processes) > torch.cuda.device_count()
+    shares_a_card = len(options.processes) > torch.cuda.device_count() or layout == SPOILED
     module = "tests.one_card" if shares_a_card else "finback.launch_server"
     settings = (
         "--port 0 --dtype bfloat16 --context-length 2048 --max-total-tokens 16384 "
         f"--max-running-requests {len(PROMPTS)} "
         f"--chunked-prefill-size {STEP_TOKENS * options.parallel.attn_dp_size}"
     )
-    return [sys.executable, "-m", module, *flags, *settings.split()]
+    environment = ["env", "FINBACK_TEST_SPOIL=1"] if layout == SPOILED else []
+    return [*environment, sys.executable, "-m", module, *flags, *settings.split()]
 
 
 @contextmanager
@@ -190,5 +194,7 @@ def test_a_layout(folder, served, layout):
     top_five = oracle_for(folder, "bfloat16", PROMPTS, results).ids
     for token, prompt, ids in zip(greedy, PROMPTS[UNSCORED], top_five[UNSCORED], strict=True):
         assert token in ids[len(prompt) - 1]
-    assert "using the ordinary all-reduce" not in log
+    assert log.count("using the ordinary all-reduce") == (layout == SPOILED)
+    assert ("differed from NCCL's" in log) == (layout == SPOILED)
+    assert ("Fused all-reduce up to" in log) == ("symm-mem" in layout and layout != SPOILED)
     assert "Captured the CUDA graphs" in log

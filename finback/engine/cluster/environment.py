@@ -19,6 +19,8 @@ def rank_environment(
         "NCCL_SOCKET_IFNAME": f"={interface}",
         # NVLink SHARP takes GPU memory, and fails where the NVSwitch fabric is not set up for it.
         "NCCL_NVLS_ENABLE": "0",
+        # For the same reasons. torch would set it up with symmetric memory, and no kernel uses it.
+        "TORCH_SYMM_MEM_DISABLE_MULTICAST": "1",
         # In torch 2.15, this keeps the NCCL back end that finback has run on. See `nccl_warning`.
         "TORCH_DIST_USE_NCCL2": "0",
     }
