@@ -3,24 +3,33 @@
 import sys
 
 from finback.config import PAGE, ModelConfig, Options
-from finback.config.roofline import GIB, GPUS, Costs, Gpu
+from finback.config.collectives import LINKS, collective_seconds
+from finback.config.roofline import GIB, GPUS, Costs
 from finback.server.flags import parse_options, server_parser
 
 CONTEXT = 1024  # of each sequence, for the floors
 
 
-def _floors(costs: Costs, gpu: Gpu, pool_tokens: int) -> None:
+def _print_step(label: str, batch: int, seconds: float) -> None:
+    print(f"{label + ':':36}{1000 * seconds:.2f} ms a step, {batch / seconds:,.0f} tokens/s")
+
+
+def _floors(
+    options: Options, config: ModelConfig, name: str, costs: Costs, pool_tokens: int
+) -> None:
     for batch in (1, 32, 256):
         if batch * CONTEXT <= pool_tokens:
-            seconds = costs.decode_seconds(gpu, batch, batch * CONTEXT)
-            name = f"Decode floor, {batch} x {CONTEXT:,} tokens:"
-            print(f"{name:36}{1000 * seconds:.2f} ms a step, {batch / seconds:,.0f} tokens/s")
+            floor = costs.decode_seconds(GPUS[name], batch, batch * CONTEXT)
+            _print_step(f"Decode floor, {batch} x {CONTEXT:,} tokens", batch, floor)
+            if collectives := collective_seconds(options, config, LINKS[name], batch):
+                _print_step("  with collectives (an estimate)", batch, floor + collectives)
 
 
 def _report(options: Options, config: ModelConfig, name: str) -> bool:
     from finback.engine.startup.defaults import choose_dtype, dtype_warning
     from finback.engine.startup.estimate import estimate_fit, layouts_that_fit
     from finback.engine.startup.host_tier import asked_host_pages
+    from finback.tools.layouts import compare_layouts
 
     if warning := dtype_warning(options, config):
         print(warning, file=sys.stderr)
@@ -43,16 +52,21 @@ def _report(options: Options, config: ModelConfig, name: str) -> bool:
         )
     for label, value in lines.items():
         print(f"{label + ':':36}{value}")
-    _floors(costs, gpu, pool)
+    _floors(options, config, name, costs, pool)
     if not pool:
         others = list(layouts_that_fit(options, config, gpu.memory)) or ["none up to --tp 32"]
         print("The model does not fit. These do:", *others, sep="\n  ")
+    if options.context_length:
+        compare_layouts(options, config, name, options.context_length)
     return pool > 0
 
 
 def main(arguments: list[str] | None) -> None:
     parser = server_parser("plan")
-    parser.description = "Weights, KV capacity and decode floors for the server's flags."
+    parser.description = (
+        "Weights, KV capacity and decode floors for the server's flags. "
+        "With --context-length it also compares the layouts of the same GPUs."
+    )
     parser.add_argument("--gpu", type=str.lower, choices=GPUS, default="h100", help="(h100)")
     options = parse_options(arguments, parser)
     if not _report(options, options.model_config(), parser.parse_args(arguments).gpu):
