@@ -1,13 +1,14 @@
 """`plan`'s comparison of the ways to divide the same GPUs, for conversations of one length."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from finback.arrays import cdiv
 from finback.config import PAGE, ModelConfig, Options, ParallelConfig
 from finback.config.collectives import GPUS_PER_NODE, LINKS, collective_seconds
 from finback.config.roofline import GPUS
+from finback.engine.limits import Limits
 from finback.engine.startup.defaults import choose_limits
 from finback.engine.startup.estimate import estimate_fit, with_parallel
 
@@ -36,11 +37,21 @@ def _candidates(options: Options, config: ModelConfig) -> Iterator[Options]:
                 yield replace(candidate, dp_size=replicas * attn_dp_size)
 
 
+def _conversations(limits: Limits, pool_pages: int, length: int) -> int:
+    """By the scheduler's own count of pages, in which a sliding window holds fewer."""
+    decoding = replace(limits, chunk_tokens=1)
+
+    def too_many(count: int) -> bool:
+        return decoding.fitted_to(pool_pages // count).max_length < length
+
+    return bisect_left(range(1, limits.running + 1), True, key=too_many)
+
+
 def _assess(options: Options, config: ModelConfig, gpu_name: str, length: int) -> Layout:
     gpu = GPUS[gpu_name]
     costs, _, pool_tokens = estimate_fit(options, config, gpu.memory)
-    running = choose_limits(options, config, gpu.memory).running
-    each_pool = min(pool_tokens // PAGE // cdiv(length, PAGE), running)
+    limits = choose_limits(options, config, gpu.memory)
+    each_pool = _conversations(limits, pool_tokens // PAGE, length)
     # Other attention groups run padding, which reaches no expert.
     hit = max((routing.active_fraction for routing in config.routings), default=0)
     seconds = costs.decode_seconds(gpu, 1, length, hit)

@@ -64,3 +64,10 @@ def test_replicas_are_compared_and_a_length_that_never_fits_is_said_so(capsys):
     report = plan(capsys, "Meta-Llama-3-8B", f"{flags} 16384")
     assert re.search(r"\n  --tp 2 +2 .*\n  --tp 1 --dp-size 2 +4 ", report, re.S)
     assert "No layout of these GPUs holds" in plan(capsys, "Meta-Llama-3-8B", f"{flags} 4096")
+
+
+def test_a_sliding_window_holds_more_conversations(capsys):
+    mistral = '--json-model-override-args {"model_type":"mistral","sliding_window":1024}'
+    flags = f"--context-length 8192 --max-total-tokens 16384 {mistral}"
+    pages_each = 1024 // 64 + 2
+    assert re.search(rf"--tp 1 +{256 // pages_each} ", plan(capsys, "Meta-Llama-3-8B", flags))
