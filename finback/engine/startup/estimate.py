@@ -8,6 +8,7 @@ import torch
 
 from finback.arrays import cdiv
 from finback.config import PAGE, ModelConfig, Options, ParallelConfig, Quantization, StartupError
+from finback.config.collectives import GPUS_PER_NODE
 from finback.config.mlp import MLPConfig, MoEConfig
 from finback.config.parallel import suggested_parallel_configs
 from finback.config.roofline import GIB, Costs
@@ -18,7 +19,6 @@ from finback.models.footprint import rank_costs
 
 CONTEXT_BYTES = 0.8 * GIB  # CUDA's own, as measured
 NCCL_BYTES = 1.5 * GIB  # a guess
-GPUS_PER_NODE = 8
 
 
 class Fit(NamedTuple):

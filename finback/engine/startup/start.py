@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 
 import torch
 
@@ -15,9 +14,9 @@ from finback.config import ModelConfig, Options, StartupError
 from finback.config.options import NO_MTP
 from finback.config.roofline import GIB
 from finback.distributed.groups import ALONE, Groups
-from finback.distributed.symmetric import symmetric_all_reduce
 from finback.engine.runner.runner import Runner
 from finback.engine.startup import warmup
+from finback.engine.startup.all_reduce import with_fused_all_reduce
 from finback.engine.startup.defaults import (
     cache_dtype,
     check_tileable,
@@ -139,8 +138,7 @@ def start_rank(
         check_cpu_fit(options, config)
     groups = join(device)
     if options.enable_symm_mem:
-        symmetric = symmetric_all_reduce(groups.attn_tp.handle, device, dtype)
-        groups = groups._replace(attn_tp=replace(groups.attn_tp, symmetric=symmetric))
+        groups = with_fused_all_reduce(groups, options, config.hidden_size, dtype, device)
     weights = WeightStore(device, dtype, config.quantization)
     runner = _load(options, config, weights, groups)
     _make_ready(options, runner, weights.nbytes)
