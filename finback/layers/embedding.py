@@ -38,19 +38,20 @@ class Vocabulary:
         is_local = rows == tokens - self.first_token
         return self.embedding.index_select(0, rows) * is_local[:, None]
 
-    def _local_logits(self, hidden: Tensor) -> Tensor:
-        return linear(hidden, Weight.plain(self.head), dtype=torch.float32)
+    def local_logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, shard_size] in float32. Columns past the vocabulary's end can never win."""
+        logits = linear(hidden, Weight.plain(self.head), dtype=torch.float32)
+        if missing := self.shard_size - len(self.head):
+            return torch.nn.functional.pad(logits, (0, missing), value=-torch.inf)
+        return logits
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocab_size] in float32, on every rank."""
-        logits = self._local_logits(hidden)
-        if len(self.head) < self.shard_size:
-            logits = torch.nn.functional.pad(logits, (0, self.shard_size - len(self.head)))
-        return self.group.all_gather_columns(logits)[:, : self.size].contiguous()
+        return self.group.all_gather_columns(self.local_logits(hidden))[:, : self.size].contiguous()
 
     def argmax(self, hidden: Tensor) -> Tensor:
         """Each row's likeliest token. Ranks exchange only their own best, not their logits."""
-        best_logit, best_row = self._local_logits(hidden).max(1)
+        best_logit, best_row = self.local_logits(hidden).max(1)
         candidate = torch.stack([best_logit, (best_row + self.first_token).float()])
         logits, tokens = self.group.all_gather(candidate[None]).unbind(1)
         return tokens.gather(0, logits.argmax(0, keepdim=True))[0].int()

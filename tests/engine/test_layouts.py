@@ -25,6 +25,19 @@ def check_alone_and_uneven(server, folder):
     check_answers(server, folder, [1, 9, 64, 250, 30])
 
 
+def check_sharded_samples(server):
+    """Logprobs make the ranks gather all logits. Without them, each samples from its own."""
+    params = [
+        {"temperature": t, "seed": 5, "max_new_tokens": 8, "ignore_eos": True} for t in (0, 2)
+    ]
+    body = {"input_ids": [random_prompt(9)] * 2, "sampling_params": params}
+    sharded, whole = (
+        server.call("/generate", **body, return_logprob=each) for each in (False, True)
+    )
+    assert [reply["output_ids"] for reply in sharded] == [reply["output_ids"] for reply in whole]
+    assert sharded[0]["output_ids"] != sharded[1]["output_ids"]
+
+
 @pytest.mark.parametrize(
     "flags",
     [
@@ -41,6 +54,7 @@ def test_one_node(checkpoint, flags):
         "--model-path", folder, *EXACT, "--chunked-prefill-size", 200, *flags.split()
     ) as server:
         check_alone_and_uneven(server, folder)
+        check_sharded_samples(server)
         hosts = {host for host, _ in listening(children_of(server.process.pid))}
         assert hosts == {"127.0.0.1"}
 

@@ -8,12 +8,19 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from finback.arrays import starts_of
+from finback.arrays import cdiv, starts_of
 from finback.config import PAGE
 from finback.kernels.attention.plan import page_counts
 from finback.kernels.sampling import bitmask, ngram, penalties
 from finback.kernels.sampling.gumbel import gumbel_noise_reference
-from finback.kernels.sampling.sample import sample_reference, sample_triton
+from finback.kernels.sampling.sample import (
+    VocabularyShard,
+    has_filters,
+    sample_reference,
+    sample_sharded_reference,
+    sample_sharded_triton,
+    sample_triton,
+)
 from tests.kernels.inputs import DEVICE, GPU, ints, paged, randn
 
 OFF = 2.0**30
@@ -35,6 +42,40 @@ def test_kernel_draws_the_tokens_of_the_sorting_reference():
     logits[:, 100:5000] = -torch.inf
     arguments = (logits, *inputs(PARAMS * repeats))
     assert torch.equal(sample_triton(*arguments), sample_reference(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("sharded", "whole"),
+    [(sample_sharded_reference, sample_reference), (sample_sharded_triton, sample_triton)],
+)
+def test_ranks_that_exchange_only_their_winners_draw_the_same_tokens(sharded, whole):
+    ranks, vocab = (8, 129_283) if GPU else (3, 13_001)
+    params, keys = inputs([(0, 40, 0.5, 0), (1, vocab, 1, 0), (0.6, OFF, 1, 0)] * 5)
+    logits = randn(len(params), vocab, scale=2, dtype=torch.float32)
+    logits[0, [-1, 7000]] = 50  # a tie between ranks
+    logits[1, : vocab // 2] = -torch.inf
+    logits[2:4, -2] = torch.nan
+    width = cdiv(vocab, ranks)
+    shards = torch.nn.functional.pad(logits, (0, width * ranks - vocab), value=-torch.inf)
+    sent = []
+
+    def gather(own):
+        """Ranks run in turn, so only the last gets what all have sent."""
+        sent.append(own)
+        return torch.cat(sent, dim=1)
+
+    for rank, own in enumerate(shards.split(width, dim=1)):
+        tokens = sharded(
+            own.contiguous(), params, keys, VocabularyShard(rank * width, vocab, gather)
+        )
+    assert torch.equal(tokens, whole(logits, params, keys))
+    assert tokens[[0, 2, 3]].tolist() == [7000, -1, -1]
+    assert sent[0].shape[1] < width / 500
+
+
+def test_only_samples_with_filters_need_all_the_logits():
+    needs = [has_filters(np.array([params]), vocab=9000) for params in PARAMS]
+    assert needs == [False, False] + [True] * 8
 
 
 def warped(logits, temperature, top_k, top_p, min_p):

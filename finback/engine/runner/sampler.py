@@ -20,7 +20,7 @@ from finback.engine.runner.penalties import Penalizer
 from finback.engine.runner.transfer import LogprobTensors, StaticInputs, upload
 from finback.engine.step import NO_DRAFT, NUM_SAMPLING_PARAMS, SampleStep
 from finback.kernels.sampling.bitmask import apply_token_bitmask
-from finback.kernels.sampling.sample import sample
+from finback.kernels.sampling.sample import VocabularyShard, has_filters, sample, sample_sharded
 from finback.layers.embedding import Vocabulary
 
 PROMPT_LOGPROB_BATCH = 256  # prompt positions whose logits exist at one time
@@ -113,7 +113,7 @@ class Sampler:
         self._load(step, size)
         wants_logprobs = len(step.logprob_samples) > 0
         if not (wants_logprobs or step.logit_edits or step.masks):
-            self._graphs.run(self._job(size, penalized=step.penalties is not None))
+            self._graphs.run(self._unedited_job(step, size))
             return None
 
         inputs = self.inputs.views(size)
@@ -132,6 +132,31 @@ class Sampler:
     def graph_jobs(self, size: int) -> Iterator[Job]:
         yield self._job(size, penalized=False)
         yield self._job(size, penalized=True)
+        if self._vocabulary.group.size > 1:
+            yield self._sharded_job(size)
+
+    def _unedited_job(self, step: SampleStep, size: int) -> Job:
+        vocabulary = self._vocabulary
+        if step.penalties:
+            return self._job(size, penalized=True)
+        if vocabulary.group.size == 1 or has_filters(step.sampling_params, vocabulary.size):
+            return self._job(size, penalized=False)
+        return self._sharded_job(size)
+
+    def _sharded_job(self, size: int) -> Job:
+        return Job(("sample shards", size), partial(self._sample_sharded, size))
+
+    def _sample_sharded(self, size: int) -> None:
+        """All ranks choose among the same winners, so they need no broadcast to agree."""
+        inputs = self.inputs.views(size)
+        vocabulary = self._vocabulary
+        logits = vocabulary.local_logits(self._hidden.index_select(0, inputs.token_indices))
+        gather = vocabulary.group.all_gather_columns
+        shard = VocabularyShard(vocabulary.first_token, vocabulary.size, gather)
+        self.tokens[:size] = sample_sharded(
+            logits, inputs.sampling_params, inputs.noise_keys, shard
+        )
+        self._pass_on(self.tokens[:size], inputs)
 
     def _job(self, size: int, penalized: bool) -> Job:
         return Job(("sample", size, penalized), partial(self._sample_unedited, size, penalized))
@@ -150,8 +175,11 @@ class Sampler:
         tokens = self.tokens[: len(logits)]
         tokens.copy_(sample(logits, inputs.sampling_params, inputs.noise_keys))
         self._vocabulary.group.broadcast(tokens)
+        self._pass_on(tokens, inputs)
+
+    def _pass_on(self, tokens: Tensor, inputs: SampleInputs) -> None:
         newest = self._verify(tokens, inputs) if self._max_drafts else tokens
-        self._future.tokens[inputs.rows, 0] = newest.clamp(0, logits.shape[1] - 1)
+        self._future.tokens[inputs.rows, 0] = newest.clamp(0, self._vocabulary.size - 1)
 
     def _verify(self, tokens: Tensor, inputs: SampleInputs) -> Tensor:
         """Accept each sequence's drafts up to the first wrong one. Returns its newest token."""

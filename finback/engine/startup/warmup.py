@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
+from msgspec.structs import replace
 
 from finback.arrays import NOTHING, cdiv
 from finback.config import PAGE
@@ -102,6 +104,14 @@ def run_worst_step(runner: Runner, shape: BatchShape, logprobs: bool = True) -> 
     return runner.sample(step)
 
 
+def _run_plain_sample(runner: Runner, tokens: int) -> None:
+    """One that asks for nothing, for which several ranks take other kernels."""
+    num_samples = min(tokens, runner.limits.samples)
+    step = _sample_step(runner.limits, num_samples, min(num_samples, runner.limits.running))
+    with torch.inference_mode():
+        runner.sampler(replace(step, histories=None, penalties=None, logit_edits=None, masks=None))
+
+
 def largest_shape(runner: Runner) -> BatchShape:
     return runner.inputs.shape(runner.inputs.max_tokens, runner.limits.chunk_pages)
 
@@ -122,6 +132,7 @@ def _run_every_size(runner: Runner, logprobs: bool) -> None:
         for tokens in covering(SIZES, runner.inputs.max_tokens):
             shape = runner.inputs.shape(tokens, GRAPH_PREFILL_PAGES)
             run_worst_step(runner, shape, logprobs and tokens <= PROMPT_LOGPROB_BATCH)
+            _run_plain_sample(runner, tokens)
 
 
 def compile_kernels(runner: Runner) -> list[Any]:

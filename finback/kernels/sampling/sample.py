@@ -19,14 +19,20 @@ bounds on that mass, and bisects towards the k-th logit only while they leave th
 
 `_scan` reads the logits once, with all SMs, and is all that a sample without filters needs. With
 filters, `_pick` reads the row again for each round and each bisection, on one SM.
+
+So without filters no rank needs all the logits. In `sample_sharded` each scans its own share of the
+vocabulary, and the ranks exchange only what their scans found.
 """
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback.arrays import cdiv
+from finback.arrays import Array, cdiv
 from finback.kernels import device
 from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.sampling.gumbel import KEY_WORDS, gumbel_noise, gumbel_noise_reference
@@ -48,6 +54,19 @@ SUMMARY_MASS = tl.constexpr(3)  # relative to that maximum
 SUMMARY_FIELDS = tl.constexpr(4)
 
 
+class VocabularyShard(NamedTuple):
+    """A rank's share of the logits' columns. All ranks' have the same width."""
+
+    first_token: int
+    vocab: int  # of all ranks together
+    all_gather_columns: Callable[[Tensor], Tensor]
+
+
+def has_filters(sampling_params: Array, vocab: int) -> bool:
+    temperature, top_k, top_p, min_p = sampling_params.T
+    return bool(((temperature > 0) & ((top_k < vocab) | (top_p < 1) | (min_p > 0))).any())
+
+
 def sample_reference(logits: Tensor, sampling_params: Tensor, keys: Tensor) -> Tensor:
     """One int32 token for each row of logits, or -1 if its largest is not finite."""
     tokens = logits.argmax(-1)
@@ -65,10 +84,24 @@ def sample_reference(logits: Tensor, sampling_params: Tensor, keys: Tensor) -> T
     return tokens.int().where(logits.amax(-1).isfinite(), -1)
 
 
+def sample_sharded_reference(
+    logits: Tensor, sampling_params: Tensor, keys: Tensor, shard: VocabularyShard
+) -> Tensor:
+    """As `sample_reference` gives for all ranks' logits, if no sample has filters."""
+    temperature = sampling_params[:, PARAM_TEMPERATURE.value, None]
+    end = shard.first_token + logits.shape[1]
+    noise = gumbel_noise_reference(keys, end)[:, shard.first_token :]
+    score, winner = torch.where(temperature > 0, logits / temperature + noise, logits).max(1)
+    candidate = torch.stack([score, (shard.first_token + winner).float()], dim=1)
+    scores, winners = shard.all_gather_columns(candidate).unflatten(1, (-1, 2)).unbind(2)
+    best, rank = scores.max(1, keepdim=True)
+    return winners.gather(1, rank).int().where(best.isfinite(), -1)[:, 0]
+
+
 @triton.jit
 def _scan(
     logits: tl.tensor, sampling_params: tl.tensor, keys: tl.tensor, summaries: tl.tensor,
-    VOCAB: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr,
+    FIRST_TOKEN: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program summarises one block of one row. `summaries` is [samples, blocks, fields]."""
     pdl_launch_and_wait(HOPPER)
@@ -84,10 +117,10 @@ def _scan(
         block_max = tl.maximum(tl.max(z), -1e38)  # finite, even if the whole block is forbidden
         tl.store(summary + SUMMARY_MAX, block_max)
         tl.store(summary + SUMMARY_MASS, tl.sum(tl.exp(z - block_max)))
-        z += gumbel_noise(keys + row * KEY_WORDS, token)
+        z += gumbel_noise(keys + row * KEY_WORDS, FIRST_TOKEN + token)
     score, winner = tl.max(z, 0, return_indices=True)
     tl.store(summary + SUMMARY_SCORE, score)
-    tl.store(summary + SUMMARY_WINNER, (block * BLOCK + winner).to(tl.float32))
+    tl.store(summary + SUMMARY_WINNER, (FIRST_TOKEN + block * BLOCK + winner).to(tl.float32))
 
 
 @triton.jit
@@ -212,21 +245,42 @@ def _pick(
     tl.store(tokens + row, token)
 
 
-def sample_triton(logits: Tensor, sampling_params: Tensor, keys: Tensor) -> Tensor:
-    samples, vocab = logits.shape
-    blocks = cdiv(vocab, BLOCK)
-    summaries = logits.new_empty(samples, blocks, SUMMARY_FIELDS.value)
-    tokens = keys.new_empty(samples)
+def _summarize(logits: Tensor, sampling_params: Tensor, keys: Tensor, first_token: int) -> Tensor:
+    samples, width = logits.shape
+    blocks = cdiv(width, BLOCK)
+    summaries = logits.new_empty(samples, blocks * SUMMARY_FIELDS.value)
     device.launch(
         _scan, (samples, blocks), logits, sampling_params, keys, summaries,
-        VOCAB=vocab, BLOCK=BLOCK, num_warps=8,
+        FIRST_TOKEN=first_token, VOCAB=width, BLOCK=BLOCK, num_warps=8,
     )  # fmt: skip
+    return summaries
+
+
+def _winners(
+    logits: Tensor, sampling_params: Tensor, keys: Tensor, summaries: Tensor, vocab: int
+) -> Tensor:
+    """Only a sample with filters reads `logits`."""
+    blocks = summaries.shape[1] // SUMMARY_FIELDS.value
+    tokens = keys.new_empty(len(logits))
     device.launch(
-        _pick, (samples,), logits, sampling_params, keys, summaries, tokens,
+        _pick, (len(logits),), logits, sampling_params, keys, summaries, tokens,
         VOCAB=vocab, BLOCKS=blocks, PADDED_BLOCKS=triton.next_power_of_2(blocks), BLOCK=BLOCK,
         num_warps=16,
     )  # fmt: skip
     return tokens
 
 
+def sample_triton(logits: Tensor, sampling_params: Tensor, keys: Tensor) -> Tensor:
+    summaries = _summarize(logits, sampling_params, keys, first_token=0)
+    return _winners(logits, sampling_params, keys, summaries, vocab=logits.shape[1])
+
+
+def sample_sharded_triton(
+    logits: Tensor, sampling_params: Tensor, keys: Tensor, shard: VocabularyShard
+) -> Tensor:
+    own = _summarize(logits, sampling_params, keys, shard.first_token)
+    return _winners(logits, sampling_params, keys, shard.all_gather_columns(own), shard.vocab)
+
+
 sample = device.dispatch(sample_triton, sample_reference, float32=True)
+sample_sharded = device.dispatch(sample_sharded_triton, sample_sharded_reference, float32=True)
