@@ -4,9 +4,10 @@ from functools import cache
 from http import HTTPStatus
 from pathlib import Path
 
+from finback.config import tiktoken
 from finback.config.files import StartupError
 
-TEXT_FILES = ["*.json", "*.jinja"]
+TEXT_FILES = ["*.json", "*.jinja", tiktoken.FILE]
 
 
 def is_folder(name: str) -> bool:

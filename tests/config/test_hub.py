@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -81,6 +82,15 @@ def test_a_node_asks_the_hub_once_for_all_its_ranks(hub):
         assert server.call("/v1/completions", prompt=[5], max_tokens=1)["model"] == "org/model"
     assert hub.requests.count("GET /api/models/org/model/revision/main") == 1
     assert len(hub.requests) == len(set(hub.requests))
+
+
+def test_kimis_vocabulary_is_fetched_but_not_its_code(hub, tmp_path_factory):
+    hub.folder = tmp_path_factory.mktemp("kimi")
+    for name in ("config.json", "tiktoken.model", "tokenization_kimi.py"):
+        (hub.folder / name).write_text(name)
+    program = "from finback.config import model_folder; print(model_folder('org/kimi'))"
+    folder = subprocess.check_output([sys.executable, "-c", program], env=hub.environment)
+    assert sorted(os.listdir(folder.decode().strip())) == ["config.json", "tiktoken.model"]
 
 
 @pytest.mark.parametrize("name", ["org/gated", "org/private", "org/forbidden"])

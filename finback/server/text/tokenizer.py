@@ -8,19 +8,17 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from finback.config import StartupError, read_json
+from finback.config.tiktoken import KIMI_TOKEN, byte_alphabet
 from finback.config.tokenizer import listed_tokens, tokenizer_json
+
+# By a token that only their family has: the ends of turns that Kimi's and gpt-oss's configs omit.
+UNLISTED_ENDS = {KIMI_TOKEN: "<|im_end|>", "<|constrain|>": "<|call|>"}
 
 
 class Encoded(NamedTuple):
     tokens: list[int]
     text: str | None = None
     offsets: list[int] | None = None  # where each token begins in the text
-
-
-def _byte_alphabet() -> dict[int, int]:
-    """Byte-level BPE writes printable bytes as themselves, and the others from U+0100 on."""
-    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    return {0x100 + i: byte for i, byte in enumerate(b for b in range(256) if b not in printable)}
 
 
 def _sentencepiece_bytes(piece: str) -> bytes:
@@ -51,19 +49,20 @@ class Tokenizer:
     """The checkpoint's tokenizer, with the bytes that each of the model's logits stands for."""
 
     def __init__(self, folder: Path, vocab: int, end_tokens: Collection[int] = ()) -> None:
-        """`end_tokens` are the model's. The tokenizer's own joins them."""
+        """`end_tokens` are the model's. The tokenizer's own join them."""
         self.backend = load_backend(folder)
         self.settings = read_json(folder / "tokenizer_config.json", optional=True)
         named = read_json(folder / "special_tokens_map.json", optional=True) | self.settings
         self.named_tokens = _named_tokens(named)
-        ends = (*end_tokens, self._id_of("eos_token"))
-        self.end_tokens = frozenset(token for token in ends if token is not None and token < vocab)
         # DeepSeek asks for its BOS only here, not in tokenizer.json.
         self._bos = self._id_of("bos_token") if self.settings.get("add_bos_token") else None
         self.pieces = self._all_pieces(vocab)
         added = self.backend.get_added_tokens_decoder()
         self.added = {each.content: token for token, each in added.items() if token < vocab}
         self.special = {text for text, token in self.added.items() if added[token].special}
+        unlisted = (self.added.get(end) for key, end in UNLISTED_ENDS.items() if key in self.added)
+        ends = (*end_tokens, self._id_of("eos_token"), *unlisted)
+        self.end_tokens = frozenset(token for token in ends if token is not None and token < vocab)
         self.plain_pieces = self.pieces_showing(())
         # A grammar needs a token for every byte.
         self.spells_bytes = any(
@@ -80,7 +79,7 @@ class Tokenizer:
         """A model may have more logits than its tokenizer has tokens: those are empty."""
         decoder = self.backend.decoder
         byte_level = decoder is not None and "ByteLevel" in repr(decoder)
-        alphabet = _byte_alphabet()
+        alphabet = byte_alphabet()
         added = self.backend.get_added_tokens_decoder()
 
         def piece(token: int) -> bytes:
