@@ -108,19 +108,23 @@ class Choice:
 
     def _pass_on(self, text: str, last: bool = False) -> str:
         if self._parser:
-            text = self._parser.reasoning.add(text, last)
-        if self._stops:
-            may_stop = self.count >= self.job.submit.sampling.min_tokens
-            text = self._stops.add(text, last, may_stop)
-            self.matched = self._stops.matched
-        if self._parser and text:
-            self._parser.add(text)
+            return self._parser.add(text, last, self._before_stop)
+        return self._before_stop(text, last)
+
+    def _before_stop(self, text: str, last: bool) -> str:
+        if not self._stops:
+            return text
+        if self.matched:
+            return ""
+        may_stop = self.count >= self.job.submit.sampling.min_tokens
+        text = self._stops.add(text, last, may_stop)
+        self.matched = self._stops.matched
         return text
 
     def _end(self) -> None:
         by_itself = not self.matched and self.output.finish == "stop"
         if self._parser:
-            self._parser.add("", last=True, cut=not by_itself)
+            self._parser.end(cut=not by_itself)
         if by_itself:
             self.matched = self.output.tokens[-1]
         if self.matched is not None:

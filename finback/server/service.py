@@ -7,7 +7,7 @@ from finback.config import ModelConfig, Options
 from finback.engine.client import EngineClient
 from finback.engine.messages import Grammar
 from finback.server.admission import check_queue
-from finback.server.chat.format import ChatFormat
+from finback.server.chat.detect import detect_format
 from finback.server.errors import ApiError
 from finback.server.generation import Caller, Generation, Names, tenant_salt
 from finback.server.grammar.check import GrammarCheck
@@ -34,7 +34,7 @@ class Service:
         self.tokenizer = Tokenizer(
             options.tokenizer_folder(), config.vocab_size, config.eos_token_ids
         )
-        self.chat = ChatFormat(options.tokenizer_folder(), self.tokenizer, options)
+        self.chat = detect_format(options.tokenizer_folder(), self.tokenizer, options)
         self.jobs = JobFactory(options, self.tokenizer, lambda: self.max_length)
         self.metrics = Metrics(options.metrics_prefix, self.name, engine)
         self.draining = False

@@ -6,10 +6,12 @@ What the template keeps is passed as transformers would be given it. All texts a
 from collections.abc import Collection
 
 import msgspec
+from msgspec.structs import replace
 
-from finback.server.chat.conversation import Call, Conversation, Message
+from finback.server.chat.call_ids import with_past_ids
+from finback.server.chat.conversation import Call, Conversation, Message, Tool
 from finback.server.chat.formats.base import CallSyntax
-from finback.server.chat.probes import Abilities
+from finback.server.chat.probes import REASONING_KEYS, Abilities
 from finback.server.chat.reserved import Marker
 from finback.server.chat.template import to_json
 from finback.server.schemas import Json
@@ -17,10 +19,9 @@ from finback.server.schemas import Json
 TOOLS_PROMPT = """You can call these functions, each given as JSON:
 {tools}
 
-To call one, write the following, with its arguments as a JSON object:
+To call one, write the following, with its arguments {form}:
 {example}"""
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates differ
 # Characters of arguments in one conversation. Parsed JSON can take 25 times its size.
 MAX_PARSED = 2**22
 BLANK_DEFINITION = {"description": "", "parameters": {"type": "object", "properties": {}}}
@@ -28,6 +29,11 @@ BLANK_DEFINITION = {"description": "", "parameters": {"type": "object", "propert
 
 def _joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
+
+
+def as_user_turn(result: Json) -> Json:
+    opening, closing = RESULT_TAGS
+    return {"role": "user", "content": f"{opening}\n{result['content']}\n{closing}"}
 
 
 class Adapter:
@@ -45,15 +51,24 @@ class Adapter:
 
     def adapt(self, conversation: Conversation) -> tuple[list[Json], list[Json]]:
         """The template's `messages` and `tools`."""
-        definitions = [self._marker.json(tool.definition) for tool in conversation.tools]
-        turns = self._turns(conversation)
-        if definitions and not self._can.definitions:
+        can = self._can
+        definitions = [self._definition(tool) for tool in conversation.tools]
+        messages = with_past_ids(conversation.messages, self._syntax)
+        turns = self._turns(replace(conversation, messages=messages))
+        has_user = any(turn["role"] == "user" for turn in turns)
+        if definitions and not can.definitions:
             self._describe(definitions, turns)
-        elif not self._can.bare_definitions:
+        elif definitions and not (has_user or can.definitions_without_user):
+            self._describe(definitions, turns)
+            definitions = []  # or they would come twice, if the system message becomes the user's
+        elif not can.bare_definitions:
             for definition in definitions:
                 definition["function"] = BLANK_DEFINITION | definition["function"]
         turns = self._place_systems(turns)
-        return turns if self._can.repeated_roles else _merge_repeats(turns), definitions
+        return turns if can.repeated_roles else _merge_repeats(turns), definitions
+
+    def _definition(self, tool: Tool) -> Json:
+        return self._marker.definition(tool.definition)
 
     def _turns(self, conversation: Conversation) -> list[Json]:
         turns: list[Json] = []
@@ -65,9 +80,9 @@ class Adapter:
             # A message is continued at the end of its text.
             turn = self._turn(message, calls_as_text=not after_user or message is continued)
             if message.role == "tool" and not self._can.results:
-                result = "\n".join((RESULT_TAGS[0], turn["content"], RESULT_TAGS[1]))
-                earlier = turns.pop()["content"] + "\n" if after_result else ""
-                turn = {"role": "user", "content": earlier + result}
+                turn = as_user_turn(turn)
+                if after_result:
+                    turn["content"] = turns.pop()["content"] + "\n" + turn["content"]
             turns.append(turn)
             after_result = message.role == "tool"
             after_user |= message.role == "user"
@@ -77,33 +92,38 @@ class Adapter:
         marker = self._marker
         role = "system" if message.role == "developer" and not self._can.developer else message.role
         text = marker.text(message.text, keep=self._own_tags if role == "assistant" else ())
-        turn = marker.json(message.extra) | {"role": role, "content": text}
+        turn = marker.json(message.extra) | {"role": role}
         if message.reasoning:
-            turn |= dict.fromkeys(REASONING_KEYS, marker.text(message.reasoning))
+            reasoning = marker.text(message.reasoning)
+            turn |= dict.fromkeys(REASONING_KEYS, reasoning)
+            if self._can.reasoning_tags and role == "assistant":
+                text = self._can.reasoning_tags.write(reasoning, text)
+        turn["content"] = text
         if not message.calls:
             return turn
+        calls_as_text |= bool(text) and not self._can.text_beside_calls
         if not calls_as_text and (calls := self._native_calls(message)):
             return turn | {"tool_calls": calls}
         # As the model wrote them.
-        written = [(marker.text(c.name), marker.text(c.arguments or "{}")) for c in message.calls]
-        gap = "\n" if text and not self._syntax.around[0] else ""
-        return turn | {"content": text + gap + self._syntax.write(written)}
+        gap = self._syntax.between if text and not self._syntax.around[0] else ""
+        return turn | {"content": text + gap + self._syntax.write(message.calls, marker.text)}
 
     def _native_calls(self, message: Message) -> list[Json] | None:
-        """None if the template would not keep all of this message."""
+        """None if the template would not keep them all."""
         can = self._can
-        if not can.arguments or (message.text and not can.text_beside_calls):
-            return None
-        if len(message.calls) > 1 and not can.several_calls:
+        if not can.arguments or (len(message.calls) > 1 and not can.several_calls):
             return None
         calls = []
         for call in message.calls:
             arguments = self._parsed(call) if can.arguments == "object" else call.arguments or "{}"
             if arguments is None:
                 return None
-            function = {"name": call.name, "arguments": arguments}
-            calls.append({"id": call.id, "type": "function", "function": function})
-        return self._marker.json(calls)
+            calls.append(self._native_call(call, arguments))
+        return calls
+
+    def _native_call(self, call: Call, arguments: Json | str) -> Json:
+        function = {"name": call.name, "arguments": arguments}
+        return self._marker.json({"id": call.id, "type": "function", "function": function})
 
     def _parsed(self, call: Call) -> Json | None:
         self._parsed_characters += len(call.arguments)
@@ -116,8 +136,9 @@ class Adapter:
 
     def _describe(self, definitions: list[Json], turns: list[Json]) -> None:
         described = "\n".join(to_json(definition["function"]) for definition in definitions)
-        example = self._syntax.write([("NAME", "ARGUMENTS")])
-        prompt = TOOLS_PROMPT.format(tools=described, example=example)
+        syntax = self._syntax
+        example = syntax.write([syntax.example])
+        prompt = TOOLS_PROMPT.format(tools=described, form=syntax.arguments_form, example=example)
         if turns[0]["role"] == "system":
             turns[0]["content"] = _joined(turns[0]["content"], prompt)
         else:
@@ -129,13 +150,23 @@ class Adapter:
         places = [index for index, turn in enumerate(turns) if turn["role"] == "system"]
         leading = places == list(range(len(places)))
         kept = (len(places) == 1 or can.several_systems) and (leading or can.late_system)
-        if not places or (can.system and kept):
+        has_user = any(turn["role"] == "user" for turn in turns)
+        dropped = not (
+            can.system
+            and (can.system_at_any_end or turns[-1]["role"] == "user")
+            and (can.system_without_user or has_user)
+        )
+        if not places or (kept and not dropped):
             return turns
         text = _joined(*(turns[index]["content"] for index in places))
         others = [turn for turn in turns if turn["role"] != "system"]
-        if can.system:
+        if not dropped:
             return [{"role": "system", "content": text}, *others]
-        return _merge_repeats([{"role": "user", "content": text}, *others[:1]]) + others[1:]
+        # Mistral's older templates put it into the user's newest turn, if that is the last of all.
+        users = [index for index, turn in enumerate(others) if turn["role"] == "user"]
+        at = users[-1] if can.system and users else 0
+        joined = _merge_repeats([{"role": "user", "content": text}, *others[at : at + 1]])
+        return others[:at] + joined + others[at + 1 :]
 
 
 def _merge_repeats(turns: list[Json]) -> list[Json]:

@@ -24,6 +24,11 @@ class Message(Struct, omit_defaults=True):
     calls: list[Call] = []
     extra: Json = {}  # further fields for the template, such as `name` and `tool_call_id`
 
+    @property
+    def call_id(self) -> str:
+        """Of the call that a result answers."""
+        return str(self.extra.get("tool_call_id", ""))
+
 
 class Tool(Struct):
     name: str

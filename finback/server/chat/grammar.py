@@ -1,170 +1,133 @@
-"""The grammar of a chat's whole output, in llguidance's Lark: reasoning, then an answer or calls.
+"""The grammar of a chat's whole output: reasoning, then an answer or calls."""
 
-llguidance lets no text match an added token, so those go by their ids. Its lexer takes the longest
-match and never backs up, so free text must end at a token or at a lazy lexeme.
-"""
+from abc import ABC, abstractmethod
 
-import json
-import re
-from collections.abc import Collection
-from itertools import groupby
-
+from finback.server.chat.argument_grammar import arguments_rule
 from finback.server.chat.conversation import Tool, ToolChoice
 from finback.server.chat.formats.base import CallSyntax
+from finback.server.chat.lark import ANY_TEXT, Lark, quoted
 from finback.server.chat.reasoning import ReasoningTags, Start
-from finback.server.chat.strict import NO_PARAMETERS
 from finback.server.errors import ApiError
-from finback.server.grammar.build import JSON_STYLE, Constraint, Grammars, escaped, schema_grammar
-from finback.server.schemas import Json
-from finback.server.text.tokenizer import Tokenizer
+from finback.server.grammar.build import Constraint, Grammars, escaped
 
-LENIENT = {"lenient": True, "coerce_one_of": True}
-ANY_OBJECT = {"json_schema": {"type": "object"}}
-ANY_TEXT = "/(?s:.*)/"
-# Look-around and back-references, which no finite automaton can follow.
-UNENFORCEABLE = re.compile(r"\(\?<?[=!]|\\[1-9k]")
+NUMBER = "/[0-9]{1,9}/"
 
 
-def _without_unenforceable_patterns(schema: Json) -> Json:
-    pattern = schema.get("pattern")
-    if isinstance(pattern, str) and UNENFORCEABLE.search(pattern):
-        del schema["pattern"]
-    return schema
+class GrammarWriter(ABC):
+    """Decides what one request binds. A subclass knows how the model spells that."""
 
-
-def _arguments(tool: Tool) -> Json:
-    schema = (tool.parameters or NO_PARAMETERS) | {"type": "object"}
-    if tool.strict:
-        return schema_grammar(schema, "tools")
-    schema = json.loads(json.dumps(schema), object_hook=_without_unenforceable_patterns)
-    return schema_grammar(schema, "tools", JSON_STYLE | LENIENT)
-
-
-class GrammarWriter:
-    """Writes the grammars of one chat format."""
-
-    def __init__(self, tokenizer: Tokenizer, tags: ReasoningTags, syntax: CallSyntax) -> None:
-        self._tokenizer = tokenizer
-        self._tags = tags
+    def __init__(self, lark: Lark, syntax: CallSyntax, start: Start, choice: ToolChoice) -> None:
+        self._lark = lark
         self._syntax = syntax
+        self._start = start
+        self._choice = choice
+        self._callable: list[tuple[Tool, str]] = []  # each with the rule for its arguments
 
-    def write(self, start: Start, choice: ToolChoice, answer: Constraint | None) -> Grammars:
-        if choice.forced and answer and answer.kind != "json":
-            raise ApiError(
-                f"{answer.field} cannot hold while tool_choice forces a call", answer.field
-            )
-        arguments = [_arguments(tool) for tool in choice.tools] if choice.forced or answer else []
-        parts: dict[str, Json] = {}
-        rules: list[str] = []
-        free = False
-        if choice.forced:
-            output = self._calls(choice)
-        elif answer:
-            parts["answer"] = answer.grammar()
-            output = "@answer"
-            # A schema describes the final answer, and calls may come first. Any other grammar
-            # describes the whole output.
-            if answer.kind == "json" and choice.tools:
-                output += f" | {self._calls(choice)}"
-            else:
-                arguments = []
-        elif any(tool.strict for tool in choice.tools):
-            arguments = [_arguments(tool) if tool.strict else ANY_OBJECT for tool in choice.tools]
-            output, rules = self._text_and_calls(choice)
-            free = True
-        else:
+    def write(self, answer: Constraint | None) -> Grammars:
+        choice = self._choice
+        # A schema describes the final answer, and calls may come first. Any other grammar
+        # describes the whole output.
+        whole = answer is not None and answer.kind != "json"
+        if choice.forced and answer and whole:
+            message = f"{answer.field} cannot hold while tool_choice forces a call"
+            raise ApiError(message, answer.field)
+        free = not choice.forced and not answer
+        if free and not any(tool.strict for tool in choice.tools):
             return []
-        parts |= {f"tool{number}": grammar for number, grammar in enumerate(arguments)}
-        lark = "\n".join([*self._start(start, free), f"output: {output}", *rules])
-        return [{"lark_grammar": lark}, *(part | {"name": name} for name, part in parts.items())]
+        for tool in [] if whole else choice.tools:
+            bound = tool.strict or not free
+            self._callable.append((tool, arguments_rule(self._lark, self._syntax, tool, bound)))
+        if free:
+            return self._lark.grammars(self._free())
+        final = self._lark.part(answer.grammar()) if answer and not choice.forced else None
+        return self._lark.grammars(self._bound(final))
 
-    def _start(self, start: Start, free: bool) -> list[str]:
-        """The rules up to `output`. A `free` output may also end while it reasons."""
-        if start == "answer":
-            return ["start: output"]
-        opening, closing = self._tags
-        reasoning = r"thought /\n{1,2}/?"
-        thought, rules = self._text_up_to("closing", closing)
-        rules.append(f"thought: {thought}")
-        if start == "optional" and opening in self._tokenizer.added:
-            reasoning = f"({self._literal(opening)} {reasoning})?"
-        elif start == "optional":
-            reasoning = f"(opening {reasoning})?"
-            rules.append(f"opening[lazy]: {json.dumps(opening)}")
-        unfinished = f" | {self._text(without=[closing])}" if free and start != "optional" else ""
-        return [f"start: {reasoning} output{unfinished}", *rules]
+    @abstractmethod
+    def _free(self) -> str:
+        """Any output, in which a call is bound from the moment that it opens."""
 
-    def _calls(self, choice: ToolChoice, opened: bool = False) -> str:
+    @abstractmethod
+    def _bound(self, answer: str | None) -> str:
+        """Reasoning, and then calls if there are callable tools, or the answer if one is given."""
+
+
+class TagGrammarWriter(GrammarWriter):
+    """For a model that reasons between tags."""
+
+    def __init__(
+        self, lark: Lark, syntax: CallSyntax, start: Start, choice: ToolChoice, tags: ReasoningTags
+    ) -> None:
+        super().__init__(lark, syntax, start, choice)
+        self._tags = tags
+        self._early_end = syntax.end_of_reasoning(choice)
+
+    def _free(self) -> str:
+        lark = self._lark
+        trigger = self._syntax.trigger
+        call = f"{lark.text_up_to(trigger)} {self._calls(True)}" if trigger else self._bare_calls()
+        repeat = "*" if self._choice.parallel else "?"
+        output = f"({call}){repeat} {lark.text(without=[trigger or ''])}"
+        if self._early_end:  # a call counts wherever it stands
+            return output
+        # It may end while it reasons. Where the reasoning is optional, the output allows that.
+        unfinished = lark.text(without=[self._tags.closing])
+        return self._after_reasoning(output, None if self._start == "optional" else unfinished)
+
+    def _bound(self, answer: str | None) -> str:
+        outputs = [answer] if answer else []
+        unclosed = None
+        if self._callable:
+            outputs.append(self._calls())
+        if self._callable and self._early_end:
+            reasoning = self._lark.text_up_to(self._early_end, without=[self._tags.closing])
+            unclosed = f"{reasoning} {self._calls(opened=True)}"
+        return self._after_reasoning(" | ".join(outputs), unclosed)
+
+    def _after_reasoning(self, output: str, unclosed: str | None) -> str:
+        """`unclosed` may take the place of both the reasoning and the output."""
+        if self._start == "answer":
+            return output
+        lark = self._lark
+        output = lark.rule(output)
+        thought = lark.text_up_to(self._tags.closing, without=[self._early_end or ""])
+        reasoned = " | ".join(filter(None, [rf"{thought} /\n{{1,2}}/? {output}", unclosed]))
+        if self._start != "optional":
+            return reasoned
+        tag = self._tags.opening
+        # GLM-4.5 begins with a line break.
+        if lark.is_token(tag):
+            opening = rf'"\n"? {lark.literal(tag)}'
+        else:
+            opening = lark.lazy(rf'"\n"? {quoted(tag)}')
+        return f"{opening} ({reasoned}) | {output}"
+
+    def _calls(self, opened: bool = False) -> str:
         """A turn's calls. If they have `opened`, the trigger is already written."""
         syntax = self._syntax
         first, last = syntax.around
-        calls = self._call(choice.tools, first, opened)
+        calls = self._call(first, opened)
         # Without tags around them, calls in free text each have their own trigger.
-        if choice.parallel and (first or not opened):
-            calls += f" {self._call(choice.tools, syntax.between)}*"
-        return f"{calls} {self._literal(last)}"
+        if self._choice.parallel and (first or not opened):
+            calls += f" {self._call(syntax.between)}*"
+        return f"{calls} {self._lark.literal(last)}"
 
-    def _call(self, tools: list[Tool], lead: str, opened: bool = False) -> str:
+    def _call(self, lead: str, opened: bool = False) -> str:
+        literal = self._lark.literal
         before, _, after = (lead + self._syntax.call).partition("ARGUMENTS")
         if opened:
             before = before.removeprefix(self._syntax.trigger or "")
-        heads = [self._literal(before.replace("NAME", tool.name)) for tool in tools]
-        either = " | ".join(f"{head} @tool{number}" for number, head in enumerate(heads))
-        return f"(({either}) {self._literal(after)})"
+        calls = []
+        for tool, arguments in self._callable:
+            head = (literal(piece.replace("NAME", tool.name)) for piece in before.split("NUMBER"))
+            calls.append(f"{f' {NUMBER} '.join(head)} {arguments}")
+        return f"(({' | '.join(calls)}) {literal(after)})"
 
-    def _text_and_calls(self, choice: ToolChoice) -> tuple[str, list[str]]:
-        """Free text, in which a call is bound from the moment that it opens."""
-        trigger = self._syntax.trigger
-        if trigger:
-            text, rules = self._text_up_to("trigger", trigger)
-            call = f"{text} {self._calls(choice, opened=True)}"
-        else:
-            call, rules = self._bare_calls(choice.tools)
-        repeat = "*" if choice.parallel else "?"
-        return f"({call}){repeat} {self._text(without=[trigger or ''])}", rules
-
-    def _bare_calls(self, tools: list[Tool]) -> tuple[str, list[str]]:
+    def _bare_calls(self) -> str:
         """JSON is known to be a call only once it has named a tool."""
         calls = []
-        rules = []
-        for number, tool in enumerate(tools):
+        for tool, arguments in self._callable:
             if tool.strict:
-                words = (
-                    '"name"',
-                    ":",
-                    f'"{escaped(tool.name)}"',
-                    ",",
-                    '"(parameters|arguments)"',
-                    ":",
-                )
-                head = r"\s{0,16}".join(words)
-                rules.append(f"head{number}[lazy]: {ANY_TEXT} /{head}/")
-                calls.append(f'head{number} " "? @tool{number} "}}"')
-        return f"{self._text_and_tokens(without=[])} ({' | '.join(calls)})", rules
-
-    def _text_up_to(self, name: str, tag: str) -> tuple[str, list[str]]:
-        """Any text and then the tag, with the rule by that `name` if it needs one."""
-        if tag in self._tokenizer.added:
-            return f"{self._text(without=[tag])} {self._literal(tag)}", []
-        rule = f"{name}[lazy]: {ANY_TEXT} {json.dumps(tag)}"
-        return f"{self._text_and_tokens(without=[])} {name}", [rule]
-
-    def _text(self, without: Collection[str]) -> str:
-        return f"{self._text_and_tokens(without)} {ANY_TEXT}"
-
-    def _text_and_tokens(self, without: Collection[str]) -> str:
-        """Text up to its last added token, if it has any."""
-        tokenizer = self._tokenizer
-        ids = {token for text, token in tokenizer.added.items() if text not in without}
-        numbered = enumerate(sorted(ids - tokenizer.end_tokens))
-        runs = [list(run) for _, run in groupby(numbered, key=lambda pair: pair[1] - pair[0])]
-        ranges = ",".join(f"{run[0][1]}-{run[-1][1]}" for run in runs)
-        return f"({ANY_TEXT} <[{ranges}]>)*" if ranges else ""
-
-    def _literal(self, text: str) -> str:
-        """Cut where a JSON answer that begins alike would be, since the lexer cannot back up."""
-        added = self._tokenizer.added
-        pieces = filter(None, re.split(r"(<[^<>]*>|\{|: |, )", text))
-        return " ".join(
-            f"<[{added[piece]}]>" if piece in added else json.dumps(piece) for piece in pieces
-        )
+                name = f'"{escaped(tool.name)}"'
+                head = r"\s{0,16}".join(('"name"', ":", name, ",", '"(parameters|arguments)"', ":"))
+                calls.append(f'{self._lark.lazy(f"{ANY_TEXT} /{head}/")} " "? {arguments} "}}"')
+        return f"{self._lark.text_and_tokens()} ({' | '.join(calls)})"

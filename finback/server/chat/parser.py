@@ -6,20 +6,23 @@ no call is read again as text.
 
 import math
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import msgspec
 import regex
 
-from finback.server.chat.conversation import Tool, ToolChoice
+from finback.server.chat.conversation import ToolChoice
 from finback.server.chat.fences import FENCE, read_fenced
 from finback.server.chat.formats.base import CallSyntax, PartialCall
-from finback.server.chat.reader import SPACE, Reader, Reading
-from finback.server.chat.reasoning import ReasoningSplitter, ReasoningTags, Start
+from finback.server.chat.reader import SPACE, Match, Reader, Reading
+from finback.server.chat.reasoning import Splitter
 from finback.server.chat.strict import obeys_schema
 
 Kind = Literal["reasoning", "text", "call"]
+# Takes the answer's text, and whether it breaks off there. Returns what stop strings let pass.
+Watch = Callable[[str, bool], str]
 
 # A stream cannot take a call back, so it holds one until it is whole or has this many characters.
 HELD_ARGUMENTS = 256
@@ -53,37 +56,53 @@ class ParserOptions(NamedTuple):
 
 
 class OutputParser:
-    """One choice's output. It passes through `reasoning.add`, the stop strings, then `add`."""
+    """One choice's output. It passes the splitter, the stop strings and the calls, in turn."""
 
     def __init__(
-        self,
-        tags: ReasoningTags,
-        start: Start,
-        syntax: CallSyntax,
-        choice: ToolChoice,
-        options: ParserOptions,
+        self, splitter: Splitter, syntax: CallSyntax, choice: ToolChoice, options: ParserOptions
     ) -> None:
         self.blocks: list[Block] = []
-        self.reasoning = ReasoningSplitter(tags, start, lambda text: self._grow("reasoning", text))
+        self.reasoning = splitter
         self._syntax = syntax
         self._choice = choice
         self._options = options
         streams_calls = options.streamed and options.strict_enforced
         self._held_arguments = HELD_ARGUMENTS if streams_calls else math.inf
         self._deltas: list[BlockDelta] = []
-        self._reader = Reader()
-        self._cut = False
+        self._called = False
         self._partial: PartialCall | None = None
         self._call: Block | None = None  # `_partial`'s block, once its arguments are streamed
+        self._begin_answer()
+
+    def add(self, text: str, last: bool = False, watch: Watch = lambda text, _: text) -> str:
+        """Returns the new text of the answer, with its calls."""
+        answer = ""
+        for part in self.reasoning.add(text, last):
+            if part.kind == "reasoning":
+                self._grow("reasoning", part.text)
+                continue
+            answer += self._add_answer(watch(part.text, part.kind == "break"))
+            if part.kind == "break":
+                self.end(cut=False)
+                self._begin_answer()
+        return answer + self._add_answer(watch("", True)) if last else answer
+
+    def end(self, cut: bool) -> None:
+        """`cut` says that a limit or a stop string ended the output, and not the model."""
+        self._reader.add("", last=True, cut=cut)
+        next(self._reading)
+
+    def _begin_answer(self) -> None:
+        self._reader = Reader()
         self._reading = self._read()
 
-    def add(self, text: str, last: bool = False, cut: bool = False) -> None:
-        """`cut` says that a limit or a stop string ended the output, and not the model."""
-        self._reader.add(text, last)
-        self._cut = cut
-        next(self._reading, None)
-        if self._partial:
-            self._stream_arguments(self._partial, self._held_arguments)
+    def _add_answer(self, text: str) -> str:
+        if text:
+            self._reader.add(text, last=False)
+            next(self._reading)
+            if self._partial:
+                self._stream_arguments(self._partial, self._held_arguments)
+        return text
 
     def take_deltas(self) -> list[BlockDelta]:
         deltas = self._deltas
@@ -121,9 +140,14 @@ class OutputParser:
     def _read_calls(self) -> Reading[None]:
         """Returns when no further call can follow."""
         reader = self._reader
-        call_or_fence = regex.compile(f"{SPACE}{self._syntax.opening}|{FENCE}")
-        while found := (yield from reader.until(call_or_fence, self._text)):
-            if found["fence"]:
+        call_or_fence = regex.compile(f"{SPACE}(?:{self._syntax.opening})|{FENCE}")
+        following: Match | None = None
+        while self._choice.parallel or not self._called:
+            found = following or (yield from reader.until(call_or_fence, self._text))
+            following = None
+            if not found:
+                return
+            if found.groupdict().get("fence"):
                 yield from read_fenced(reader, found, self._text)
                 continue
             start = reader.position
@@ -131,16 +155,16 @@ class OutputParser:
             if not (yield from self._read_call()):
                 reader.position = start
                 self._text(reader.take(found.end()))
-            elif not self._choice.parallel:
-                return
+            elif self._syntax.next_opening:
+                following = yield from reader.peek(self._syntax.next_opening)
 
     def _read_call(self) -> Reading[bool]:
         """False if what follows the opening is text."""
         reader = self._reader
         reader.ran_out = False
-        partial = self._partial = PartialCall()
+        partial = self._partial = PartialCall(self._choice.tools)
         whole = yield from self._syntax.read(reader, partial)
-        cut = not whole and reader.ran_out and self._cut
+        cut = not whole and reader.ran_out and reader.cut
         self._stream_arguments(
             partial, 0 if cut and self._options.cut_calls else self._held_arguments
         )
@@ -154,7 +178,7 @@ class OutputParser:
         if not call:
             call = self._open("call", partial.name or "")
             self._grow("call", partial.arguments or "{}")
-        call.complete = True
+        call.complete = self._called = True
         yield from self._skip_closing()
         return True
 
@@ -164,35 +188,32 @@ class OutputParser:
         reader.ran_out = False
         for markup in self._syntax.closing:
             yield from reader.match(markup)
-        position = reader.position
-        yield from reader.match(TRAILING_SPACE)
-        reader.position = len(reader.text) if reader.ran_out else position
+        yield from reader.peek(TRAILING_SPACE)
+        if reader.ran_out:
+            reader.position = len(reader.text)
 
     def _stream_arguments(self, partial: PartialCall, held: float) -> None:
         """Send what has been read of them, if that is more than `held` characters."""
-        if partial.start is None or partial.end - partial.start <= held:
+        if len(partial.begun) <= held:
             return
         if not self._call:
-            if not partial.name or not self._may_call(partial.name):
+            if not partial.name or not self._may_call(partial):
                 return
             self._call = self._open("call", partial.name)
-        self._grow("call", self._reader.text[partial.start + len(self._call.text) : partial.end])
+        self._grow("call", partial.begun[len(self._call.text) :])
 
-    def _tool(self, name: str | None) -> Tool | None:
-        return next((tool for tool in self._choice.tools if tool.name == name), None)
-
-    def _may_call(self, name: str) -> bool:
+    def _may_call(self, partial: PartialCall) -> bool:
         """Bare JSON must name an offered tool. A tag marks a call, whatever it names."""
-        return self._syntax.trigger is not None or self._tool(name) is not None
+        return self._syntax.trigger is not None or partial.tool is not None
 
     def _is_valid(self, partial: PartialCall) -> bool:
-        if not partial.name or not self._may_call(partial.name):
+        if not partial.name or not self._may_call(partial):
             return False
         try:
             arguments = msgspec.json.decode(partial.arguments or "{}", type=dict)
         except (msgspec.MsgspecError, RecursionError):
             return False
-        tool = self._tool(partial.name)
+        tool = partial.tool
         if not tool or not tool.strict:
             return True
         verdict = obeys_schema(arguments, tool.parameters)

@@ -27,11 +27,13 @@ class Reader:
         self.text = "\n"  # patterns may look one character back, and the text begins a line
         self.position = 1
         self.ended = False
+        self.cut = False  # a limit or a stop string ended it, and not the model
         self.ran_out = False  # a pattern failed only because the text ended
 
-    def add(self, text: str, last: bool) -> None:
+    def add(self, text: str, last: bool, cut: bool = False) -> None:
         self.text += text
         self.ended = last
+        self.cut = cut
 
     def take(self, end: int | None = None) -> str:
         """The text from the position to `end`, or all of it. Earlier positions become invalid."""
@@ -51,6 +53,34 @@ class Reader:
         if found:
             self.position = found.end()
         return found
+
+    def peek(self, pattern: Pattern) -> Reading[Match | None]:
+        """The pattern, if it comes next."""
+        position = self.position
+        found = yield from self.match(pattern)
+        self.position = position
+        return found
+
+    def finished(self) -> Reading[bool]:
+        """Whether the model chose to end here."""
+        while self.position == len(self.text) and not self.ended:
+            yield
+        return self.position == len(self.text) and not self.cut
+
+    def past(self, pattern: Pattern, emit: Callable[[str], None]) -> Reading[bool]:
+        """Emit the text before the pattern, and move past both. Earlier positions stay valid."""
+        while True:
+            found = pattern.search(self.text, self.position, partial=not self.ended)
+            end = found.start() if found else len(self.text)
+            emit(self.text[self.position : end])
+            self.position = end
+            if found and not found.partial:
+                self.position = found.end()
+                return True
+            if self.ended:
+                self.ran_out = True
+                return False
+            yield
 
     def until(self, pattern: Pattern, emit: Callable[[str], None]) -> Reading[Match | None]:
         """Emit the text before the pattern, and stop there. None means that the text ended."""

@@ -1,6 +1,6 @@
 """Taking the reasoning off the front of a chat's output, as it arrives."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from typing import Literal, NamedTuple
 
 import regex
@@ -19,36 +19,82 @@ ONE_SPACE = regex.compile(" ")
 
 
 class ReasoningTags(NamedTuple):
-    opening: str = "<think>"
-    closing: str = "</think>"
+    opening: str
+    closing: str
+    line_break: str  # that the model writes beside them
+
+    def write(self, reasoning: str, answer: str | None) -> str:
+        """Without an answer, the reasoning stays open."""
+        gap = self.line_break
+        opened = self.opening + gap + reasoning
+        return opened if answer is None else opened + gap + self.closing + 2 * gap + answer
 
 
-class ReasoningSplitter:
-    """Hands the reasoning to `emit`, and returns the answer's text from `add`."""
+THINK = ReasoningTags("<think>", "</think>", "\n")
+MISTRAL_THINK = ReasoningTags("[THINK]", "[/THINK]", "")
 
-    def __init__(self, tags: ReasoningTags, start: Start, emit: Callable[[str], None]) -> None:
-        self.tokens = 0  # of the reasoning, with its tags
-        self.counting = start != "answer"  # while this holds, `add` takes one token at a time
-        self._opening = regex.compile(SPACE + regex.escape(tags.opening))
-        self._closing = regex.compile(SPACE + regex.escape(tags.closing))
-        self._emit = emit
+
+class Part(NamedTuple):
+    """A run of the output. A `break` ends a message, which no markup or stop string spans."""
+
+    kind: Literal["reasoning", "answer", "break"]
+    text: str = ""
+
+
+class Splitter(ABC):
+    """Tells reasoning from the answer."""
+
+    tokens = 0  # of the reasoning, with its markup
+    counting = True  # while this holds, `add` takes one token at a time
+
+    def __init__(self, start: Start) -> None:
         self._reader = Reader()
-        self._reading: Reading[None] | None = self._read(start) if self.counting else None
+        self._parts: list[Part] = []
+        self._reading = self._read(start)
 
-    def add(self, text: str, last: bool) -> str:
-        if not self._reading:
-            return text
+    def add(self, text: str, last: bool) -> list[Part]:
         if self.counting and not last:
-            self.tokens += 1
+            self._count_token()
         self._reader.add(text, last)
         try:
             next(self._reading)
         except StopIteration:
-            self._reading = None
-            return self._reader.take()
-        return ""
+            self._answer(self._reader.take())
+        parts = self._parts
+        self._parts = []
+        return parts
+
+    @abstractmethod
+    def _read(self, start: Start) -> Reading[None]:
+        """Returns when all that follows is the answer."""
+
+    @abstractmethod
+    def _count_token(self) -> None: ...
+
+    def _reason(self, text: str) -> None:
+        self._parts.append(Part("reasoning", text))
+
+    def _answer(self, text: str) -> None:
+        self._parts.append(Part("answer", text))
+
+
+class TagSplitter(Splitter):
+    """The reasoning comes first, between two tags."""
+
+    def __init__(self, tags: ReasoningTags, start: Start, trigger: str | None = None) -> None:
+        """A `trigger` ends the reasoning too, and begins the answer."""
+        super().__init__(start)
+        self.counting = start != "answer"
+        self._opening = regex.compile(SPACE + regex.escape(tags.opening))
+        or_trigger = f"|(?={regex.escape(trigger)})" if trigger else ""
+        self._closing = regex.compile(f"{SPACE}(?:{regex.escape(tags.closing)}{or_trigger})")
+
+    def _count_token(self) -> None:
+        self.tokens += 1
 
     def _read(self, start: Start) -> Reading[None]:
+        if start == "answer":
+            return
         if start != "continued":
             opened = yield from self._reader.match(self._opening)
             if not opened and start == "optional":
@@ -56,7 +102,7 @@ class ReasoningSplitter:
                 self.counting = False
                 return
             yield from self._skip_gap()
-        yield from self._reader.until(self._closing, self._emit)
+        yield from self._reader.until(self._closing, self._reason)
         self.counting = False
         yield from self._reader.match(self._closing)
         yield from self._skip_gap()

@@ -7,7 +7,7 @@ alias, the marks are removed, and a tokenizer that knows these tokens only by al
 """
 
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -135,8 +135,23 @@ class Marker:
                 yield start
 
     def json(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self.text(key): self.json(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return [self.json(each) for each in value]
-        return self.text(value) if isinstance(value, str) else value
+        return _with_each_text(value, self.text)
+
+    def definition(self, value: Any) -> Any:
+        """Qwen3-Coder's template makes tags of a schema's keys, so `|im_end|` would be a token."""
+        return _with_each_text(value, self._tag_name)
+
+    def _tag_name(self, text: str) -> str:
+        marked = self.text(text)
+        name = text[: self._reserved.longest]
+        if any(self._reserved.spelling.match(f"{lead}{name}>") for lead in ("<", "</")):
+            return marked[:1] + MARK + marked[1:]
+        return marked
+
+
+def _with_each_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {change(key): _with_each_text(each, change) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_with_each_text(each, change) for each in value]
+    return change(value) if isinstance(value, str) else value

@@ -1,9 +1,10 @@
 """Finding and rendering chat templates. They come with the model, so they run in a sandbox."""
 
 import json
+from collections.abc import Collection
 from datetime import datetime
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import jinja2
 import jinja2.ext
@@ -36,8 +37,8 @@ class _Generation(jinja2.ext.Extension):
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), True))
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+class Refusal(jinja2.TemplateError):
+    """What a template's `raise_exception` raises."""
 
 
 def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
@@ -80,7 +81,6 @@ class Template:
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
         )
         environment.filters["tojson"] = to_json
-        environment.globals["raise_exception"] = _refuse
         environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
         try:
             self._compiled = environment.from_string(source)
@@ -88,8 +88,20 @@ class Template:
             raise StartupError(f"the chat template is broken: {error}") from error
 
     def render(
-        self, messages: list[Json], tools: list[Json], variables: Json, new_turn: bool = True
+        self,
+        messages: list[Json],
+        tools: list[Json],
+        variables: Json,
+        new_turn: bool = True,
+        waived: Collection[str] = (),
     ) -> str:
-        """A template meets a bad conversation with any kind of error."""
+        """A bad conversation raises any kind of error, but not a `waived` refusal."""
+
+        def refuse(message: str) -> str:
+            if message not in waived:
+                raise Refusal(message)
+            return ""
+
         given = {"messages": messages, "tools": tools or None, "add_generation_prompt": new_turn}
-        return self._compiled.render({"documents": None} | variables | self._named_tokens | given)
+        fixed = self._named_tokens | given | {"raise_exception": refuse}
+        return self._compiled.render({"documents": None} | variables | fixed)

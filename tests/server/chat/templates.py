@@ -82,6 +82,12 @@ ALTERNATING = (
     )
     + NEW_TURN
 )
+# Puts the system message into the user's first turn, and so loses it if there is none.
+FOLDED = "{% set head = namespace(text='') %}" + by_role(
+    system="{% set head.text = m.content if loop.first else '' %}",
+    user="[INST]{{ head.text }} {{ m.content }}{% set head.text = '' %}",
+    assistant="{{ m.content }}</s>",
+)
 # Puts its role tokens together from pieces, and nothing between the system messages.
 PIECED = (
     "<s>"
@@ -107,6 +113,7 @@ TEMPLATES = {
     "string arguments": STRING_ARGUMENTS,
     "single call": SINGLE_CALL,
     "alternating": ALTERNATING,
+    "folded": FOLDED,
     "pieced": PIECED,
     "named": NAMED,
 }

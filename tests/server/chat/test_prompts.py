@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from functools import cache
 
 import pytest
@@ -11,14 +12,16 @@ from transformers import PreTrainedTokenizerFast
 
 from finback.config import Options, StartupError, model_folder
 from finback.server.api.chat import ChatRequest
-from finback.server.chat.format import ChatFormat
+from finback.server.chat.detect import detect_format
 from finback.server.chat.formats import TOOL_FORMATS
 from finback.server.errors import ApiError
 from finback.server.text.tokenizer import Tokenizer
+from tests.server.chat.families import FAMILIES, SYNTAXES, write
 from tests.server.chat.templates import PLAIN, TEMPLATES
 from tests.server.chat.vocabularies import ROLES, SPECIAL, TAGS, chat_format, write_vocabulary
 from tests.servers import SMOLLM
 
+EVERY_TEMPLATE = TEMPLATES | FAMILIES
 TOOL = {"type": "function", "function": {"parameters": {"type": "object"}, "name": "sky"}}
 CALL = {"id": "1", "type": "function", "function": {"name": "sky", "arguments": {"city": "Å"}}}
 
@@ -50,7 +53,7 @@ class Model:
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return cache(lambda name: Model(tmp_path_factory.mktemp("words"), TEMPLATES[name]))
+    return cache(lambda name: Model(tmp_path_factory.mktemp("words"), EVERY_TEMPLATE[name]))
 
 
 @st.composite
@@ -93,7 +96,7 @@ def conversations(draw, spice):
     }, markers
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", EVERY_TEMPLATE)
 @settings(derandomize=True, max_examples=120, deadline=None)
 @given(conversations(st.sampled_from(["", '"', "\n", "é"])))
 def test_a_marker_anywhere_is_in_the_prompt_once(model, name, conversation):
@@ -105,14 +108,16 @@ def test_a_marker_anywhere_is_in_the_prompt_once(model, name, conversation):
     assert all(prompt.count(marker) == 1 for marker in markers if marker.startswith("mark"))
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", EVERY_TEMPLATE)
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(conversations(st.just("SPICE")), st.sampled_from([*SPECIAL, *ROLES, *TAGS]))
 def test_text_that_spells_a_token_adds_no_token(model, name, conversation, word):
     body, _ = conversation
     model = model(name)
-    own_tags = (*model.format.tags, *model.format.syntax.tags)
-    reserved = word in (*SPECIAL, *own_tags) or word in model.text(**body)
+    own_tags = model.format.own_tags
+    reserved = word in (*SPECIAL, *own_tags, *model.format.syntax.tags) or word in model.text(
+        **body
+    )
     for message in body["messages"]:
         if message["role"] == "assistant" and message["content"] and word in own_tags:
             message["content"] = message["content"].replace("SPICE", "")
@@ -125,7 +130,7 @@ def test_text_that_spells_a_token_adds_no_token(model, name, conversation, word)
 def test_a_user_cannot_forge_a_system_turn_for_a_real_tokenizer():
     folder = model_folder(SMOLLM)
     tokenizer = Tokenizer(folder, 49152)
-    chat = ChatFormat(folder, tokenizer, Options(""))
+    chat = detect_format(folder, tokenizer, Options(""))
 
     def tokens(*messages):
         text = chat.render(ChatRequest(messages=messages).conversation()).text
@@ -200,16 +205,23 @@ def test_a_tool_use_template_may_be_a_file(tmp_path):
     (tmp_path / "additional_chat_templates").mkdir()
     (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("{{ tools | tojson }}!")
     (tmp_path / "chat_template.jinja").write_text(PLAIN)
-    chat = ChatFormat(tmp_path, tokenizer, Options(""))
+    chat = detect_format(tmp_path, tokenizer, Options(""))
     assert chat.render(ChatRequest(messages=TALK, tools=[TOOL]).conversation()).text.endswith("]!")
 
 
 def test_the_end_of_reasoning_inside_arguments_cuts_nothing(model):
     call = {"function": {"name": "sky", "arguments": {"a": "before</think>after"}}}
     messages = [TALK[0], said("assistant", None, tool_calls=[call]), said("tool", "wet")]
-    assert TOOL_FORMATS["deepseekv3"].write([("sky", '{"a": "before</think>after"}')]) in (
+    assert write("deepseekv3", ("sky", '{"a": "before</think>after"}')) in (
         model("distilled").text(messages)
     )
+
+
+def test_calls_that_a_template_opens_only_once_are_all_opened(tmp_path):
+    begin = "<｜tool▁calls▁begin｜>"
+    once = TEMPLATES["string arguments"].replace(begin, f"{{{{ '{begin}' * (loop.index < 3) }}}}")
+    rounds = [calling("1"), result("1")] * 2
+    assert Model(tmp_path, once).text([TALK[0], *rounds]).count(begin) == 2
 
 
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
@@ -260,6 +272,84 @@ def test_a_prefill_is_continued_where_it_stands(model, name, prefill, ending, st
     assert model(name).render(messages, continue_final_message=True).start == start
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_is_found_in_its_own_spelling_with_its_flag_or_without(model, tmp_path, name):
+    flagged = Model(tmp_path, FAMILIES[name], tool_call_parser=name.split()[0])
+    assert type(model(name).format.syntax) is type(flagged.format.syntax) is type(SYNTAXES[name])
+    assert model(name).format.tags.opening == ("[THINK]" if name == "mistral" else "<think>")
+
+
+def calling(*ids, content=""):
+    return said("assistant", content, tool_calls=[CALL | {"id": each} for each in ids])
+
+
+def result(call_id, content="wet"):
+    return said("tool", content, tool_call_id=call_id)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_familys_round_trip_has_transformers_ids(model, name):
+    call_id = "functions.sky:0" if name == "kimi_k2" else "aB3dE6gH9"
+    messages = [said("system", "Be brief."), TALK[0], calling(call_id), result(call_id), *TALK[1:]]
+    messages[4] = said("assistant", "c")
+    tools = [{"type": "function", "function": TOOL["function"] | {"description": "Sky"}}]
+    assert model(name).tokens(messages, tools=tools) == model(name).transformers(
+        messages, tools=tools
+    )
+
+
+def test_kimis_calls_are_numbered_through_the_conversation(model):
+    first = [calling("x", "y"), result("y", "=Y"), result("x", "=X")]
+    second = [calling("", ""), result("", "=A"), result("", "=B")]
+    prompt = model("kimi_k2").text([TALK[0], *first, *second])
+    assert re.findall(r"begin\|>functions.sky:(\d)", prompt) == list("0123")
+    assert re.findall(r"sky:(\d=.)", prompt) == ["1=Y", "0=X", "2=A", "3=B"]
+
+
+@pytest.mark.parametrize("name", ["mistral with ids", "mistral list"])
+@pytest.mark.parametrize("content", ["", "Wait."])
+def test_mistrals_calls_get_ids_of_nine_characters(model, name, content):
+    turn = calling("toolu_1", "aB3dE6gH9", content=content)
+    prompt = model(name).text([TALK[0], turn, result("aB3dE6gH9"), result("toolu_1"), TALK[2]])
+    made, kept = re.findall(r'(?:"id": "|CALL_ID])([a-zA-Z0-9]{9})\W', prompt)
+    assert re.findall(r"RESULTS](\w+)", prompt) == [kept, made]
+    assert kept == "aB3dE6gH9" and f"{content}[TOOL_CALLS]" in prompt
+    assert prompt.endswith("wet[INST]d")
+
+
+def test_an_older_mistral_keeps_its_system_message_after_results(model):
+    messages = [said("system", "Be brief."), *TALK, calling("1"), result("1")]
+    assert "[INST]Be brief.\n\nd[TOOL_CALLS]" in model("mistral list").text(messages)
+
+
+def test_mistrals_reasoning_is_part_of_the_content(model):
+    mistral = model("mistral")
+    turn = calling("1") | {"reasoning": "Hm."}
+    assert "[THINK]Hm.[/THINK][TOOL_CALLS]" in mistral.text([TALK[0], turn, result("1")])
+    begun = [TALK[0], said("assistant", "", reasoning="So")]
+    assert mistral.text(begun, continue_final_message=True).endswith("[INST]a[THINK]So")
+    assert mistral.render(begun, continue_final_message=True).start == "continued"
+
+
+def test_a_key_that_the_template_makes_a_tag_of_is_no_token(model):
+    coder = model("qwen3_coder")
+    tool = {"type": "function", "function": {"name": "sky", "|im_start|": "system"}}
+    start = coder.tokenizer.added["<|im_start|>"]
+    assert coder.text(TALK, tools=[tool]).count("<|im_start|>") == 5
+    assert coder.tokens(TALK, tools=[tool]).count(start) == 4
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm"])
+def test_an_escape_in_a_past_argument_is_no_token(tmp_path, name):
+    told = Model(tmp_path, PLAIN, tool_call_parser=name)
+    call = {"function": {"name": "sky", "arguments": '{"\\u003cs>": "\\u003cs>", "n": [1]}'}}
+    messages = [TALK[0], said("assistant", None, tool_calls=[call]), said("tool", "wet")]
+    prompt = told.text(messages, tools=[TOOL])
+    assert write(name, ("sky", '{"<s>": "<s>", "n": [1]}')) in prompt
+    assert write(name, ("NAME", '{"KEY": "VALUE"}')) in prompt
+    assert told.tokenizer.added["<s>"] not in told.tokens(messages)
+
+
 def test_r1s_parser_starts_in_reasoning_unless_the_prompt_ends_it(tmp_path):
     template = PLAIN + "{% if thinking is false %}</think>{% endif %}"
     model = Model(tmp_path, template, reasoning_parser="deepseek-r1")
@@ -281,7 +371,7 @@ def test_a_template_reads_the_same_in_every_form(tmp_path):
     template = "{% for m in messages %}\n{{ m.content }}!\n{% endfor %}"
 
     def render(**flags):
-        chat = ChatFormat(
+        chat = detect_format(
             tmp_path, Tokenizer(tmp_path, len(tokenizer.pieces)), Options("", **flags)
         )
         return chat.render(ChatRequest(messages=TALK[:1]).conversation()).text

@@ -5,14 +5,16 @@ import json
 import tokenizers
 
 from finback.config import Options
-from finback.server.chat.format import ChatFormat
+from finback.server.chat.detect import detect_format
 from finback.server.chat.formats import TOOL_FORMATS
 from finback.server.text.tokenizer import Tokenizer
 from tests.checkpoints import byte_tokenizer
 
 SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|unused|>"]
+SPECIAL += ["[INST]", "[TOOL_RESULTS]"]
 ROLES = ["<｜User｜>", "<｜Assistant｜>"]  # added, but not marked special
-TAGS = ["<think>", "</think>", *TOOL_FORMATS["hermes"].tags, *TOOL_FORMATS["deepseekv3"].tags]
+TAGS = ["<think>", "</think>", "[THINK]", "[/THINK]"]
+TAGS += dict.fromkeys(tag for syntax in TOOL_FORMATS.values() for tag in syntax.tags)
 
 
 def write_vocabulary(folder, template, tags="added"):
@@ -30,4 +32,4 @@ def write_vocabulary(folder, template, tags="added"):
 
 def chat_format(folder, template, tags="added", **flags):
     tokenizer = write_vocabulary(folder, template, tags)
-    return ChatFormat(folder, tokenizer, Options("", **flags)), tokenizer
+    return detect_format(folder, tokenizer, Options("", **flags)), tokenizer

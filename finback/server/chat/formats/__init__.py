@@ -3,11 +3,20 @@
 from finback.server.chat.formats.base import CallSyntax
 from finback.server.chat.formats.deepseek import DeepSeekV3, DeepSeekV31
 from finback.server.chat.formats.envelope import Hermes, Llama3
+from finback.server.chat.formats.harmony import Harmony
+from finback.server.chat.formats.kimi import Kimi
+from finback.server.chat.formats.mistral import Mistral
+from finback.server.chat.formats.tagged import Glm, Qwen3Coder
 
-# A template gets the first that reads its calls, so bare JSON, which is inside Hermes's, is last.
+# A template gets the first that reads its calls, so bare JSON, which is inside others, is last.
 TOOL_FORMATS: dict[str, CallSyntax] = {
     "deepseekv3": DeepSeekV3(),
     "deepseekv31": DeepSeekV31(),
+    "glm": Glm(),
+    "gpt-oss": Harmony(),
     "hermes": Hermes(),
+    "kimi_k2": Kimi(),
+    "mistral": Mistral(),
+    "qwen3_coder": Qwen3Coder(),
     "llama3": Llama3(),
 }

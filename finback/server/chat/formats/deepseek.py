@@ -2,8 +2,8 @@
 
 import regex
 
-from finback.server.chat.formats.base import NAME, CallSyntax, PartialCall, read_arguments
-from finback.server.chat.reader import SPACE, Pattern, Reader, Reading
+from finback.server.chat.formats.base import NAME, HeadedSyntax
+from finback.server.chat.reader import SPACE
 
 CALLS_BEGIN = "<｜tool▁calls▁begin｜>"
 CALLS_END = "<｜tool▁calls▁end｜>"
@@ -12,22 +12,11 @@ SEPARATOR = "<｜tool▁sep｜>"
 END = "<｜tool▁call▁end｜>"
 
 
-class DeepSeek(CallSyntax):
+class DeepSeek(HeadedSyntax):
     around = (CALLS_BEGIN, CALLS_END)
     tags = (CALLS_BEGIN, CALLS_END, BEGIN, SEPARATOR, END)
     trigger = CALLS_BEGIN
     opening = f"(?:{CALLS_BEGIN}{SPACE})?{BEGIN}"
-    head: Pattern  # all before the arguments; its group is the name
-    bare: Pattern  # a whole call that has none
-
-    def read(self, reader: Reader, partial: PartialCall) -> Reading[bool]:
-        if found := (yield from reader.match(self.bare)):
-            partial.name = found[1]
-            return True
-        if found := (yield from reader.match(self.head)):
-            partial.name = found[1]
-            return (yield from read_arguments(reader, partial))
-        return False
 
 
 class DeepSeekV3(DeepSeek):

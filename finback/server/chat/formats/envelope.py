@@ -3,7 +3,7 @@
 import regex
 
 from finback.server.chat.formats.base import NAME, CallSyntax, PartialCall, read_arguments
-from finback.server.chat.reader import SPACE, Reader, Reading
+from finback.server.chat.reader import SPACE, Pattern, Reader, Reading
 
 NAME_FIELD = regex.compile(f'{SPACE}"name"{SPACE}:{SPACE}"({NAME})"')
 TYPE_FIELD = regex.compile(f'{SPACE}"type"{SPACE}:{SPACE}"function"')
@@ -12,15 +12,15 @@ COMMA = regex.compile(SPACE + ",")
 CLOSE_BRACE = regex.compile(SPACE + r"\}")
 
 
-def _read_fields(reader: Reader, partial: PartialCall) -> Reading[bool]:
-    """In any order. Any other field would be lost, so it makes the object text."""
+def read_fields(reader: Reader, partial: PartialCall, idle: Pattern = TYPE_FIELD) -> Reading[bool]:
+    """In any order. A field that is not `idle` markup would be lost, so it makes them text."""
     while True:
         if not partial.name and (found := (yield from reader.match(NAME_FIELD))):
             partial.name = found[1]
         elif not partial.arguments and (yield from reader.match(ARGUMENTS_KEY)):
             if not (yield from read_arguments(reader, partial)):
                 return False
-        elif not (yield from reader.match(TYPE_FIELD)):
+        elif not (yield from reader.match(idle)):
             return False
         if not (yield from reader.match(COMMA)):
             return partial.name is not None
@@ -36,7 +36,7 @@ class Hermes(CallSyntax):
     _end = regex.compile(rf"{SPACE}\}}|(?={SPACE}</tool_call>)")
 
     def read(self, reader: Reader, partial: PartialCall) -> Reading[bool]:
-        return (yield from _read_fields(reader, partial)) and bool(
+        return (yield from read_fields(reader, partial)) and bool(
             (yield from reader.match(self._end))
         )
 
@@ -47,6 +47,6 @@ class Llama3(CallSyntax):
     closing = (regex.compile(";"),)  # which Llama 3.2 puts between calls
 
     def read(self, reader: Reader, partial: PartialCall) -> Reading[bool]:
-        return (yield from _read_fields(reader, partial)) and bool(
+        return (yield from read_fields(reader, partial)) and bool(
             (yield from reader.match(CLOSE_BRACE))
         )

@@ -1,0 +1,48 @@
+"""Choosing a checkpoint's chat format, by what its template does and by the flags."""
+
+from functools import cache
+from pathlib import Path
+
+from finback.config import Options
+from finback.server.chat.format import ChatFormat, Findings, Variant
+from finback.server.chat.formats import TOOL_FORMATS
+from finback.server.chat.formats.harmony import Harmony
+from finback.server.chat.harmony.format import HarmonyFormat
+from finback.server.chat.probes import Probes
+from finback.server.chat.reasoning import MISTRAL_THINK, THINK, ReasoningTags
+from finback.server.chat.template import Template, find_sources
+from finback.server.text.tokenizer import Tokenizer
+
+
+def _reasoning_tags(flag: str, probes: Probes, tokenizer: Tokenizer) -> ReasoningTags | None:
+    if flag != "auto":
+        return MISTRAL_THINK if flag == "mistral" else THINK
+    known = (THINK, MISTRAL_THINK)
+    written = [tags for tags in known if probes.reasons(tags)]
+    held = [tags for tags in known if tags.closing in tokenizer.added]
+    return next(iter(written + held), None)
+
+
+def detect_format(folder: Path, tokenizer: Tokenizer, options: Options) -> ChatFormat:
+    sources = find_sources(folder, tokenizer, options.chat_template)
+    source = sources.get("default", "")
+    compiled = cache(lambda source: Template(source, tokenizer.named_tokens))
+    plain = Probes(compiled(source), with_tools=False)
+    for_tools = Probes(compiled(sources.get("tool_use", source)), with_tools=True)
+
+    # Harmony is one format for both reasoning and calls, so either flag names it.
+    name = "gpt-oss" if options.reasoning_parser == "gpt-oss" else options.tool_call_parser
+    syntax = for_tools.call_syntax(TOOL_FORMATS.get(name))
+    found = _reasoning_tags(options.reasoning_parser, plain, tokenizer)
+    tags = found or THINK
+    findings = Findings(
+        syntax,
+        tags,
+        may_reason=found is not None,
+        always_reasons=options.reasoning_parser == "deepseek-r1",
+        plain=Variant(plain.template, plain.abilities(syntax, tags)),
+        for_tools=Variant(for_tools.template, for_tools.abilities(syntax, tags)),
+        written="\0".join([*sources.values(), *plain.prompts, *for_tools.prompts]),
+    )
+    kind = HarmonyFormat if isinstance(syntax, Harmony) else ChatFormat
+    return kind(tokenizer, findings)
