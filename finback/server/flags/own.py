@@ -26,14 +26,20 @@ LOAD_FORMATS = {"fastsafetensors": "safetensors", "runai_streamer": "safetensors
 TOOL_PARSERS = {
     "deepseek_v3": "deepseekv3",
     "deepseek_v31": "deepseekv31",
+    "glm45": "glm",
+    "glm47": "glm",
     "llama3_json": "llama3",
+    "openai": "gpt-oss",
     "qwen": "hermes",
     "qwen25": "hermes",
     "qwen3_json": "hermes",
+    "qwen3_xml": "qwen3_coder",
 }
 REASONING_PARSERS = {
     "deepseek_r1": "deepseek-r1",
     "deepseek_v3": "deepseek-v3",
+    "glm47": "glm45",
+    "openai_gptoss": "gpt-oss",
     "qwen3-thinking": "deepseek-r1",  # the same tags, and it too starts in reasoning
 }
 
@@ -121,8 +127,17 @@ def _http_flags(add: Callable[..., Any]) -> None:
     add(
         "--reasoning-parser",
         type=renamed(REASONING_PARSERS),
-        choices=["auto", "deepseek-r1", "deepseek-v3", "qwen3"],
-        help="Any but auto looks for think tags, and deepseek-r1 starts in reasoning",
+        choices=[
+            "auto",
+            "deepseek-r1",
+            "deepseek-v3",
+            "glm45",
+            "gpt-oss",
+            "kimi_k2",
+            "mistral",
+            "qwen3",
+        ],
+        help="auto follows the chat template, and deepseek-r1 starts in reasoning",
     )
     add(
         "--enable-cache-report",

@@ -121,7 +121,7 @@ NEUTRAL = [
     Neutral(["--task", "--runner"], ["auto", "generate"], ONLY_GENERATES),
     Neutral(["--cpu-offload-gb"], ["0"], ALL_ON_GPU),
     Neutral(["--gpu-id-step"], ["1"], "choose the GPUs with CUDA_VISIBLE_DEVICES"),
-    Neutral(["--tokenizer-mode"], ["auto", "hf"], "the tokenizer is always tokenizer.json"),
+    Neutral(["--tokenizer-mode"], ["auto", "hf"], "the vocabulary is read as it is"),
     Neutral(["--model-impl"], ["auto", "sglang", "vllm"], "finback runs only its own models"),
     Neutral(["--max-logprobs"], [str(MAX_TOP_LOGPROBS)], f"the bound is {MAX_TOP_LOGPROBS}"),
     Neutral(["--scheduling-policy"], ["fcfs"], "here a higher priority always goes first"),
