@@ -12,6 +12,7 @@ class TensorNames:
     head: str = "lm_head.weight"
     final_norm: str = "model.norm"
     layers: str = "model.layers"
+    unused_prefixes: tuple[str, ...] = ()  # of parts that are not served, such as a vision tower
     # Within a layer:
     attention_norm: str = "input_layernorm"
     attention: str = "self_attn"

@@ -33,7 +33,8 @@ def _is_unused(name: str, config: ModelConfig, expert_parallel: bool) -> bool:
         and expert is not None
         and any(expert < routing.num_experts for routing in config.routings)
     )
-    return past_the_end or tied or elsewhere or name.endswith(UNUSED_ENDINGS)
+    skipped = name.startswith(names.unused_prefixes) or name.endswith(UNUSED_ENDINGS)
+    return past_the_end or tied or elsewhere or skipped
 
 
 def check_source(

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from finback.config import StartupError, read_config
 from finback.config.tensor_names import TensorNames
 from finback.engine.messages import Sampling, Submit
 from finback.models.decoder import Decoder
-from finback.weights.loader import load
+from finback.weights.loader import check_source, load
 from finback.weights.store import WeightStore
 from tests.checkpoints import CONFIGS, read_tensors, write_copy
 from tests.offline import answer, pipeline_of, run, start_runner
@@ -86,6 +87,14 @@ def test_a_draft_layer_and_a_byte_order_mark_change_nothing(checkpoint, folder):
     change_tensors(folder, {"model.layers.3.eh_proj.weight": torch.ones(1)})
     (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
     assert answer(folder) == answer(checkpoint("v2-lite"))
+
+
+def test_a_family_skips_tensors_by_prefix():
+    config = read_config(CONFIGS / "DeepSeek-V2-Lite")
+    config = replace(config, tensor_names=TensorNames(unused_prefixes=("vision_tower.",)))
+    check_source({"vision_tower.patch.weight": None}, [], config, expert_parallel=False)
+    with pytest.raises(StartupError, match=r"holds audio\.vision_tower"):
+        check_source({"audio.vision_tower.weight": None}, [], config, expert_parallel=False)
 
 
 @pytest.mark.parametrize("names", [[EMBEDDING], [HEAD], [EMBEDDING, HEAD]])
