@@ -2,7 +2,7 @@
 
     python -m benchmarks.make_checkpoint benchmarks/configs/DeepSeek-V2-Lite OUT [JSON_OVERRIDES]
 
-It covers Llama, Mistral and DeepSeek-V2 and V3, unquantised and without the MTP layer.
+It covers the families in `MODEL_TYPES`, unquantised and without the MTP layer.
 Tensors carry their published names. Embeddings dominate the residual stream, so the router
 spreads tokens over all experts as a trained one does. Near-zero "dummy" weights do not, and
 make MoE models look faster than they are.
@@ -20,6 +20,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
 ROUTING_BIAS = "e_score_correction_bias"
+QUERY_GAIN = 3  # peaked attention, so that a wrong mask or a missed page shows in the logits
+MODEL_TYPES = ("llama", "mistral", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3")
 
 
 def mlp(prefix: str, hidden: int, inner: int) -> Shapes:
@@ -28,14 +30,22 @@ def mlp(prefix: str, hidden: int, inner: int) -> Shapes:
     yield f"{prefix}.down_proj", (hidden, inner)
 
 
-def attention(c: dict) -> Shapes:
+def grouped_attention(c: dict) -> Shapes:
+    hidden = c["hidden_size"]
+    head_dim = c.get("head_dim") or hidden // c["num_attention_heads"]
+    q = c["num_attention_heads"] * head_dim
+    kv = c["num_key_value_heads"] * head_dim
+    for name, rows in {"q_proj": q, "k_proj": kv, "v_proj": kv}.items():
+        yield name, (rows, hidden)
+    yield "o_proj", (hidden, q)
+    if c["model_type"].startswith("qwen3"):
+        yield "q_norm", (head_dim,)
+        yield "k_norm", (head_dim,)
+
+
+def latent_attention(c: dict) -> Shapes:
     hidden = c["hidden_size"]
     heads = c["num_attention_heads"]
-    if "kv_lora_rank" not in c:
-        kv = hidden // heads * c["num_key_value_heads"]
-        yield from {"q_proj": (hidden, hidden), "k_proj": (kv, hidden),
-                    "v_proj": (kv, hidden), "o_proj": (hidden, hidden)}.items()  # fmt: skip
-        return
     rank = c["kv_lora_rank"]
     nope = c["qk_nope_head_dim"]
     rope = c["qk_rope_head_dim"]
@@ -55,16 +65,19 @@ def layer(c: dict, index: int) -> Shapes:
     hidden = c["hidden_size"]
     yield "input_layernorm", (hidden,)
     yield "post_attention_layernorm", (hidden,)
+    attention = latent_attention if "kv_lora_rank" in c else grouped_attention
     yield from ((f"self_attn.{name}", shape) for name, shape in attention(c))
-    if index < c.get("first_k_dense_replace", c["num_hidden_layers"]):
+    experts = c.get("n_routed_experts") or c.get("num_experts")
+    if not experts or index < c.get("first_k_dense_replace", 0):
         yield from mlp("mlp", hidden, c["intermediate_size"])
         return
     inner = c["moe_intermediate_size"]
-    yield "mlp.gate", (c["n_routed_experts"], hidden)
-    if c["topk_method"] == "noaux_tc":
-        yield f"mlp.gate.{ROUTING_BIAS}", (c["n_routed_experts"],)
-    yield from mlp("mlp.shared_experts", hidden, inner * c["n_shared_experts"])
-    for expert in range(c["n_routed_experts"]):
+    yield "mlp.gate", (experts, hidden)
+    if c.get("topk_method") == "noaux_tc":
+        yield f"mlp.gate.{ROUTING_BIAS}", (experts,)
+    if shared := c.get("n_shared_experts"):
+        yield from mlp("mlp.shared_experts", hidden, inner * shared)
+    for expert in range(experts):
         yield from mlp(f"mlp.experts.{expert}", hidden, inner)
 
 
@@ -80,12 +93,13 @@ def weight(name: str, shape: tuple[int, ...]) -> torch.Tensor:
     if name.endswith(ROUTING_BIAS):
         return 0.02 * torch.randn(shape)
     if len(shape) == 1:
-        return 1 + 0.1 * torch.randn(shape).bfloat16()
+        gain = QUERY_GAIN if name.endswith("q_norm") else 1  # the norm undoes the projection's
+        return gain * (1 + 0.1 * torch.randn(shape).bfloat16())
     std = 1.0 if "embed" in name else shape[1] ** -0.5
     if name.endswith(("o_proj", "down_proj")):
         std *= 0.2
     if name.endswith(("q_proj", "q_b_proj")):
-        std *= 3  # peaked attention, so that a wrong mask or a missed page shows in the logits
+        std *= QUERY_GAIN
     device = "cuda" if torch.cuda.is_available() else "cpu"
     return (std * torch.randn(shape, device=device)).bfloat16().cpu()
 
@@ -106,7 +120,7 @@ def on_disk(name: str) -> str:
 
 def main(source: Path, out: Path, overrides: str = "{}") -> None:
     config = json.loads((source / "config.json").read_text()) | json.loads(overrides)
-    if config["model_type"] not in ("llama", "mistral", "deepseek_v2", "deepseek_v3"):
+    if config["model_type"] not in MODEL_TYPES:
         sys.exit(f"{config['model_type']} is not supported")
     for key in ("auto_map", "quantization_config", "num_nextn_predict_layers"):
         config.pop(key, None)

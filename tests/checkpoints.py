@@ -32,6 +32,8 @@ ARCHITECTURES = {
     "mistral": ("Mistral-7B-v0.1", {"sliding_window": 70}),
     "qwen2": ("Qwen2-72B-Instruct-AWQ", {}),
     "qwen2.5-long": ("Qwen2-72B-Instruct-AWQ", {"rope_scaling": QWEN_YARN}),
+    "qwen3": ("Qwen3-32B", {"head_dim": 32}),
+    "qwen3-moe": ("Qwen3-30B-A3B", {"head_dim": 32, "moe_intermediate_size": 16}),
     "v2-lite": ("DeepSeek-V2-Lite", DEEPSEEK),
     "v2": ("DeepSeek-V2", DEEPSEEK | {"q_lora_rank": 48}),
     "v3": ("DeepSeek-V3", DEEPSEEK | {"q_lora_rank": 48}),

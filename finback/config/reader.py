@@ -11,7 +11,7 @@ from finback.config.rope import Rope, read_rope
 from finback.config.settings import Settings
 
 
-def _find_family(settings: Settings) -> Family:
+def _find_family(settings: Settings) -> type[Family]:
     model_type = settings.get("model_type", str)
     architecture = (settings.get("architectures", list[str], None) or ["ForCausalLM"])[0]
     if model_type not in FAMILIES or not architecture.endswith("ForCausalLM"):
@@ -19,7 +19,7 @@ def _find_family(settings: Settings) -> Family:
             f"{model_type} ({architecture}) is not a supported architecture; "
             f"finback serves the causal language models of {', '.join(FAMILIES)}"
         )
-    return FAMILIES[model_type](settings)
+    return FAMILIES[model_type]
 
 
 def _refuse_what_no_layer_has(settings: Settings) -> None:
@@ -49,8 +49,9 @@ def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelC
     """`overrides` take the place of config.json's values."""
     stored = read_json(folder / "config.json")
     overrides = overrides or {}
-    settings = Settings(stored | overrides)
-    family = _find_family(settings)
+    kind = _find_family(Settings(stored | overrides))
+    settings = Settings({**kind.defaults, **stored, **overrides})
+    family = kind(settings)
     _refuse_what_no_layer_has(settings)
     rope = read_rope(stored, overrides)
     *layers, next_layer = family.layers(settings.size("num_hidden_layers") + 1, rope)

@@ -13,7 +13,6 @@ class Settings:
     def __init__(self, values: dict[str, Any], source: str = "config.json") -> None:
         self.source = source
         self.values = {key: value for key, value in values.items() if value is not None}
-        self.nulls = values.keys() - self.values.keys()  # for the rare key where that is not so
 
     def get(self, key: str, kind: Any, default: Any = ...) -> Any:
         if key not in self.values:

@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from finback.config import LayerConfig
+from finback.config import LayerConfig, ModelConfig
 from finback.config.attention import MLAConfig
 from finback.kernels.attention.batch import Batch
 from finback.kernels.attention.tiling import Heads
@@ -29,9 +29,10 @@ class Attention(Protocol):
 
 
 def build_attention(
-    weights: WeightStore, name: str, hidden_size: int, layer: LayerConfig, angles: Tensor
+    weights: WeightStore, name: str, config: ModelConfig, layer: LayerConfig, angles: Tensor
 ) -> Attention:
     """`angles` is the layer's table from `rotary_angles`."""
+    hidden_size = config.hidden_size
     if isinstance(layer.attention, MLAConfig):
         return MLA(weights, name, hidden_size, layer.attention, layer.rope, angles)
-    return GQA(weights, name, hidden_size, layer.attention, angles)
+    return GQA(weights, name, hidden_size, layer.attention, angles, config.rms_norm_eps)

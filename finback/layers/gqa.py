@@ -7,7 +7,7 @@ from finback.config.attention import GQAConfig
 from finback.kernels.attention.batch import Batch
 from finback.kernels.attention.decode import decode_attention
 from finback.kernels.attention.prefill import prefill_attention
-from finback.kernels.attention.rope_cache import rope_and_cache
+from finback.kernels.attention.rope_cache import QKNorm, rope_and_cache
 from finback.kernels.attention.tiling import Heads
 from finback.kernels.quant.fp8 import Activations
 from finback.layers.cache import CacheSpec, LayerCache
@@ -20,7 +20,13 @@ class GQA:
     """Ranks split the heads. Where there are more ranks than KV heads, several hold each one."""
 
     def __init__(
-        self, weights: WeightStore, name: str, hidden_size: int, config: GQAConfig, angles: Tensor
+        self,
+        weights: WeightStore,
+        name: str,
+        hidden_size: int,
+        config: GQAConfig,
+        angles: Tensor,
+        norm_eps: float,
     ) -> None:
         group = weights.group
         head_dim = config.head_dim
@@ -37,6 +43,12 @@ class GQA:
         self.qkv = Linear(weights, q, k, v, bias=config.qkv_bias)
         self.o = Linear(weights, weights.row_parallel(f"{name}.o_proj", hidden_size, q_size))
         self.angles = angles
+        self.qk_norm = None
+        if config.qk_norm:
+            norms = (
+                Shard.whole(f"{name}.{norm}.weight", head_dim) for norm in ("q_norm", "k_norm")
+            )
+            self.qk_norm = QKNorm(weights.tensor(*norms), norm_eps)
         self.heads = Heads(
             query=q.length // head_dim,
             kv=k.length // head_dim,
@@ -56,7 +68,7 @@ class GQA:
         plan = batch.plans[self.heads]
         qkv = self.qkv(x).unflatten(1, (-1, self.heads.width))
         slots = batch.by_window[self.heads.window].slots
-        rope_and_cache(qkv, self.angles, batch.positions, slots, keys, values)
+        rope_and_cache(qkv, self.angles, batch.positions, slots, keys, values, self.qk_norm)
         q = qkv[:, : self.heads.query]
         out = q.new_empty(q.shape)
         decode_attention(q, None, keys, values, out, plan, self.scale)

@@ -98,7 +98,7 @@ class DecoderLayer:
         self.attention = build_attention(
             weights.split_among(groups.attn_tp),
             names.in_layer(index, names.attention),
-            hidden_size,
+            config,
             layer,
             rotary_tables.for_layer(layer),
         )

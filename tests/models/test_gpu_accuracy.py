@@ -38,6 +38,8 @@ CASES = {
     "v3": ("DeepSeek-V3", SMALL_V3, "bfloat16"),
     "llama-3-8b": ("Meta-Llama-3-8B", {}, "bfloat16"),
     "mistral": ("Mistral-7B-v0.1", {"num_hidden_layers": 4}, "bfloat16"),
+    "qwen3": ("Qwen3-32B", {"num_hidden_layers": 4}, "bfloat16"),
+    "qwen3-moe": ("Qwen3-30B-A3B", {"num_hidden_layers": 4}, "bfloat16"),
     "v2-lite": ("DeepSeek-V2-Lite", {}, "bfloat16"),
 }
 

@@ -15,7 +15,7 @@ def test_small_checkpoint(checkpoint, name):
     check_against_transformers(checkpoint(name))
 
 
-@pytest.mark.parametrize("name", ["llama-3", "mistral", "qwen2"])
+@pytest.mark.parametrize("name", ["llama-3", "mistral", "qwen2", "qwen3", "qwen3-moe"])
 def test_two_ranks(checkpoint, name):
     check_against_transformers(checkpoint(name), "--tp", 2)
 

@@ -5,11 +5,14 @@ from finback.config.families.deepseek import DeepSeekV2, DeepSeekV3
 from finback.config.families.llama import Llama
 from finback.config.families.mistral import Mistral
 from finback.config.families.qwen2 import Qwen2
+from finback.config.families.qwen3 import Qwen3, Qwen3MoE
 
 FAMILIES: dict[str, type[Family]] = {
     "llama": Llama,
     "mistral": Mistral,
     "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3MoE,
     "deepseek_v2": DeepSeekV2,
     "deepseek_v3": DeepSeekV3,
 }

@@ -1,6 +1,7 @@
 """What a family's reader must give. `read_config` reads the settings that all families share."""
 
 from abc import ABC, abstractmethod
+from typing import Any, ClassVar
 
 from finback.config.model import LayerConfig
 from finback.config.rope import Rope
@@ -13,6 +14,8 @@ class Family(ABC):
 
     tensor_names = TensorNames()
     overflows_float16 = False
+    # What transformers assumes where config.json lacks a key.
+    defaults: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

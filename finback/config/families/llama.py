@@ -2,15 +2,17 @@
 
 from finback.config.attention import GQAConfig
 from finback.config.families.base import Family
-from finback.config.mlp import DenseConfig
+from finback.config.mlp import DenseConfig, MLPConfig
 from finback.config.model import LayerConfig
 from finback.config.rope import Rope
 
 
 class Llama(Family):
     def layers(self, count: int, rope: Rope) -> list[LayerConfig]:
-        mlp = DenseConfig(self.settings.size("intermediate_size"))
-        return [LayerConfig(self._attention(), mlp, rope)] * count
+        return [LayerConfig(self._attention(), self._mlp(), rope)] * count
+
+    def _mlp(self) -> MLPConfig:
+        return DenseConfig(self.settings.size("intermediate_size"))
 
     def _attention(self) -> GQAConfig:
         size = self.settings.size

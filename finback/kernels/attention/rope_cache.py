@@ -6,6 +6,8 @@ Queries are rotated in place. A slot of -1 marks padding, which writes nothing.
 Each value is read and written once, so the kernels are bound by memory, or by their launch.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -22,6 +24,13 @@ from finback.kernels.quant.weight import FP8
 BLOCK_HEADS = 16
 
 
+class QKNorm(NamedTuple):
+    """An RMS norm over each head of the queries and the keys, before they are rotated."""
+
+    weight: Tensor  # [2 * width]: the queries', then the keys'
+    eps: float
+
+
 def _rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
@@ -36,11 +45,15 @@ def _write(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
 
 
 def rope_and_cache_reference(
-    qkv: Tensor, angles: Tensor, positions: Tensor, slots: Tensor, keys: Tensor, values: Tensor
-) -> None:
+    qkv: Tensor, angles: Tensor, positions: Tensor, slots: Tensor, keys: Tensor, values: Tensor,
+    norm: QKNorm | None = None,
+) -> None:  # fmt: skip
     """Llama's form, which pairs i with i + width / 2. `qkv` is [tokens, all heads, width]."""
     kv_heads = keys.shape[1]
     qk = qkv[:, :-kv_heads]
+    if norm:
+        for x, weight in zip(qk.tensor_split([-kv_heads], 1), norm.weight.chunk(2), strict=True):
+            x.copy_(rms_norm_reference(x.flatten(0, 1), weight, norm.eps).view(x.shape))
     qk.copy_(_rotate(qk, angles[positions], interleaved=False))
     _write(keys, slots, qk[:, -kv_heads:])
     _write(values, slots, qkv[:, -kv_heads:])
@@ -72,8 +85,13 @@ def _store_halves(target: tl.tensor, a: tl.tensor, b: tl.tensor, mask: tl.tensor
 
 
 @triton.jit
+def _block_of_heads(BLOCK_H: tl.constexpr) -> tl.tensor:
+    return tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+
+
+@triton.jit
 def _rope_and_cache(qkv: tl.tensor, angles: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-                    keys: tl.tensor, values: tl.tensor,
+                    keys: tl.tensor, values: tl.tensor, norm_weight: tl.tensor, EPS: tl.constexpr,
                     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr,
                     PAGE: tl.constexpr, BLOCK_H: tl.constexpr, HOPPER: tl.constexpr
                     ) -> None:  # fmt: skip
@@ -81,15 +99,26 @@ def _rope_and_cache(qkv: tl.tensor, angles: tl.tensor, positions: tl.tensor, slo
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
     cos, sin = _load_angles(angles, tl.load(positions + token), WIDTH)
-    pdl_launch_and_wait(HOPPER)
-    head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     i = tl.arange(0, WIDTH // 2)[None, :]
+    if norm_weight is not None:
+        is_query = _block_of_heads(BLOCK_H) < HEADS
+        head_weight = norm_weight + tl.where(is_query, 0, WIDTH)
+        a_weight = tl.load(head_weight + i)
+        b_weight = tl.load(head_weight + WIDTH // 2 + i)
+    pdl_launch_and_wait(HOPPER)
+    head = _block_of_heads(BLOCK_H)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * WIDTH
     live = (head < HEADS + 2 * KV_HEADS) & (slot >= 0)
     a = tl.load(source + i, live)
     b = tl.load(source + WIDTH // 2 + i, live)
     tl.debug_barrier()  # small tiles are held twice over, and the rotation is in place
     is_value = head >= HEADS + KV_HEADS
+    if norm_weight is not None:
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
+        inverse_rms = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / WIDTH + EPS)
+        a = tl.where(is_value, a, a * inverse_rms * a_weight)
+        b = tl.where(is_value, b, b * inverse_rms * b_weight)
     new_a = tl.where(is_value, a, a * cos - b * sin)
     new_b = tl.where(is_value, b, b * cos + a * sin)
     cached = ((slot // PAGE * KV_HEADS + (head - HEADS) % KV_HEADS) * PAGE + slot % PAGE) * WIDTH
@@ -99,13 +128,15 @@ def _rope_and_cache(qkv: tl.tensor, angles: tl.tensor, positions: tl.tensor, slo
 
 
 def rope_and_cache_triton(
-    qkv: Tensor, angles: Tensor, positions: Tensor, slots: Tensor, keys: Tensor, values: Tensor
-) -> None:
+    qkv: Tensor, angles: Tensor, positions: Tensor, slots: Tensor, keys: Tensor, values: Tensor,
+    norm: QKNorm | None = None,
+) -> None:  # fmt: skip
+    norm_weight, eps = norm or (None, None)
     tokens, all_heads, width = qkv.shape
     kv_heads = keys.shape[1]
     device.launch(
         _rope_and_cache, (tokens, cdiv(all_heads, BLOCK_HEADS)),
-        qkv, angles, positions, slots, as_bytes(keys), as_bytes(values),
+        qkv, angles, positions, slots, as_bytes(keys), as_bytes(values), norm_weight, EPS=eps,
         HEADS=all_heads - 2 * kv_heads, KV_HEADS=kv_heads, WIDTH=width, PAGE=PAGE,
         BLOCK_H=BLOCK_HEADS,
     )  # fmt: skip
