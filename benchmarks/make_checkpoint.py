@@ -21,7 +21,16 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
 ROUTING_BIAS = "e_score_correction_bias"
 QUERY_GAIN = 3  # peaked attention, so that a wrong mask or a missed page shows in the logits
-MODEL_TYPES = ("llama", "mistral", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3")
+MODEL_TYPES = (
+    "llama",
+    "mistral",
+    "qwen3",
+    "qwen3_moe",
+    "deepseek_v2",
+    "deepseek_v3",
+    "glm4_moe",
+    "glm4_moe_lite",
+)
 
 
 def mlp(prefix: str, hidden: int, inner: int) -> Shapes:
@@ -37,8 +46,10 @@ def grouped_attention(c: dict) -> Shapes:
     kv = c["num_key_value_heads"] * head_dim
     for name, rows in {"q_proj": q, "k_proj": kv, "v_proj": kv}.items():
         yield name, (rows, hidden)
+        if c.get("attention_bias"):
+            yield f"{name}.bias", (rows,)
     yield "o_proj", (hidden, q)
-    if c["model_type"].startswith("qwen3"):
+    if c["model_type"].startswith("qwen3") or c.get("use_qk_norm"):
         yield "q_norm", (head_dim,)
         yield "k_norm", (head_dim,)
 
@@ -73,7 +84,7 @@ def layer(c: dict, index: int) -> Shapes:
         return
     inner = c["moe_intermediate_size"]
     yield "mlp.gate", (experts, hidden)
-    if c.get("topk_method") == "noaux_tc":
+    if c.get("topk_method") == "noaux_tc" or c["model_type"].startswith("glm4"):
         yield f"mlp.gate.{ROUTING_BIAS}", (experts,)
     if shared := c.get("n_shared_experts"):
         yield from mlp("mlp.shared_experts", hidden, inner * shared)
@@ -92,6 +103,8 @@ def shards(c: dict) -> Iterator[dict[str, tuple[int, ...]]]:
 def weight(name: str, shape: tuple[int, ...]) -> torch.Tensor:
     if name.endswith(ROUTING_BIAS):
         return 0.02 * torch.randn(shape)
+    if name.endswith(".bias"):
+        return 0.1 * torch.randn(shape).bfloat16()
     if len(shape) == 1:
         gain = QUERY_GAIN if name.endswith("q_norm") else 1  # the norm undoes the projection's
         return gain * (1 + 0.1 * torch.randn(shape).bfloat16())
@@ -115,7 +128,7 @@ def write_tokenizer(c: dict, out: Path) -> None:
 
 
 def on_disk(name: str) -> str:
-    return name if name.endswith(ROUTING_BIAS) else f"{name}.weight"
+    return name if name.endswith("bias") else f"{name}.weight"
 
 
 def main(source: Path, out: Path, overrides: str = "{}") -> None:

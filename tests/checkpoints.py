@@ -24,6 +24,8 @@ DEEPSEEK = {
     "num_key_value_heads": 4, "head_dim": None, "kv_lora_rank": 32,
     "qk_nope_head_dim": 16, "v_head_dim": 32,
 }  # fmt: skip
+GLM = {"num_hidden_layers": 3, "head_dim": 32, "moe_intermediate_size": 16, "use_qk_norm": True}
+GLM_FLASH = DEEPSEEK | {"q_lora_rank": 48, "qk_nope_head_dim": 48}
 QWEN_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 ARCHITECTURES = {
     "llama-2": ("Meta-Llama-3-8B", {"num_key_value_heads": None, "rope_theta": None}),
@@ -37,6 +39,8 @@ ARCHITECTURES = {
     "v2-lite": ("DeepSeek-V2-Lite", DEEPSEEK),
     "v2": ("DeepSeek-V2", DEEPSEEK | {"q_lora_rank": 48}),
     "v3": ("DeepSeek-V3", DEEPSEEK | {"q_lora_rank": 48}),
+    "glm-4.5": ("GLM-4.5-Air", GLM),
+    "glm-4.7-flash": ("GLM-4.7-Flash", GLM_FLASH),
 }
 # For quantising: two ranks get whole blocks of these, and the ragged ones end inside a block.
 WIDE = {"hidden_size": 192, "intermediate_size": 256, "head_dim": 128}
@@ -55,6 +59,8 @@ VARIANTS = {
     "eight-v3": ("DeepSeek-V3", EIGHT_V3),
     "eight-v2": ("DeepSeek-V2", EIGHT_V3),
     "four-layer-v3": ("DeepSeek-V3", WIDE_V3 | {"num_hidden_layers": 4}),
+    "four-layer-glm": ("GLM-4.5-Air", GLM | {"num_hidden_layers": 4}),
+    "four-layer-glm-flash": ("GLM-4.7-Flash", GLM_FLASH | {"num_hidden_layers": 4}),
     "wide-v3": ("DeepSeek-V3", WIDE_V3),
     "ragged-v3": (
         "DeepSeek-V3",

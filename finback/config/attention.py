@@ -6,6 +6,12 @@ from dataclasses import dataclass
 from finback.config.partition import Partition
 
 
+def split_width(width: int) -> tuple[int, int]:
+    """A tile's side is a power of two, so 192 is taken as 128 and 64. The second may be 0."""
+    first = 1 << width.bit_length() - 1
+    return first, width - first
+
+
 @dataclass(frozen=True)
 class GQAConfig:
     """Grouped-query attention, which includes multi-head and multi-query attention."""
@@ -18,7 +24,8 @@ class GQAConfig:
     window: int | None = None  # a sliding window: the most tokens a query sees, its own included
 
     @property
-    def rotary_dim(self) -> int:
+    def rope_head_dim(self) -> int:
+        """The part of a head that rope is given."""
         return self.head_dim
 
     @property
@@ -51,7 +58,7 @@ class MLAConfig:
     q_lora_rank: int | None  # None: the queries come from one projection
     kv_lora_rank: int
     qk_nope_head_dim: int
-    rotary_dim: int  # qk_rope_head_dim in config.json
+    rope_head_dim: int  # qk_rope_head_dim in config.json
     v_head_dim: int
 
     @property
@@ -60,11 +67,13 @@ class MLAConfig:
 
     @property
     def qk_head_dim(self) -> int:
-        return self.qk_nope_head_dim + self.rotary_dim
+        return self.qk_nope_head_dim + self.rope_head_dim
 
     @property
     def tiled_dims(self) -> tuple[int, ...]:
-        return (self.rotary_dim, self.kv_lora_rank, self.qk_nope_head_dim, self.v_head_dim)
+        nope = self.qk_nope_head_dim
+        nope_dims = split_width(nope) if nope.bit_count() == 2 else (nope,)
+        return (self.rope_head_dim, self.kv_lora_rank, *nope_dims, self.v_head_dim)
 
     @property
     def pair_flops(self) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from finback.config.attention import AttentionConfig
+from finback.config.files import StartupError
 from finback.config.mlp import MLPConfig, MoEConfig, Routing
 from finback.config.quantization import Quantization
 from finback.config.rope import Rope
@@ -14,6 +15,19 @@ class LayerConfig:
     attention: AttentionConfig
     mlp: MLPConfig
     rope: Rope
+
+    def __post_init__(self) -> None:
+        width = self.attention.rope_head_dim
+        if self.rotary_dim % 2 or not 0 < self.rotary_dim <= width:
+            raise StartupError(
+                f"rope cannot rotate {self.rotary_dim} of a head's {width} values in pairs: "
+                "check config.json's head widths and partial_rotary_factor"
+            )
+
+    @property
+    def rotary_dim(self) -> int:
+        """How many of a head's values are rotated."""
+        return int(self.attention.rope_head_dim * self.rope.partial_rotary_factor)
 
 
 @dataclass(frozen=True)

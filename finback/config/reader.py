@@ -22,11 +22,11 @@ def _find_family(settings: Settings) -> type[Family]:
     return FAMILIES[model_type]
 
 
-def _refuse_what_no_layer_has(settings: Settings) -> None:
-    settings.require("hidden_act", "silu")
-    settings.require("partial_rotary_factor", 1)
+def _refuse_what_it_lacks(family: Family) -> None:
+    family.settings.require("hidden_act", "silu")
     for key in ("attention_bias", "mlp_bias", "use_sliding_window"):
-        settings.require(key, False)
+        if key not in family.defaults:
+            family.settings.require(key, False)
 
 
 def _context_length(settings: Settings, rope: Rope) -> int:
@@ -52,8 +52,8 @@ def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelC
     kind = _find_family(Settings(stored | overrides))
     settings = Settings({**kind.defaults, **stored, **overrides})
     family = kind(settings)
-    _refuse_what_no_layer_has(settings)
-    rope = read_rope(stored, overrides)
+    _refuse_what_it_lacks(family)
+    rope = read_rope(stored, overrides, family.defaults)
     *layers, next_layer = family.layers(settings.size("num_hidden_layers") + 1, rope)
     return ModelConfig(
         model_type=settings.get("model_type", str),

@@ -8,6 +8,8 @@ from finback.config.files import StartupError
 from finback.config.settings import Settings
 
 TRAINED = "original_max_position_embeddings"
+PARTIAL = "partial_rotary_factor"
+UNSCALED = ("rope_theta", PARTIAL)  # the settings that every type has
 SECTIONS = ("rope_scaling", "rope_parameters")  # the second is transformers 5's name
 REQUIRED = {
     "default": set(),
@@ -26,7 +28,6 @@ YARN_OPTIONAL = {
 # Exporters write these, and with these values they change nothing under any type.
 NEUTRAL: dict[str, list[float]] = {
     "factor": [1],
-    "partial_rotary_factor": [1],
     "extrapolation_factor": [1],
     "attn_factor": [1],
     "mscale_all_dim": [0],
@@ -40,6 +41,7 @@ class Rope:
 
     rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
     rope_theta: float = 10000.0
+    partial_rotary_factor: float = 1.0  # the share of a head, from its start, that is rotated
     factor: float = 1.0
     original_max_position_embeddings: int = 0
     low_freq_factor: float = 1.0
@@ -63,7 +65,7 @@ def _merged(first: dict[str, Any], second: dict[str, Any], source: str) -> dict[
 
 def _gather(config: Settings) -> dict[str, Any]:
     """The settings from every place where one may be written."""
-    found = {key: config.values[key] for key in ("rope_theta", TRAINED) if key in config.values}
+    found = {key: config.values[key] for key in (*UNSCALED, TRAINED) if key in config.values}
     for name in SECTIONS:
         section = Settings(config.get(name, dict, {})).values
         if "type" in section:  # the older name
@@ -73,22 +75,22 @@ def _gather(config: Settings) -> dict[str, Any]:
 
 
 def _with_overrides(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """An overriding section replaces the stored scaling under either name, but keeps its theta."""
+    """An overriding section replaces the stored scaling under either name, and keeps the rest."""
     source = "--json-model-override-args"
     if misplaced := sorted(overrides.keys() & {"rope_type", "factor"}):
         raise StartupError(f"{source} must give {misplaced[0]} inside rope_scaling")
     if overrides.keys() & set(SECTIONS):
         # The stored scaling may contradict itself, and replacing it is the way out.
         stored = {
-            "rope_theta": stored.get("rope_theta"),
+            **_unscaled(stored),
             TRAINED: stored.get(TRAINED),
-            **{name: _only_theta(Settings(stored).get(name, dict, {})) for name in SECTIONS},
+            **{name: _unscaled(Settings(stored).get(name, dict, {})) for name in SECTIONS},
         }
     return _gather(Settings(stored)) | _gather(Settings(overrides, source))
 
 
-def _only_theta(section: dict[str, Any]) -> dict[str, Any]:
-    return {"rope_theta": section.get("rope_theta")}
+def _unscaled(section: dict[str, Any]) -> dict[str, Any]:
+    return {key: section.get(key) for key in UNSCALED}
 
 
 def _used(given: Settings) -> dict[str, Any]:
@@ -96,7 +98,7 @@ def _used(given: Settings) -> dict[str, Any]:
     kind = given.require("rope_type", *REQUIRED)
     if missing := sorted(REQUIRED[kind] - given.values.keys()):
         raise StartupError(f"{given.source} is {kind}, which needs {' and '.join(missing)}")
-    keys = {"rope_type", "rope_theta", *REQUIRED[kind], *(YARN_OPTIONAL if kind == "yarn" else ())}
+    keys = {"rope_type", *UNSCALED, *REQUIRED[kind], *(YARN_OPTIONAL if kind == "yarn" else ())}
     used = {}
     for key, value in given.values.items():
         neutral = value in NEUTRAL.get(key, [])
@@ -126,9 +128,12 @@ def _fault(rope: Rope, used: dict[str, Any]) -> str | None:
     return None
 
 
-def read_rope(stored: dict[str, Any], overrides: dict[str, Any]) -> Rope:
-    """`stored` is config.json."""
-    given = Settings(_with_overrides(stored, overrides), "config.json's rope")
+def read_rope(stored: dict[str, Any], overrides: dict[str, Any], defaults: dict[str, Any]) -> Rope:
+    """`stored` is config.json, and `defaults` are its family's."""
+    values = _gather(Settings(defaults)) | _with_overrides(stored, overrides)
+    given = Settings(values, "config.json's rope")
+    if PARTIAL not in defaults:
+        given.require(PARTIAL, 1)
     used = _used(given)
     rope = Settings({"rope setting": used}).get("rope setting", Rope)
     if fault := _fault(rope, used):

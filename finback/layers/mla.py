@@ -61,7 +61,7 @@ class MLA:
         self.heads = Heads(
             query=config.num_heads // weights.group.size,
             kv=1,
-            width=rank + config.rotary_dim,
+            width=rank + config.rope_head_dim,
             expanded=config.qk_nope_head_dim + config.v_head_dim,
         )
 

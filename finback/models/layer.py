@@ -62,7 +62,7 @@ class RotaryTables:
         self._tables: dict[tuple[Rope, int], Tensor] = {}
 
     def for_layer(self, layer: LayerConfig) -> Tensor:
-        key = (layer.rope, layer.attention.rotary_dim)
+        key = (layer.rope, layer.rotary_dim)
         if key not in self._tables:
             self._tables[key] = rotary_angles(*key, self._context_length, self._device)
         return self._tables[key]

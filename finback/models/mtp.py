@@ -1,4 +1,4 @@
-"""DeepSeek's layer for multi-token prediction (MTP), which predicts the token after the next."""
+"""The multi-token prediction (MTP) layer of DeepSeek and GLM: it gives the token after the next."""
 
 import torch
 from torch import Tensor

@@ -82,9 +82,9 @@ def test_rope_settings_that_are_taken_give_transformers_angles(tmp_path, changes
     layer = read_config(write_config(tmp_path, changes)).layers[0]
     theirs = LlamaRotaryEmbedding(AutoConfig.from_pretrained(tmp_path))
     cos, sin = theirs(torch.zeros(1), torch.arange(32)[None])
-    half = layer.attention.rotary_dim // 2
+    half = layer.rotary_dim // 2
     wanted = torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1)
-    angles = rotary_angles(layer.rope, layer.attention.rotary_dim, 32, torch.device("cpu"))
+    angles = rotary_angles(layer.rope, layer.rotary_dim, 32, torch.device("cpu"))
     torch.testing.assert_close(angles[:32], wanted)
 
 
@@ -139,6 +139,43 @@ def test_mistrals_window_is_that_of_transformers(tmp_path, given):
     (tmp_path / "config.json").write_text(json.dumps(config | given))
     windows = {layer.attention.window for layer in read_config(tmp_path).layers}
     assert windows == {AutoConfig.from_pretrained(tmp_path).sliding_window}
+
+
+@pytest.mark.parametrize(
+    ("changes", "rotary_dim"),
+    [
+        ({}, 64),
+        ({"partial_rotary_factor": None}, 64),
+        ({"partial_rotary_factor": 0.25}, 32),
+        ({"rope_parameters": {"partial_rotary_factor": 0.25}}, 32),
+        ({"rope_scaling": YARN}, 64),
+    ],
+)
+def test_glm_rotates_part_of_a_head(changes, rotary_dim):
+    assert read_config(CONFIGS / "GLM-4.5-Air", changes).layers[0].rotary_dim == rotary_dim
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "cause"),
+    [
+        ("Mistral-7B-v0.1", {"sliding_window": 0}, "bad sliding_window"),
+        ("Mistral-7B-v0.1", {"layer_types": ["full_attention"]}, "layer_types"),
+        ("Qwen3-32B", {"attention_bias": True}, "attention_bias"),
+        ("Qwen3-32B", {"use_sliding_window": True}, "use_sliding_window"),
+        ("Qwen3-32B", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("Qwen3-30B-A3B", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("Qwen3-30B-A3B", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ("GLM-4.5-Air", {"partial_rotary_factor": 2}, "cannot rotate 256"),
+        ("GLM-4.5-Air", {"partial_rotary_factor": 0.4}, "cannot rotate 51"),
+        ("GLM-4.7-Flash", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("GLM-4.7-Flash", {"attention_bias": True}, "attention_bias"),
+        ("GLM-4.7-Flash", {"rope_interleave": False}, "rope_interleave"),
+        ("Qwen3-32B", {"model_type": "qwen3_next"}, "serves .* qwen3, qwen3_moe, .* glm4_moe"),
+    ],
+)
+def test_a_family_refuses_what_it_would_compute_wrongly(model, changes, cause):
+    with pytest.raises(StartupError, match=cause):
+        read_config(CONFIGS / model, changes)
 
 
 @pytest.mark.parametrize("spell", [str, float])

@@ -100,11 +100,20 @@ def check_decode(
 def test_mla_decode(chunks, heads, monkeypatch):
     if not GPU:  # so that the interpreter's few parts take several rounds
         monkeypatch.setattr(mla_decode, "BLOCK_P", tl.constexpr(2))
-    step, width = paged(chunks), 128 if GPU else 24
+    check_mla_decode(paged(chunks), heads, width=128, v_width=128 if GPU else 24)
+
+
+@pytest.mark.parametrize("chunks", [[(70, 1)], [(70, 1), (0, 17)]], ids=["one", "many"])
+def test_mla_decode_at_glms_widths(chunks):
+    check_mla_decode(paged(chunks), heads=20 if GPU else 5, width=192, v_width=256)
+
+
+def check_mla_decode(step, heads, width, v_width):
     plan = plan_of(step, tiling_of(heads, 1, 576), padding=1)
-    q, up = randn(plan.shape.tokens, heads, 192), randn(heads, 128 + width, 512, scale=0.05)
-    cache, out = filled_cache(step, 1, 576, DTYPE), poison(len(q), heads, width)
-    arguments = (q[..., :128], q[..., 128:], cache, up, out, plan, 0.07)
+    q = randn(plan.shape.tokens, heads, width + 64)
+    up = randn(heads, width + v_width, 512, scale=0.05)
+    cache, out = filled_cache(step, 1, 576, DTYPE), poison(len(q), heads, v_width)
+    arguments = (q[..., :width], q[..., width:], cache, up, out, plan, 0.07)
     wanted = exact(*arguments)
     mla_decode.mla_decode_reference(*wanted)
     mla_decode.mla_decode_triton(*arguments)
@@ -163,16 +172,22 @@ def test_prefill_from_an_fp8_cache(form):
     check_prefill(randn(plan.shape.tokens, 4, 128), keys, values, None, plan)
 
 
-def check_latent_prefill(chunks, dtype):
+@pytest.mark.parametrize("chunks", [[(9, 1), (70, 140)], SPLIT], ids=["ragged", "split"])
+def test_latent_prefill_at_glms_widths(chunks):
+    check_latent_prefill(chunks, DTYPE, width=192, v_width=256)
+
+
+def check_latent_prefill(chunks, dtype, width=128, v_width=128):
     heads, step = 16 if GPU else 2, paged(chunks)
     plan = plan_of(step, tiling_of(heads, 1, 576))
-    cache, weight = filled_cache(step, 1, 576, dtype), randn(heads, 256, 512, scale=512**-0.5)
+    cache = filled_cache(step, 1, 576, dtype)
+    weight = randn(heads, width + v_width, 512, scale=512**-0.5)
     expanded = mla_expand.expand_triton(cache, weight, plan)
     wanted = mla_expand.expand_reference(*exact(cache, weight, plan))
     written = ~wanted.isnan()  # the bits of an FP8 NaN widen to a number
     assert_close(expanded[: len(wanted)].where(written, wanted), wanted)
-    q = randn(plan.shape.tokens, heads, 192)
-    check_prefill(q, expanded[..., :128], expanded[..., 128:], cache, plan)
+    q = randn(plan.shape.tokens, heads, width + 64)
+    check_prefill(q, expanded[..., :width], expanded[..., width:], cache, plan)
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)

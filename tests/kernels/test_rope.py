@@ -16,12 +16,20 @@ SLOTS = [130, 5, 64, -1, 63]
 LIVE = [0, 1, 2, 4]
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(32, 4, 128), (9, 3, 64)])
-def test_norms_on_queries_and_keys(heads, kv_heads, width):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "rotary_dim", "has_norms"),
+    [
+        (32, 4, 128, 128, True),
+        (24, 2, 128, 64, True),
+        (24, 2, 128, 64, False),
+        (9, 3, 64, 24, True),
+    ],
+)
+def test_norms_and_rope_on_part_of_a_head(heads, kv_heads, width, rotary_dim, has_norms):
     qkv = randn(5, heads + 2 * kv_heads, width, scale=0.1)
-    angles = randn(100, width, dtype=torch.float32)
+    angles = randn(100, rotary_dim, dtype=torch.float32)
     keys, values = poison(2, 3, kv_heads, PAGE, width)
-    norm = QKNorm(randn(2 * width), eps=0.01)
+    norm = QKNorm(randn(2 * width), eps=0.01) if has_norms else None
     arguments = (qkv, angles, ints(POSITIONS), ints(SLOTS), keys, values, norm)
     wanted = exact(*arguments)
     rope_and_cache_reference(*wanted)

@@ -15,7 +15,9 @@ def test_small_checkpoint(checkpoint, name):
     check_against_transformers(checkpoint(name))
 
 
-@pytest.mark.parametrize("name", ["llama-3", "mistral", "qwen2", "qwen3", "qwen3-moe"])
+@pytest.mark.parametrize(
+    "name", ["llama-3", "mistral", "qwen2", "qwen3", "qwen3-moe", "glm-4.5", "glm-4.7-flash"]
+)
 def test_two_ranks(checkpoint, name):
     check_against_transformers(checkpoint(name), "--tp", 2)
 

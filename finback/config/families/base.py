@@ -14,7 +14,8 @@ class Family(ABC):
 
     tensor_names = TensorNames()
     overflows_float16 = False
-    # What transformers assumes where config.json lacks a key.
+    # What transformers assumes where config.json lacks a key. Biases and rope on part of a
+    # head are refused unless their keys are here, as most families' code ignores or lacks them.
     defaults: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, settings: Settings) -> None:

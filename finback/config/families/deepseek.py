@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from finback.config.attention import MLAConfig
+from finback.config.attention import AttentionConfig, MLAConfig
 from finback.config.families.base import Family
 from finback.config.mlp import DenseConfig, MoEConfig, Routing
 from finback.config.model import LayerConfig
@@ -28,7 +28,7 @@ class DeepSeekV2(Family):
     def has_mtp_layer(self) -> bool:
         return self.settings.get("num_nextn_predict_layers", int, 0) > 0
 
-    def _attention(self) -> MLAConfig:
+    def _attention(self) -> AttentionConfig:
         self.settings.require("rope_interleave", True)
         size = self.settings.size
         num_heads = size("num_attention_heads")
@@ -37,7 +37,7 @@ class DeepSeekV2(Family):
             q_lora_rank=self.settings.get("q_lora_rank", int, None),
             kv_lora_rank=size("kv_lora_rank"),
             qk_nope_head_dim=size("qk_nope_head_dim"),
-            rotary_dim=size("qk_rope_head_dim", size("hidden_size") // num_heads),
+            rope_head_dim=size("qk_rope_head_dim", size("hidden_size") // num_heads),
             v_head_dim=size("v_head_dim"),
         )
 

@@ -5,6 +5,17 @@ from finback.config.families.base import Family
 from finback.config.mlp import DenseConfig, MLPConfig
 from finback.config.model import LayerConfig
 from finback.config.rope import Rope
+from finback.config.settings import Settings
+
+
+def read_gqa(settings: Settings) -> GQAConfig:
+    size = settings.size
+    num_heads = size("num_attention_heads")
+    return GQAConfig(
+        num_heads=num_heads,
+        num_kv_heads=size("num_key_value_heads", num_heads),
+        head_dim=size("head_dim", size("hidden_size") // num_heads),
+    )
 
 
 class Llama(Family):
@@ -15,10 +26,4 @@ class Llama(Family):
         return DenseConfig(self.settings.size("intermediate_size"))
 
     def _attention(self) -> GQAConfig:
-        size = self.settings.size
-        num_heads = size("num_attention_heads")
-        return GQAConfig(
-            num_heads=num_heads,
-            num_kv_heads=size("num_key_value_heads", num_heads),
-            head_dim=size("head_dim", size("hidden_size") // num_heads),
-        )
+        return read_gqa(self.settings)

@@ -17,13 +17,8 @@ from finback.arrays import Array, cdiv
 from finback.config import PAGE
 from finback.kernels.attention.decode_plan import ITEM_FIELDS, plan_decode
 from finback.kernels.attention.packing import Packing
-from finback.kernels.attention.prefill_plan import (
-    PREFILL_TILE,
-    TILE_FIELDS,
-    max_pieces,
-    plan_prefill,
-)
-from finback.kernels.attention.tiling import Sequences, Tiling
+from finback.kernels.attention.prefill_plan import TILE_FIELDS, max_pieces, plan_prefill
+from finback.kernels.attention.tiling import PREFILL_TILE, Sequences, Tiling
 
 
 class SplitKV(NamedTuple):

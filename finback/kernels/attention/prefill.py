@@ -8,7 +8,8 @@ It is FlashAttention. A program takes 128 queries of one head, so it is compute-
 `fits_prefill_hopper` sends the common cases to the kernel in `prefill_hopper`.
 
 For MLA `keys` and `values` are what `expand` made of the plan's prefill pages. `latent_cache` then
-supplies the rotary key that ends each of its rows, which the tail of each query meets.
+supplies the rotary key that ends each of its rows, which the end of each query meets. A key whose
+width is no power of two is multiplied in two parts, of WIDTH and of TAIL columns.
 """
 
 import math
@@ -19,13 +20,13 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.config import PAGE
+from finback.config.attention import split_width
 from finback.kernels import device
 from finback.kernels.attention.decode import gather_pages
 from finback.kernels.attention.merge import Partials, merge_partials
 from finback.kernels.attention.plan import AttentionPlan
 from finback.kernels.attention.prefill_hopper import prefill_hopper
 from finback.kernels.attention.prefill_plan import (
-    PREFILL_TILE,
     TILE_FIELDS,
     TILE_KV_END,
     TILE_KV_START,
@@ -35,7 +36,7 @@ from finback.kernels.attention.prefill_plan import (
     TILE_POSITION,
     TILE_QUERY,
 )
-from finback.kernels.attention.tiling import choose_prefill_stages, fits_prefill_hopper
+from finback.kernels.attention.tiling import PREFILL_TILE, choose_prefill_tile, fits_prefill_hopper
 from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.quant.fp8 import as_bytes, from_fp8
 
@@ -73,14 +74,15 @@ def prefill_attention_reference(
 
 
 @triton.jit
-def _attend(state: tl.tensor, q: tl.tensor, q_rope: tl.tensor,
-            keys: tl.tensor, values: tl.tensor, k_ropes: tl.tensor, page_table: tl.tensor,
-            start: tl.tensor, end: tl.tensor, positions: tl.tensor,
+def _attend(state: tl.tensor, qs: tl.tensor, ks: tl.tensor, values: tl.tensor,
+            page_table: tl.tensor, start: tl.tensor, end: tl.tensor, positions: tl.tensor,
             PAGE_STRIDE: tl.constexpr, LATENT_STRIDE: tl.constexpr, SCALE: tl.constexpr,
-            PAGE: tl.constexpr, WINDOW: tl.constexpr, HOPPER: tl.constexpr, MASKED: tl.constexpr
-            ) -> tl.tensor:  # fmt: skip
+            TAIL: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr, HOPPER: tl.constexpr,
+            MASKED: tl.constexpr) -> tl.tensor:  # fmt: skip
     """Take the pages from token `start` to `end` into the online softmax."""
     acc, row_max, row_sum = state
+    q, q_tail, q_rope = qs
+    keys, k_tails, k_ropes = ks
     n = tl.arange(0, PAGE)
     next_page = tl.load(page_table + start // PAGE, start < end, 0)
     for first in range(start, end, PAGE):
@@ -92,6 +94,9 @@ def _attend(state: tl.tensor, q: tl.tensor, q_rope: tl.tensor,
         live = (first + n < end)[:, None] if MASKED else tl.full((PAGE, 1), 1, tl.int1)
         k = from_fp8(tl.load(keys + offset, live, 0.0), q.dtype, HOPPER)
         scores = tl.dot(q, tl.trans(k))
+        if TAIL:
+            k_tail = from_fp8(tl.load(k_tails + offset, live, 0.0), q.dtype, HOPPER)
+            scores = tl.dot(q_tail, tl.trans(k_tail), scores)
         if LATENT_STRIDE:
             k_rope = tl.load(k_ropes + page * PAGE * LATENT_STRIDE, live, 0.0)
             scores = tl.dot(q_rope, tl.trans(from_fp8(k_rope, q.dtype, HOPPER)), scores)
@@ -117,13 +122,14 @@ def _prefill(q: tl.tensor, keys: tl.tensor, values: tl.tensor, latent_cache: tl.
              heads_per_kv: tl.tensor, kv_head_stride: tl.tensor,
              SCALE: tl.constexpr, Q_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
              PAGE_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr, LATENT_STRIDE: tl.constexpr,
-             WIDTH: tl.constexpr, ROPE: tl.constexpr, V_WIDTH: tl.constexpr,
-             PAGE: tl.constexpr, BLOCK_M: tl.constexpr, WINDOW: tl.constexpr,
+             WIDTH: tl.constexpr, TAIL: tl.constexpr, ROPE: tl.constexpr, V_WIDTH: tl.constexpr,
+             PAGE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, WINDOW: tl.constexpr,
              HOPPER: tl.constexpr) -> None:  # fmt: skip
-    """Grid: heads, then programs that take the tiles in turn."""
+    """Grid: heads, programs that take the tiles in turn, then blocks of a value's columns."""
     head = tl.program_id(0)
     m = tl.arange(0, BLOCK_M)
     n = tl.arange(0, PAGE)[:, None]
+    first_column = 0 if BLOCK_V == V_WIDTH else tl.program_id(2) * BLOCK_V
     count = tl.load(num_tiles)
     pdl_launch_and_wait(HOPPER)
     for index in range(tl.program_id(1), count, tl.num_programs(1)):
@@ -132,50 +138,55 @@ def _prefill(q: tl.tensor, keys: tl.tensor, values: tl.tensor, latent_cache: tl.
         num_queries = tl.load(tile + TILE_NUM_QUERIES)
         position = tl.load(tile + TILE_POSITION)
         page_offset = tl.load(tile + TILE_PAGE_OFFSET)
-        q_rows = q + query * Q_STRIDE + head * (WIDTH + ROPE)
+        q_rows = q + query * Q_STRIDE + head * (WIDTH + TAIL + ROPE)
         live = m[:, None] < num_queries
         q_tile = tl.load(q_rows + tl.arange(0, WIDTH), live, 0.0)
         kv_offset = head // heads_per_kv * kv_head_stride
         rope_tile = q_tile  # these two are unused without ROPE
         k_ropes = keys
         if ROPE:
-            rope_tile = tl.load(q_rows + WIDTH + tl.arange(0, ROPE), live, 0.0)
+            rope_tile = tl.load(q_rows + WIDTH + TAIL + tl.arange(0, ROPE), live, 0.0)
             k_ropes = latent_cache + (n * LATENT_STRIDE + LATENT_STRIDE - ROPE + tl.arange(0, ROPE))
             kv_offset += (page_offset - tl.load(prefill_range)) * PAGE_STRIDE
         ks = keys + kv_offset + (n * KV_STRIDE + tl.arange(0, WIDTH))
-        vs = values + kv_offset + (n * KV_STRIDE + tl.arange(0, V_WIDTH))
+        vs = values + kv_offset + (n * KV_STRIDE + first_column + tl.arange(0, BLOCK_V))
+        tail_tile = q_tile  # and these two without TAIL
+        k_tails = keys
+        if TAIL:
+            tail_tile = tl.load(q_rows + WIDTH + tl.arange(0, TAIL), live, 0.0)
+            k_tails = keys + kv_offset + (n * KV_STRIDE + WIDTH + tl.arange(0, TAIL))
+        q_parts = (q_tile, tail_tile, rope_tile)
+        k_parts = (ks, k_tails, k_ropes)
 
         # Finite with a window, as a row may then see none of the first page.
         row_max = tl.full((BLOCK_M,), -1e30 if WINDOW else -float("inf"), tl.float32)
-        acc = tl.zeros((BLOCK_M, V_WIDTH), tl.float32)
+        acc = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
         row_sum = tl.zeros((BLOCK_M,), tl.float32)
         start = tl.load(tile + TILE_KV_START)
         end = tl.load(tile + TILE_KV_END)
         # Only the pages that the window's edge or the diagonal crosses need a mask.
         diagonal = position // PAGE * PAGE
+        page_table = pages + page_offset
         state = (acc, row_max, row_sum)
         if WINDOW:
             edge_end = tl.cdiv(position + num_queries - WINDOW, PAGE) * PAGE
             edge_end = tl.maximum(tl.minimum(edge_end, tl.minimum(diagonal, end)), start)
             state = _attend(
-                state, q_tile, rope_tile, ks, vs, k_ropes, pages + page_offset,
-                start, edge_end, position + m,
-                PAGE_STRIDE, LATENT_STRIDE, SCALE, PAGE, WINDOW, HOPPER, MASKED=True,
+                state, q_parts, k_parts, vs, page_table, start, edge_end, position + m,
+                PAGE_STRIDE, LATENT_STRIDE, SCALE, TAIL, PAGE, WINDOW, HOPPER, MASKED=True,
             )  # fmt: skip
             start = edge_end
         state = _attend(
-            state, q_tile, rope_tile, ks, vs, k_ropes, pages + page_offset,
-            start, tl.minimum(diagonal, end), position + m,
-            PAGE_STRIDE, LATENT_STRIDE, SCALE, PAGE, WINDOW, HOPPER, MASKED=False,
+            state, q_parts, k_parts, vs, page_table, start, tl.minimum(diagonal, end), position + m,
+            PAGE_STRIDE, LATENT_STRIDE, SCALE, TAIL, PAGE, WINDOW, HOPPER, MASKED=False,
         )  # fmt: skip
         acc, row_max, row_sum = _attend(
-            state, q_tile, rope_tile, ks, vs, k_ropes, pages + page_offset,
-            diagonal, end, position + m,
-            PAGE_STRIDE, LATENT_STRIDE, SCALE, PAGE, WINDOW, HOPPER, MASKED=True,
+            state, q_parts, k_parts, vs, page_table, diagonal, end, position + m,
+            PAGE_STRIDE, LATENT_STRIDE, SCALE, TAIL, PAGE, WINDOW, HOPPER, MASKED=True,
         )  # fmt: skip
 
         result = (acc * (1 / row_sum)[:, None]).to(q_tile.dtype)
-        d = tl.arange(0, V_WIDTH)
+        d = first_column + tl.arange(0, BLOCK_V)
         starts = partial_starts + tl.load(tile + TILE_QUERY)
         num_partials = tl.load(starts + 1) - tl.load(starts)  # the same for all of its queries
         if num_partials == 0:
@@ -193,7 +204,11 @@ def _prefill_any_card(
 ) -> None:  # fmt: skip
     tokens, heads, width = q.shape
     latent_bytes = None if latent_cache is None else as_bytes(latent_cache)
-    grid = (heads, max(tokens // PREFILL_TILE + 4, device.card().sms // heads))
+    v_width = values.shape[3]
+    main, tail = split_width(keys.shape[3])
+    tile = choose_prefill_tile(width, v_width)
+    programs = max(tokens // PREFILL_TILE + 4, device.card().sms // heads)
+    grid = (heads, programs, v_width // tile.values)
     device.launch(
         _prefill, grid, q, as_bytes(keys), as_bytes(values), latent_bytes,
         out, *partials, plan.prefill_splits.starts,
@@ -202,9 +217,9 @@ def _prefill_any_card(
         SCALE=scale / math.log(2), Q_STRIDE=q.stride(0), OUT_STRIDE=out.stride(0),
         PAGE_STRIDE=keys.stride(0), KV_STRIDE=keys.stride(2),
         LATENT_STRIDE=0 if latent_cache is None else latent_cache.shape[3],
-        WIDTH=keys.shape[3], ROPE=width - keys.shape[3], V_WIDTH=values.shape[3],
-        PAGE=PAGE, BLOCK_M=PREFILL_TILE, WINDOW=plan.shape.tiling.heads.window,
-        num_warps=8, num_stages=choose_prefill_stages(),
+        WIDTH=main, TAIL=tail, ROPE=width - keys.shape[3], V_WIDTH=v_width,
+        PAGE=PAGE, BLOCK_M=PREFILL_TILE, BLOCK_V=tile.values, WINDOW=plan.shape.tiling.heads.window,
+        num_warps=8, num_stages=tile.stages,
     )  # fmt: skip
 
 

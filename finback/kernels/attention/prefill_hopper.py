@@ -32,7 +32,6 @@ from finback.kernels import device
 from finback.kernels.attention.merge import Partials
 from finback.kernels.attention.plan import AttentionPlan
 from finback.kernels.attention.prefill_plan import (
-    PREFILL_TILE,
     TILE_FIELDS,
     TILE_KV_END,
     TILE_KV_START,
@@ -42,6 +41,7 @@ from finback.kernels.attention.prefill_plan import (
     TILE_POSITION,
     TILE_QUERY,
 )
+from finback.kernels.attention.tiling import PREFILL_TILE
 from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.gluon_compat import tma_load
 

@@ -11,6 +11,7 @@ from finback.arrays import Array, cdiv, ragged_range, starts_of
 from finback.config import PAGE
 from finback.kernels.attention.decode_plan import first_pages, plan_merge
 from finback.kernels.attention.packing import Arrays
+from finback.kernels.attention.tiling import PREFILL_TILE
 
 # The fields of a tile. One whose context is cut is listed once for each piece.
 TILE_QUERY = tl.constexpr(0)  # its first
@@ -22,7 +23,6 @@ TILE_KV_END = tl.constexpr(5)
 TILE_PARTIAL = tl.constexpr(6)  # which of each query's partial results it gives
 TILE_FIELDS = tl.constexpr(7)
 
-PREFILL_TILE = 128  # queries of one program
 WAVES = 4  # with this many programs for each SM, little is lost to the last wave
 MIN_PIECE_PAGES = 16  # fewer do not pay for the merge
 

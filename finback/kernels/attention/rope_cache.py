@@ -1,6 +1,6 @@
 """Rotary embedding (RoPE), fused with the write of new keys and values to their cache slots.
 
-A cache is [pages, heads, PAGE, width]. `angles` is [positions, width]: cosines, then sines.
+A cache is [pages, heads, PAGE, width]. `angles` is [positions, rotary_dim]: cosines, then sines.
 Queries are rotated in place. A slot of -1 marks padding, which writes nothing.
 
 Each value is read and written once, so the kernels are bound by memory, or by their launch.
@@ -48,13 +48,17 @@ def rope_and_cache_reference(
     qkv: Tensor, angles: Tensor, positions: Tensor, slots: Tensor, keys: Tensor, values: Tensor,
     norm: QKNorm | None = None,
 ) -> None:  # fmt: skip
-    """Llama's form, which pairs i with i + width / 2. `qkv` is [tokens, all heads, width]."""
+    """Llama's form: of a head's first `rotary_dim` values, i pairs with i + rotary_dim / 2.
+
+    `qkv` is [tokens, all heads, width].
+    """
     kv_heads = keys.shape[1]
     qk = qkv[:, :-kv_heads]
     if norm:
         for x, weight in zip(qk.tensor_split([-kv_heads], 1), norm.weight.chunk(2), strict=True):
             x.copy_(rms_norm_reference(x.flatten(0, 1), weight, norm.eps).view(x.shape))
-    qk.copy_(_rotate(qk, angles[positions], interleaved=False))
+    rotated = qk[..., : angles.shape[1]]
+    rotated.copy_(_rotate(rotated, angles[positions], interleaved=False))
     _write(keys, slots, qk[:, -kv_heads:])
     _write(values, slots, qkv[:, -kv_heads:])
 
@@ -78,10 +82,29 @@ def _load_angles(angles: tl.tensor, position: tl.tensor, WIDTH: tl.constexpr) ->
 
 
 @triton.jit
-def _store_halves(target: tl.tensor, a: tl.tensor, b: tl.tensor, mask: tl.tensor,
-                  HOPPER: tl.constexpr) -> None:  # fmt: skip
+def _load_pairs(angles: tl.tensor, position: tl.tensor, WIDTH: tl.constexpr, ROPE: tl.constexpr
+                ) -> tl.tensor:  # fmt: skip
+    """For each pair of a head's values: the first, the way to the second, a cosine and a sine.
+
+    The values past ROPE are paired too, and turn by an angle of 0.
+    """
+    i = tl.arange(0, WIDTH // 2)[None, :]
+    if ROPE == WIDTH:
+        cos, sin = _load_angles(angles, position, WIDTH)
+        return i, WIDTH // 2, cos, sin
+    else:
+        turns = i < ROPE // 2
+        cos = tl.load(angles + position * ROPE + i, turns, 1.0)
+        sin = tl.load(angles + position * ROPE + ROPE // 2 + i, turns, 0.0)
+        gap = tl.where(turns, ROPE // 2, (WIDTH - ROPE) // 2)
+        return i + tl.where(turns, 0, ROPE // 2), gap, cos, sin
+
+
+@triton.jit
+def _store_pairs(target: tl.tensor, gap: tl.tensor, a: tl.tensor, b: tl.tensor, mask: tl.tensor,
+                 HOPPER: tl.constexpr) -> None:  # fmt: skip
     store_cached(target, a, mask, HOPPER)
-    store_cached(target + a.shape[1], b, mask, HOPPER)
+    store_cached(target + gap, b, mask, HOPPER)
 
 
 @triton.jit
@@ -93,24 +116,23 @@ def _block_of_heads(BLOCK_H: tl.constexpr) -> tl.tensor:
 def _rope_and_cache(qkv: tl.tensor, angles: tl.tensor, positions: tl.tensor, slots: tl.tensor,
                     keys: tl.tensor, values: tl.tensor, norm_weight: tl.tensor, EPS: tl.constexpr,
                     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr,
-                    PAGE: tl.constexpr, BLOCK_H: tl.constexpr, HOPPER: tl.constexpr
-                    ) -> None:  # fmt: skip
+                    ROPE: tl.constexpr, PAGE: tl.constexpr, BLOCK_H: tl.constexpr,
+                    HOPPER: tl.constexpr) -> None:  # fmt: skip
     """A program takes BLOCK_H of a token's heads, which are queries, then keys, then values."""
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
-    cos, sin = _load_angles(angles, tl.load(positions + token), WIDTH)
-    i = tl.arange(0, WIDTH // 2)[None, :]
+    i, gap, cos, sin = _load_pairs(angles, tl.load(positions + token), WIDTH, ROPE)
     if norm_weight is not None:
         is_query = _block_of_heads(BLOCK_H) < HEADS
         head_weight = norm_weight + tl.where(is_query, 0, WIDTH)
         a_weight = tl.load(head_weight + i)
-        b_weight = tl.load(head_weight + WIDTH // 2 + i)
+        b_weight = tl.load(head_weight + gap + i)
     pdl_launch_and_wait(HOPPER)
     head = _block_of_heads(BLOCK_H)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * WIDTH
     live = (head < HEADS + 2 * KV_HEADS) & (slot >= 0)
     a = tl.load(source + i, live)
-    b = tl.load(source + WIDTH // 2 + i, live)
+    b = tl.load(source + gap + i, live)
     tl.debug_barrier()  # small tiles are held twice over, and the rotation is in place
     is_value = head >= HEADS + KV_HEADS
     if norm_weight is not None:
@@ -122,9 +144,9 @@ def _rope_and_cache(qkv: tl.tensor, angles: tl.tensor, positions: tl.tensor, slo
     new_a = tl.where(is_value, a, a * cos - b * sin)
     new_b = tl.where(is_value, b, b * cos + a * sin)
     cached = ((slot // PAGE * KV_HEADS + (head - HEADS) % KV_HEADS) * PAGE + slot % PAGE) * WIDTH
-    _store_halves(source + i, new_a, new_b, live & (head < HEADS), HOPPER)
-    _store_halves(keys + cached + i, new_a, new_b, live & (head >= HEADS) & ~is_value, HOPPER)
-    _store_halves(values + cached + i, new_a, new_b, live & is_value, HOPPER)
+    _store_pairs(source + i, gap, new_a, new_b, live & (head < HEADS), HOPPER)
+    _store_pairs(keys + cached + i, gap, new_a, new_b, live & (head >= HEADS) & ~is_value, HOPPER)
+    _store_pairs(values + cached + i, gap, new_a, new_b, live & is_value, HOPPER)
 
 
 def rope_and_cache_triton(
@@ -137,8 +159,8 @@ def rope_and_cache_triton(
     device.launch(
         _rope_and_cache, (tokens, cdiv(all_heads, BLOCK_HEADS)),
         qkv, angles, positions, slots, as_bytes(keys), as_bytes(values), norm_weight, EPS=eps,
-        HEADS=all_heads - 2 * kv_heads, KV_HEADS=kv_heads, WIDTH=width, PAGE=PAGE,
-        BLOCK_H=BLOCK_HEADS,
+        HEADS=all_heads - 2 * kv_heads, KV_HEADS=kv_heads, WIDTH=width, ROPE=angles.shape[1],
+        PAGE=PAGE, BLOCK_H=BLOCK_HEADS,
     )  # fmt: skip
 
 

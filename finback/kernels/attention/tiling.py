@@ -10,6 +10,7 @@ from finback.config import PAGE
 from finback.kernels import device
 from finback.kernels.gemm.tiling import Tile
 
+PREFILL_TILE = 128  # queries of one program
 MIN_ROWS = 16  # of a tile of queries: the fewest that a tensor core takes
 WIDE_ROWS = 64  # from here MLA is compute-bound, and Hopper has a kernel of its own
 HOPPER_LATENT_WIDTH = 576  # the one width that this kernel is laid out for
@@ -99,6 +100,11 @@ class Tiling(NamedTuple):
         return min(max(MAX_EXPANDED_ELEMENTS // elements_per_head, 1), self.heads.query)
 
 
+class PrefillTile(NamedTuple):
+    values: int  # of a value's columns that one program takes; each computes the scores anew
+    stages: int
+
+
 class MergeTile(NamedTuple):
     partials: int
     columns: int
@@ -178,5 +184,12 @@ def fits_prefill_hopper(
     return device.card().hopper and laid_out_for and item_bytes == 2 and not heads.window
 
 
-def choose_prefill_stages() -> int:
-    return 3 if device.card().shared_bytes > 128 * 1024 else 2
+def choose_prefill_tile(width: int, v_width: int) -> PrefillTile:
+    """`width` is that of a query."""
+    card = device.card()
+    # Before Hopper, operands pass through registers, and leave no room there for a wider result.
+    values = v_width if card.hopper else min(v_width, 128)
+    query_bytes = 2 * PREFILL_TILE * width
+    buffers = (card.shared_bytes - query_bytes) // (2 * PAGE * (width + values))
+    stages = buffers if card.hopper else buffers + 1  # and so the last stage needs no buffer
+    return PrefillTile(values, min(stages, 3 if card.shared_bytes > 128 * 1024 else 2))

@@ -1,0 +1,82 @@
+"""Checkpoints with an MTP layer, and a plain reference for it: transformers has none."""
+
+import torch
+
+from finback.engine.messages import Sampling, Submit
+from tests.checkpoints import oracle, random_prompt, read_tensors, write_copy
+from tests.offline import pipeline_of, run, start_runner
+
+MTP, NUM_DRAFTS = "model.layers.3", 3
+NEW = 20  # enough for some drafts to be accepted
+
+
+def write_with_mtp(source, folder):
+    """The last of four layers becomes the MTP layer. Two tokens dominate, so drafts often hit."""
+    tensors, hidden = read_tensors(source), oracle(source).config.hidden_size
+    torch.manual_seed(0)
+    head = tensors["lm_head.weight"]
+    head[3] = -head[2]
+    head[:2], head[4:] = 0.02 * head[:2], 0.02 * head[4:]
+    tensors[f"{MTP}.eh_proj.weight"] = torch.randn(hidden, 2 * hidden) * hidden**-0.5
+    for name in ("enorm", "hnorm", "shared_head.norm"):
+        tensors[f"{MTP}.{name}.weight"] = 1 + 0.2 * torch.randn(hidden)
+    return write_copy(source, folder, tensors, {"num_hidden_layers": 3})
+
+
+@torch.no_grad()
+def reference_draft_logits(folder, layer, prompt):
+    """The MTP layer written out, around transformers' decoder layer."""
+    model, weights = oracle(folder), read_tensors(folder)
+
+    def norm(x, name):
+        weight = weights[f"{MTP}.{name}.weight"]
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, model.config.rms_norm_eps)
+
+    hidden = model.model(torch.tensor([prompt])).last_hidden_state[0]
+    tokens = [*prompt[1:], int(model.lm_head(hidden[-1]).argmax())]
+    while True:
+        embedded = model.model.embed_tokens(torch.tensor(tokens))
+        x = (
+            torch.cat([norm(embedded, "enorm"), norm(hidden, "hnorm")], 1)
+            @ weights[f"{MTP}.eh_proj.weight"].T
+        )
+        angles = model.model.rotary_emb(x, torch.arange(len(x))[None])
+        mask = torch.full((1, 1, len(x), len(x)), -torch.inf).triu(1)
+        last = norm(
+            layer(x[None], attention_mask=mask, position_embeddings=angles)[0, -1:],
+            "shared_head.norm",
+        )
+        yield (logits := model.lm_head(last)[0])
+        hidden, tokens = torch.cat([hidden, last]), [*tokens, int(logits.argmax())]
+
+
+def check_draft_logits(source, folder):
+    """Of every draft, chunked and after a prefix hit. `folder` is `source` with an MTP layer."""
+    runner = start_runner(
+        folder, speculative_algorithm="NEXTN", dtype="float32", chunked_prefill_size=50,
+        max_total_tokens=4096, max_running_requests=8,
+    )  # fmt: skip
+    prompt, found = random_prompt(140), []
+    pipeline, guess = pipeline_of(runner), runner.drafter._write_drafts
+    plan_drafts = pipeline.scheduler._plan_drafts
+
+    def recording(size):
+        guess(size)
+        found.append(runner.model.vocabulary.logits(runner.hidden[:1])[0].cpu())
+
+    def all_drafts(rows, most):
+        pipeline.scheduler.table.draft_hits[rows] = pipeline.scheduler.table.draft_trials[rows]
+        return plan_drafts(rows, most)[0], NUM_DRAFTS
+
+    runner.drafter._write_drafts, pipeline.scheduler._plan_drafts = recording, all_drafts
+    layer = oracle(source).model.layers[3]
+    for cached in (0, 128):
+        found.clear()
+        result = run(pipeline, {0: [Submit(0, prompt, Sampling(NEW))]})[0]
+        assert result.cached == cached
+        # Each step drafts from the tokens that it has confirmed, whatever was rejected before.
+        for step, made in enumerate(result.lengths):
+            wanted = reference_draft_logits(folder, layer, prompt + result.tokens[: made - 1])
+            for logits in found[NUM_DRAFTS * step :][:NUM_DRAFTS]:
+                torch.testing.assert_close(logits, next(wanted), atol=5e-4, rtol=0)
+        assert len(found) == NUM_DRAFTS * len(result.lengths) < NUM_DRAFTS * NEW
