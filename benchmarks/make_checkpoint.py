@@ -2,7 +2,7 @@
 
     python -m benchmarks.make_checkpoint benchmarks/configs/DeepSeek-V2-Lite OUT [JSON_OVERRIDES]
 
-It covers the families in `MODEL_TYPES`, unquantised and without the MTP layer.
+It covers the families in `MODEL_TYPES`, unquantised and without an MTP layer or a vision tower.
 Tensors carry their published names. Embeddings dominate the residual stream, so the router
 spreads tokens over all experts as a trained one does. Near-zero "dummy" weights do not, and
 make MoE models look faster than they are.
@@ -22,15 +22,9 @@ Shapes = Iterator[tuple[str, tuple[int, ...]]]
 ROUTING_BIAS = "e_score_correction_bias"
 QUERY_GAIN = 3  # peaked attention, so that a wrong mask or a missed page shows in the logits
 MODEL_TYPES = (
-    "llama",
-    "mistral",
-    "qwen3",
-    "qwen3_moe",
-    "deepseek_v2",
-    "deepseek_v3",
-    "glm4_moe",
-    "glm4_moe_lite",
-)
+    "llama", "mistral", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3", "glm4_moe",
+    "glm4_moe_lite", "kimi_k2", "kimi_k25",
+)  # fmt: skip
 
 
 def mlp(prefix: str, hidden: int, inner: int) -> Shapes:
@@ -132,21 +126,26 @@ def on_disk(name: str) -> str:
 
 
 def main(source: Path, out: Path, overrides: str = "{}") -> None:
-    config = json.loads((source / "config.json").read_text()) | json.loads(overrides)
+    config = json.loads((source / "config.json").read_text())
+    text = config.get("text_config", config)
+    text |= json.loads(overrides)
+    prefix = "" if text is config else "language_model."
     if config["model_type"] not in MODEL_TYPES:
         sys.exit(f"{config['model_type']} is not supported")
     for key in ("auto_map", "quantization_config", "num_nextn_predict_layers"):
-        config.pop(key, None)
+        text.pop(key, None)
     out.mkdir(parents=True, exist_ok=True)
     (out / "config.json").write_text(json.dumps(config))
-    write_tokenizer(config, out)
+    write_tokenizer(text, out)
     torch.manual_seed(0)
     index = {}
     writes = []
     with ThreadPoolExecutor(4) as pool:
-        for number, shapes in enumerate(shards(config)):
+        for number, shapes in enumerate(shards(text)):
             file = f"model-{number:05}.safetensors"
-            tensors = {on_disk(name): weight(name, shape) for name, shape in shapes.items()}
+            tensors = {
+                prefix + on_disk(name): weight(name, shape) for name, shape in shapes.items()
+            }
             index |= dict.fromkeys(tensors, file)
             writes.append(pool.submit(save_file, tensors, out / file, {"format": "pt"}))
     for write in writes:

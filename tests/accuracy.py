@@ -16,11 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
 from benchmarks import make_checkpoint
 from finback.engine.messages import Sampling, Submit
-from tests.checkpoints import CONFIGS
+from tests.checkpoints import CONFIGS, from_pretrained
 from tests.offline import pipeline_of, run
 
 SMALL_V3 = {"num_hidden_layers": 3, "first_k_dense_replace": 1, "moe_intermediate_size": 256}
@@ -67,9 +66,7 @@ def generate(runner, prompts, temperature):
 @torch.no_grad()
 def transformers_logprobs(folder, dtype, sequences):
     free_gpu_memory()
-    model = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, device_map=DEVICE, experts_implementation="eager"
-    )
+    model = from_pretrained(folder, dtype=dtype, device_map=DEVICE, experts_implementation="eager")
     for tokens in sequences:
         ids = torch.tensor([tokens[:-1]], device=DEVICE)
         yield model(ids, use_cache=False).logits[0].log_softmax(-1, dtype=torch.float32)

@@ -2,13 +2,18 @@
 
 import json
 import shutil
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from benchmarks.make_checkpoint import write_tokenizer
 
@@ -26,6 +31,12 @@ DEEPSEEK = {
 }  # fmt: skip
 GLM = {"num_hidden_layers": 3, "head_dim": 32, "moe_intermediate_size": 16, "use_qk_norm": True}
 GLM_FLASH = DEEPSEEK | {"q_lora_rank": 48, "qk_nope_head_dim": 48}
+VISION = {
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+}
 QWEN_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 ARCHITECTURES = {
     "llama-2": ("Meta-Llama-3-8B", {"num_key_value_heads": None, "rope_theta": None}),
@@ -41,6 +52,8 @@ ARCHITECTURES = {
     "v3": ("DeepSeek-V3", DEEPSEEK | {"q_lora_rank": 48}),
     "glm-4.5": ("GLM-4.5-Air", GLM),
     "glm-4.7-flash": ("GLM-4.7-Flash", GLM_FLASH),
+    "kimi-k2": ("Kimi-K2-Instruct", DEEPSEEK | {"q_lora_rank": 48}),
+    "kimi-k2.5": ("Kimi-K2.5", DEEPSEEK | {"q_lora_rank": 48}),
 }
 # For quantising: two ranks get whole blocks of these, and the ragged ones end inside a block.
 WIDE = {"hidden_size": 192, "intermediate_size": 256, "head_dim": 128}
@@ -69,13 +82,37 @@ VARIANTS = {
 }
 
 
+def transformers_config(values):
+    """transformers knows Kimi-K2 only as the DeepSeek-V3 that it is."""
+    if values["model_type"] == "kimi_k2":
+        values = values | {"model_type": "deepseek_v3"}
+    return AutoConfig.for_model(**deepcopy(values))
+
+
+def from_pretrained(folder, **options):
+    values = json.loads(Path(folder, "config.json").read_text())
+    kind = AutoModelForImageTextToText if "text_config" in values else AutoModelForCausalLM
+    return kind.from_pretrained(folder, config=transformers_config(values), **options)
+
+
+def put_beside_a_vision_tower(folder):
+    """Kimi-K2.5's layout, which `save_pretrained` does not write."""
+    tensors = {f"language_model.{name}": tensor for name, tensor in read_tensors(folder).items()}
+    for name in ("vision_tower.encoder.final_layernorm.weight", "mm_projector.pre_norm.weight"):
+        tensors[name] = torch.ones(VISION["hidden_size"])
+    for file in folder.glob("model*"):
+        file.unlink()
+    save_file(tensors, folder / "model.safetensors")
+
+
 def write_checkpoint(name, folder):
     source, changes = (ARCHITECTURES | VARIANTS)[name]
-    config = json.loads((CONFIGS / source / "config.json").read_text()) | SMALL | changes
+    config = json.loads((CONFIGS / source / "config.json").read_text())
+    text = config.get("text_config", config)
+    text |= SMALL | changes
     for key in ("quantization_config", *(k for k in changes if changes[k] is None)):
-        config.pop(key, None)
-    (folder / "config.json").write_text(json.dumps(config))
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+        text.pop(key, None)
+    model = AutoModelForCausalLM.from_config(transformers_config(text))
     # Experts that tie to float32's last bit may be chosen either way. With this seed V3's closest
     # call on the tests' prompts is 2e-5 apart.
     torch.manual_seed(4)
@@ -87,8 +124,12 @@ def write_checkpoint(name, folder):
         else:
             tensor.normal_(0, 1.5 * tensor.shape[-1] ** -0.5)
     model.save_pretrained(folder, max_shard_size="300KB")
+    if text is not config:
+        put_beside_a_vision_tower(folder)
+        config |= {"dtype": "float32", "eos_token_id": 1}
+        config |= {"vision_config": VISION, "projection_hidden_size": VISION["hidden_size"]}
     (folder / "config.json").write_text(json.dumps(config))  # the published spelling
-    write_tokenizer(config, folder)
+    write_tokenizer(text, folder)
     return folder
 
 
@@ -134,7 +175,7 @@ def write_quantised(source, folder, packer, settings, skipped=()):
 
 @cache
 def oracle(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    return from_pretrained(folder, dtype=torch.float32).eval()
 
 
 @torch.no_grad()

@@ -13,13 +13,15 @@ from finback.config.settings import Settings
 
 def _find_family(settings: Settings) -> type[Family]:
     model_type = settings.get("model_type", str)
-    architecture = (settings.get("architectures", list[str], None) or ["ForCausalLM"])[0]
-    if model_type not in FAMILIES or not architecture.endswith("ForCausalLM"):
+    family = FAMILIES.get(model_type)
+    suffix = (family or Family).architecture_suffix
+    architecture = (settings.get("architectures", list[str], None) or [suffix])[0]
+    if not family or not architecture.endswith(suffix):
         raise StartupError(
             f"{model_type} ({architecture}) is not a supported architecture; "
             f"finback serves the causal language models of {', '.join(FAMILIES)}"
         )
-    return FAMILIES[model_type]
+    return family
 
 
 def _refuse_what_it_lacks(family: Family) -> None:
@@ -50,7 +52,9 @@ def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelC
     stored = read_json(folder / "config.json")
     overrides = overrides or {}
     kind = _find_family(Settings(stored | overrides))
-    settings = Settings({**kind.defaults, **stored, **overrides})
+    stored = kind.text_settings(stored)
+    overrides = kind.text_settings(overrides)
+    settings = Settings(kind.defaults | stored | overrides)
     family = kind(settings)
     _refuse_what_it_lacks(family)
     rope = read_rope(stored, overrides, family.defaults)

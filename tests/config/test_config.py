@@ -170,12 +170,23 @@ def test_glm_rotates_part_of_a_head(changes, rotary_dim):
         ("GLM-4.7-Flash", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("GLM-4.7-Flash", {"attention_bias": True}, "attention_bias"),
         ("GLM-4.7-Flash", {"rope_interleave": False}, "rope_interleave"),
+        ("Kimi-K2.5", {"text_config": {"scoring_func": "softmax"}}, "scoring_func"),
+        ("Qwen3-32B", {"architectures": ["Qwen3ForTokenClassification"]}, "not a supported"),
         ("Qwen3-32B", {"model_type": "qwen3_next"}, "serves .* qwen3, qwen3_moe, .* glm4_moe"),
     ],
 )
 def test_a_family_refuses_what_it_would_compute_wrongly(model, changes, cause):
     with pytest.raises(StartupError, match=cause):
         read_config(CONFIGS / model, changes)
+
+
+@pytest.mark.parametrize("nested", [True, False])
+def test_a_nested_setting_is_overridden_at_either_level(checkpoint, nested):
+    changes = {"num_hidden_layers": 2, "rope_scaling": None}
+    config = read_config(checkpoint("kimi-k2.5"), {"text_config": changes} if nested else changes)
+    rope = config.layers[0].rope
+    assert (config.model_type, len(config.layers)) == ("kimi_k25", 2)
+    assert (rope.rope_type, rope.rope_theta) == ("default", 50000)
 
 
 @pytest.mark.parametrize("spell", [str, float])

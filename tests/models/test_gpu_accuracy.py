@@ -42,6 +42,7 @@ CASES = {
     "qwen3-moe": ("Qwen3-30B-A3B", {"num_hidden_layers": 4}, "bfloat16"),
     "glm-4.5": ("GLM-4.5-Air", {"num_hidden_layers": 3, "use_qk_norm": True}, "bfloat16"),
     "glm-4.7-flash": ("GLM-4.7-Flash", {"num_hidden_layers": 4}, "bfloat16"),
+    "kimi-k2": ("Kimi-K2-Instruct", SMALL_V3, "bfloat16"),
     "v2-lite": ("DeepSeek-V2-Lite", {}, "bfloat16"),
 }
 

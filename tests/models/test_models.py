@@ -16,7 +16,8 @@ def test_small_checkpoint(checkpoint, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama-3", "mistral", "qwen2", "qwen3", "qwen3-moe", "glm-4.5", "glm-4.7-flash"]
+    "name",
+    ["llama-3", "mistral", "qwen2", "qwen3", "qwen3-moe", "glm-4.5", "glm-4.7-flash", "kimi-k2.5"],
 )
 def test_two_ranks(checkpoint, name):
     check_against_transformers(checkpoint(name), "--tp", 2)
@@ -38,7 +39,9 @@ def test_smollm2():
     check_against_transformers(folder, vocab=49152)
 
 
-@pytest.mark.parametrize(("name", "scale"), [("v2-lite", 0.1147214), ("v3", 0.1352338)])
+@pytest.mark.parametrize(
+    ("name", "scale"), [("v2-lite", 0.1147214), ("v3", 0.1352338), ("kimi-k2", 0.1308608)]
+)
 def test_the_oracle_has_yarns_softmax_scale(checkpoint, name, scale):
     attention = oracle(checkpoint(name)).model.layers[0].self_attn
     assert attention.scaling * (80 / 192) ** 0.5 == pytest.approx(scale)

@@ -12,6 +12,7 @@ from finback.config.tensor_names import TensorNames
 class Family(ABC):
     """Reads a config.json's layers, and refuses any setting that finback would compute wrongly."""
 
+    architecture_suffix = "ForCausalLM"  # other heads on the same model give no tokens
     tensor_names = TensorNames()
     overflows_float16 = False
     # What transformers assumes where config.json lacks a key. Biases and rope on part of a
@@ -20,6 +21,11 @@ class Family(ABC):
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+
+    @staticmethod
+    def text_settings(values: dict[str, Any]) -> dict[str, Any]:
+        """Those of config.json, or of overrides for it, with the text model's at the top level."""
+        return values
 
     @abstractmethod
     def layers(self, count: int, rope: Rope) -> list[LayerConfig]:
