@@ -1,4 +1,4 @@
-"""The kinds of MLP: dense, and a mixture of experts. Both are gated, with SiLU."""
+"""The kinds of MLP: dense, and a mixture of experts. Both are gated, by default with SwiGLU."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,6 +25,7 @@ class Routing:
     # Experts lie in equal groups, and a token's experts come from its `topk_groups` best.
     num_groups: int = 1
     topk_groups: int = 1
+    has_logit_bias: bool = False  # the router's own, as in any linear layer
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     has_bias: bool = False  # it is added to the scores to choose experts, but not to weigh them
     group_score: Literal["max", "top2_sum"] = "max"  # of the scores of a group's experts
@@ -38,9 +39,25 @@ class Routing:
 
 
 @dataclass(frozen=True)
+class ClampedSwiGLU:
+    """gpt-oss's: g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + 1), g = min(gate, limit)."""
+
+    limit: float
+    alpha: float
+
+
+@dataclass(frozen=True)
 class MoEConfig:
     routing: Routing
     intermediate_size: int  # of one expert
+    router_name: str = "gate"
+    activation: ClampedSwiGLU | None = None  # in place of SwiGLU
+    has_expert_biases: bool = False  # on all three projections
+    is_stacked: bool = False  # one stored tensor holds all experts: see `weights.shards.Stack`
+
+    def __post_init__(self) -> None:
+        is_plain = not (self.activation or self.has_expert_biases or self.is_stacked)
+        assert is_plain or not self.routing.num_shared_experts, "shared experts are plain MLPs"
 
     @property
     def shared_intermediate_size(self) -> int:

@@ -1,4 +1,4 @@
-"""The gated activation of every MLP: SwiGLU, which is silu(gate) * up.
+"""The gated activation of every MLP: SwiGLU, which is silu(gate) * up, or its clamped form.
 
 Our GEMM kernels apply `gated_activation` in their epilogues. The kernel here follows cuBLAS, and
 is bound by memory. It takes [tokens, 2 * width], the gate first, and gives [tokens, width].
@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.arrays import cdiv
+from finback.config.mlp import ClampedSwiGLU
 from finback.kernels import device
 from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.quant.fp8 import (
@@ -20,14 +21,23 @@ from finback.kernels.quant.fp8 import (
 )
 
 
-def swiglu_reference(x: Tensor) -> Tensor:
+def swiglu_reference(x: Tensor, clamped: ClampedSwiGLU | None = None) -> Tensor:
     gate, up = x.float().chunk(2, dim=-1)
+    if clamped:
+        gate = gate.clamp(max=clamped.limit)
+        up = up.clamp(-clamped.limit, clamped.limit)
+        return (gate * (clamped.alpha * gate).sigmoid() * (up + 1)).to(x.dtype)
     return (torch.nn.functional.silu(gate) * up).to(x.dtype)
 
 
 @triton.jit
-def gated_activation(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return gate * tl.sigmoid(gate) * up
+def gated_activation(gate: tl.tensor, up: tl.tensor, CLAMPED: tl.constexpr = None) -> tl.tensor:
+    if CLAMPED is None:
+        return gate * tl.sigmoid(gate) * up
+    else:
+        gate = tl.minimum(gate, CLAMPED.limit)
+        up = tl.maximum(tl.minimum(up, CLAMPED.limit), -CLAMPED.limit)
+        return gate * tl.sigmoid(gate * CLAMPED.alpha) * (up + 1)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -6,7 +6,12 @@ import torch
 from finback.kernels import device
 from finback.kernels.attention.tiling import Heads, choose_tiling
 from finback.kernels.gemm.tiling import GemvTile, Tile, choose_dense
-from finback.kernels.moe.tiling import ExpertsChoice, choose_experts, fuses_shared_mlp
+from finback.kernels.moe.tiling import (
+    ExpertsChoice,
+    choose_expert_tile,
+    choose_experts,
+    fuses_shared_mlp,
+)
 from finback.weights.formats import Format, Fp8Rows, Nvfp4
 from tests.kernels.compile_for import CARDS
 
@@ -65,6 +70,14 @@ def test_only_a_gemm_with_few_rows_splits_k(card):
 )
 def test_experts(card, stored_as, tokens, wanted):
     assert choose_experts(tokens, 8 * tokens, 66, banks(stored_as, 66)) == wanted
+
+
+@pytest.mark.parametrize("card", ["H100"], indirect=True)
+@pytest.mark.parametrize(
+    ("pairs", "k", "block_k"), [(64, 2880, 512), (512, 2880, 256), (64, 1440, 512), (64, 1408, 128)]
+)
+def test_packed_experts_take_long_blocks_if_the_last_wastes_little(card, pairs, k, block_k):
+    assert choose_expert_tile(pairs, 128, weight(Nvfp4(), 128 * 2880, k), ep_size=1).k == block_k
 
 
 @pytest.mark.parametrize("card", ["H100"], indirect=True)

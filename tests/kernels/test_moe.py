@@ -23,6 +23,7 @@ ROUTERS = {
         renormalize=True,
         scaling_factor=2.5,
     ),
+    "gpt-oss": Routing(128, 4, 0, has_logit_bias=True, renormalize=True),
 }
 
 
@@ -40,7 +41,8 @@ def test_routing(router, share):
         randn(router.num_experts, scale=0.1, dtype=torch.float32) - 1 if router.has_bias else None
     )
     held = range(router.num_experts)[-router.num_experts // share :]
-    arguments = (logits, bias, ints([0] * (tokens - 2) + [-1] * 2), router, held)
+    logit_bias = randn(router.num_experts) if router.has_logit_bias else None
+    arguments = (logits, bias, ints([0] * (tokens - 2) + [-1] * 2), router, held, logit_bias)
     ids, weights = routing.route_triton(*arguments)
     wanted_ids, wanted_weights = routing.route_reference(*arguments)
     assert torch.equal(ids, wanted_ids)

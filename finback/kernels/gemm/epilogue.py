@@ -1,4 +1,4 @@
-"""What follows a GEMM's mainloop: the split-K reduction, the gated activation and the store.
+"""What follows a GEMM's mainloop: the split-K reduction, the bias, the activation and the store.
 
 A gated GEMM has 2 N weight rows, the gate's and then the up projection's, and N outputs.
 """
@@ -13,6 +13,14 @@ from finback.kernels.activation import gated_activation
 def weight_rows(n: tl.tensor, N: tl.constexpr, GATED: tl.constexpr = False) -> tl.tensor:
     """The weight rows behind a tile's columns. Gate and up rows alternate, for `epilogue`."""
     return tl.minimum(n // 2, N - 1) + n % 2 * N if GATED else tl.minimum(n, N - 1)
+
+
+@triton.jit
+def load_bias(bias: tl.tensor, block: tl.tensor, N: tl.constexpr, GATED: tl.constexpr,
+              BLOCK_N: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """For a block of a tile's columns."""
+    n = weight_rows(block * BLOCK_N + tl.arange(0, BLOCK_N), N, GATED)
+    return tl.load(bias + n)
 
 
 @triton.jit
@@ -37,12 +45,12 @@ def split_k_reduce(acc: tl.tensor, live: tl.tensor, partials: tl.tensor, arrival
 
 @triton.jit
 def epilogue(out_rows: tl.tensor, live: tl.tensor, acc: tl.tensor, block: tl.tensor,
-             N: tl.constexpr, GATED: tl.constexpr = False, KEEP_IN_L2: tl.constexpr = False
-             ) -> None:  # fmt: skip
+             N: tl.constexpr, GATED: tl.constexpr = False, KEEP_IN_L2: tl.constexpr = False,
+             CLAMPED: tl.constexpr = None) -> None:  # fmt: skip
     """Store a block of outputs. Without KEEP_IN_L2, the weights that stream by push them out."""
     if GATED:
         gate, up = tl.split(tl.reshape(acc, (acc.shape[0], acc.shape[1] // 2, 2)))
-        acc = gated_activation(gate, up)
+        acc = gated_activation(gate, up, CLAMPED)
     n = block * acc.shape[1] + tl.arange(0, acc.shape[1])[None, :]
     POLICY: tl.constexpr = "evict_last" if KEEP_IN_L2 else ""
     tl.store(out_rows[:, None] + n, acc, live[:, None] & (n < N), eviction_policy=POLICY)

@@ -163,13 +163,17 @@ def gemv_block(x: tl.tensor, out: tl.tensor,
                w: tl.tensor, scales: tl.tensor, channel_scales: tl.tensor, W: tl.constexpr,
                block: tl.tensor, N: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr,
                LANES: tl.constexpr, HOPPER: tl.constexpr, first_row: tl.tensor = 0,
-               factor: tl.tensor = 1.0, bias: tl.tensor = None) -> None:  # fmt: skip
-    """One block of factor * (x @ weight.T) + bias, for the weight that begins at `first_row`."""
+               factor: tl.tensor = 1.0, bias: tl.tensor = None, CLAMPED: tl.constexpr = None
+               ) -> None:  # fmt: skip
+    """One block of factor * (x @ weight.T + bias), for the weight that begins at `first_row`."""
     n = first_row + weight_rows(block * ROWS + tl.arange(0, ROWS), N, GATED)
-    offset = 0.0 if bias is None else tl.load(bias + n)
+    offset = None if bias is None else tl.load(bias + n)
     loaded = load_rows(w, scales, channel_scales, W, n, LANES, GATED)
-    y = (dot_rows(x, loaded, W, LANES, HOPPER, GATED) * factor + offset)[None, :]
-    epilogue(out + tl.arange(0, 1), tl.full((1,), 1, tl.int1), y, block, N, GATED)
+    sums = dot_rows(x, loaded, W, LANES, HOPPER, GATED)
+    # The bias is first used here, or the weights' loads would wait for it.
+    y = sums * factor + (0.0 if offset is None else offset.to(tl.float32) * factor)
+    live = tl.full((1,), 1, tl.int1)
+    epilogue(out + tl.arange(0, 1), live, y[None, :], block, N, GATED, CLAMPED=CLAMPED)
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from finback.arrays import cdiv
 from finback.kernels import device
 from finback.kernels.activation import swiglu_reference, swiglu_triton
 from finback.kernels.device import pdl_launch_and_wait
-from finback.kernels.gemm.epilogue import epilogue, split_k_reduce, weight_rows
+from finback.kernels.gemm.epilogue import epilogue, load_bias, split_k_reduce
 from finback.kernels.gemm.gemv import gemv
 from finback.kernels.gemm.mainloop import mainloop, weight_arguments
 from finback.kernels.gemm.tiling import GemvTile, Tile, choose_dense
@@ -67,8 +67,7 @@ def _gemm(x: tl.tensor, x_scales: tl.tensor,
         tile = block_m * (tl.num_programs(1) // SPLITS) + block_n
         acc, live = split_k_reduce(acc, m < tokens, partials, arrivals, tile, split, SPLITS)
         if bias is not None:
-            n = weight_rows(block_n * BLOCK_N + tl.arange(0, BLOCK_N), N, GATED)
-            acc += tl.load(bias + n).to(tl.float32)[None, :]
+            acc += load_bias(bias, block_n, N, GATED, BLOCK_N).to(tl.float32)[None, :]
         epilogue(out + m * N, live, acc, block_n, N, GATED)
 
 

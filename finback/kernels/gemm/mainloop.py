@@ -221,19 +221,26 @@ def _packed_mainloop(x_rows: tl.tensor, live: tl.tensor, w: tl.tensor, scales: t
                      BLOCK_K: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
                      HOPPER: tl.constexpr) -> tl.tensor:  # fmt: skip
     """The weights are always the left operand, which Hopper takes from registers."""
+    ROW_RUNS: tl.constexpr = (W.k + RUN - 1) // RUN
+    # A last block that would overhang the row moves back by so many runs, and skips them.
+    REPEATED: tl.constexpr = -ROW_RUNS % (BLOCK_K // RUN)
     acc = tl.zeros((n.shape[0], x_rows.shape[0]), tl.float32)
     if x_rows.shape[0] <= (8 if HOPPER else 16):
         acc = tl.reshape(acc, (n.shape[0] // 16, 16, x_rows.shape[0]))  # see `dot_run`
     for offset in tl.range(0, SPLIT_K, BLOCK_K, num_stages=STAGES, loop_unroll_factor=UNROLL):
-        run = (first_k + offset) // RUN
+        start = first_k + offset
+        if REPEATED:
+            start = tl.minimum(start // RUN, ROW_RUNS - BLOCK_K // RUN) * RUN
+        run = start // RUN
         runs = load_words(w, n, run, W.stride, RUNS=BLOCK_K // RUN, EVICT=False)
         # A load is pipelined well only if it has an element for every thread.
         group_scales = load_scales(
             scales + n, run, W.scale_k_stride, W.group, GROUPS=BLOCK_K // W.group, MIN_GROUPS=2
         )
         for i in tl.static_range(len(runs)):
-            k = first_k + offset + i * RUN + tl.arange(0, RUN)[None, :]
-            x = _load_block(x_rows[:, None], live[:, None], k, W.k)
+            k = start + i * RUN + tl.arange(0, RUN)[None, :]
+            wanted = live & (start == first_k + offset) if i < REPEATED else live
+            x = _load_block(x_rows[:, None], wanted[:, None], k, W.k)
             acc = dot_run(acc, runs, group_scales, i, W.group, x)
         if BLOCK_K == RUN:  # with more, Triton waits for each run before it unpacks the next
             acc = wait_wgmma(acc)

@@ -4,6 +4,7 @@
     ids, weights  [tokens, pairs a token], from `routing`
     banks         gate and up of [experts * 2 * intermediate, width],
                   then down of [experts * width, intermediate]
+    biases        one for each of the banks' rows, if the experts have any
 
 A pair is one token's use of one expert. Up to about 300 pairs an expert the time is that of
 reading the chosen experts' weights once; beyond that it is compute-bound.
@@ -15,13 +16,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from finback.config.mlp import ClampedSwiGLU
 from finback.kernels import device
-from finback.kernels.gemm.linear import (
-    Projections,
-    gated_linear_reference,
-    gated_mlp,
-    linear_reference,
-)
+from finback.kernels.activation import swiglu_reference
+from finback.kernels.gemm.linear import Projections, gated_mlp, linear_reference
 from finback.kernels.moe.combine import combine, combine_reference
 from finback.kernels.moe.gemv import pair_gemv, token_experts_triton
 from finback.kernels.moe.grouped_gemm import grouped_gemm
@@ -32,54 +30,75 @@ from finback.kernels.quant.fp8 import Activations, plain
 from finback.kernels.quant.weight import Weight
 from finback.kernels.streams import on_two_streams
 
+Biases = tuple[Tensor | None, Tensor | None]
+NO_BIASES: Biases = (None, None)
 
-def _mlp_reference(x: Tensor, gate_up: Weight, down: Weight) -> Tensor:
-    return linear_reference(gated_linear_reference(x, gate_up), down)
+
+def _project_reference(
+    x: Tensor, bank: Weight, bias: Tensor | None, expert: int, rows: int
+) -> Tensor:
+    first = expert * rows
+    own_bias = None if bias is None else bias[first : first + rows]
+    return linear_reference(x, bank.slice(first, rows), own_bias)
+
+
+def _expert_reference(
+    x: Tensor, banks: Projections, expert: int = 0, biases: Biases = NO_BIASES,
+    clamped: ClampedSwiGLU | None = None,
+) -> Tensor:  # fmt: skip
+    gate_up, down = banks
+    gate_up_bias, down_bias = biases
+    hidden = _project_reference(x, gate_up, gate_up_bias, expert, rows=2 * down.k)
+    hidden = swiglu_reference(hidden, clamped)
+    return _project_reference(hidden, down, down_bias, expert, rows=gate_up.k)
 
 
 def experts_reference(
-    x: Activations, banks: Projections, ids: Tensor, weights: Tensor, ep_size: int = 1
-) -> Tensor:
+    x: Activations, banks: Projections, ids: Tensor, weights: Tensor, ep_size: int = 1,
+    biases: Biases = NO_BIASES, clamped: ClampedSwiGLU | None = None,
+) -> Tensor:  # fmt: skip
     """Each pair's weighted output, [tokens, pairs a token, width].
 
     A token's experts must differ. Expert -1 leaves its output unset. About one pair in `ep_size`
     has an expert here.
     """
     x = plain(x)
-    gate_up, down = banks
-    width = gate_up.k
-    rows = 2 * down.k
-    out = x.new_zeros(*ids.shape, width)
+    out = x.new_zeros(*ids.shape, x.shape[1])
     for expert in ids[ids >= 0].unique().tolist():
         token, place = torch.where(ids == expert)
-        own_gate_up = gate_up.slice(expert * rows, rows)
-        y = _mlp_reference(x[token], own_gate_up, down.slice(expert * width, width))
+        y = _expert_reference(x[token], banks, expert, biases, clamped)
         out[token, place] = (y * weights[token, place, None]).to(x.dtype)
     return out
 
 
 def experts_triton(
-    x: Activations, banks: Projections, ids: Tensor, weights: Tensor, ep_size: int = 1
-) -> Tensor:
+    x: Activations, banks: Projections, ids: Tensor, weights: Tensor, ep_size: int = 1,
+    biases: Biases = NO_BIASES, clamped: ClampedSwiGLU | None = None,
+) -> Tensor:  # fmt: skip
     gate_up, down = banks
+    gate_up_bias, down_bias = biases
     pairs = ids.numel()
     num_experts = down.rows // gate_up.k
     choice = choose_experts(len(ids), pairs // ep_size, num_experts, banks)
     by_expert = sort_pairs(ids, num_experts) if choice.sorts else None
 
-    def project(source: Activations, bank: Weight, width: int, factors: Tensor | None) -> Tensor:
+    def project(
+        source: Activations, bank: Weight, bias: Tensor | None, width: int, factors: Tensor | None
+    ) -> Tensor:
         out = torch.empty(pairs, width, dtype=x.dtype, device=x.device)
         if choice.kernel == "gemv":
-            pair_gemv(plain(source), bank, out, factors, ids, ep_size)
+            pair_gemv(plain(source), bank, out, factors, ids, ep_size, bias, clamped)
         elif choice.kernel == "grouped_hopper":
             assert by_expert
-            grouped_gemm_hopper(plain(source), bank, out, factors, by_expert)
+            grouped_gemm_hopper(plain(source), bank, out, factors, by_expert, bias, clamped)
         else:
-            grouped_gemm(source, bank, out, factors, ids, by_expert, ep_size, choice.overlaps)
+            grouped_gemm(
+                source, bank, out, factors, ids, by_expert, ep_size, choice.overlaps, bias, clamped
+            )
         return out
 
-    hidden = project(x, gate_up, down.k, None)
-    return project(hidden, down, gate_up.k, weights).view(*ids.shape, -1)
+    hidden = project(x, gate_up, gate_up_bias, down.k, None)
+    return project(hidden, down, down_bias, gate_up.k, weights).view(*ids.shape, -1)
 
 
 def token_experts_reference(
@@ -87,7 +106,7 @@ def token_experts_reference(
 ) -> Tensor:
     """One token's weighted experts, plus the shared MLP."""
     pairs = experts_reference(x, routed, ids, weights)
-    return combine_reference(pairs, ids, _mlp_reference(x, *shared))
+    return combine_reference(pairs, ids, _expert_reference(x, shared))
 
 
 experts = device.dispatch(experts_triton, experts_reference)

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.arrays import cdiv
+from finback.config.mlp import ClampedSwiGLU
 from finback.kernels import device
 from finback.kernels.device import pdl_launch_and_wait, pdl_launch_dependents, pdl_wait
 from finback.kernels.gemm.gemv import dot_rows, gemv_arguments, gemv_block, load_rows
@@ -44,7 +45,8 @@ def _pairs_block(x: tl.tensor, ids: tl.tensor, weights: tl.tensor, out: tl.tenso
                  w: tl.tensor, scales: tl.tensor, channel_scales: tl.tensor, W: tl.constexpr,
                  block: tl.tensor, PAIRS: tl.constexpr, BLOCK_P: tl.constexpr,
                  PAIRS_PER_TOKEN: tl.constexpr, N: tl.constexpr, ROWS: tl.constexpr,
-                 LANES: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+                 LANES: tl.constexpr, HOPPER: tl.constexpr, bias: tl.tensor = None,
+                 CLAMPED: tl.constexpr = None) -> None:  # fmt: skip
     """Without `weights`: from tokens to pairs, gated. With: from those to the pairs' outputs."""
     GATED: tl.constexpr = weights is None
     EXPERT_ROWS: tl.constexpr = 2 * N if GATED else N
@@ -54,25 +56,27 @@ def _pairs_block(x: tl.tensor, ids: tl.tensor, weights: tl.tensor, out: tl.tenso
         source = x + (pair // PAIRS_PER_TOKEN if GATED else pair) * W.k
         weight = 1.0 if GATED else tl.load(weights + pair, cache_modifier=".cg")
         gemv_block(source, out + pair * N, w, scales, channel_scales, W, block, N, GATED, ROWS,
-                   LANES, HOPPER, first_row=expert * EXPERT_ROWS, factor=weight)  # fmt: skip
+                   LANES, HOPPER, first_row=expert * EXPERT_ROWS, factor=weight, bias=bias,
+                   CLAMPED=CLAMPED)  # fmt: skip
 
 
 @triton.jit
 def _pair_gemv(x: tl.tensor, ids: tl.tensor, weights: tl.tensor, out: tl.tensor,
                w: tl.tensor, scales: tl.tensor, channel_scales: tl.tensor, W: tl.constexpr,
-               PAIRS: tl.constexpr, BLOCK_P: tl.constexpr, PAIRS_PER_TOKEN: tl.constexpr,
-               N: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr, HOPPER: tl.constexpr
-               ) -> None:  # fmt: skip
+               bias: tl.tensor, CLAMPED: tl.constexpr, PAIRS: tl.constexpr, BLOCK_P: tl.constexpr,
+               PAIRS_PER_TOKEN: tl.constexpr, N: tl.constexpr, ROWS: tl.constexpr,
+               LANES: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     """Grid: blocks of weight rows, then programs that take the local pairs in turn."""
     _pairs_block(x, ids, weights, out, w, scales, channel_scales, W, tl.program_id(0), PAIRS,
-                 BLOCK_P, PAIRS_PER_TOKEN, N, ROWS, LANES, HOPPER)  # fmt: skip
+                 BLOCK_P, PAIRS_PER_TOKEN, N, ROWS, LANES, HOPPER, bias, CLAMPED)  # fmt: skip
     if tl.program_id(0) == 0:
         pdl_launch_and_wait(HOPPER)
 
 
 def pair_gemv(
-    x: Tensor, bank: Weight, out: Tensor, weights: Tensor | None, ids: Tensor, ep_size: int
-) -> None:
+    x: Tensor, bank: Weight, out: Tensor, weights: Tensor | None, ids: Tensor, ep_size: int,
+    bias: Tensor | None, clamped: ClampedSwiGLU | None,
+) -> None:  # fmt: skip
     """One projection, of each pair by itself. The grid fits the expected share of the pairs."""
     pairs, width = out.shape
     gated = weights is None
@@ -81,7 +85,7 @@ def pair_gemv(
     tile = choose_gemv_tile(bank, expert_rows * expected_pairs, gated, GEMV_SHARE)
     device.launch(
         _pair_gemv, (cdiv(expert_rows, tile.rows), expected_pairs),
-        x, ids, weights, out, *gemv_arguments(bank),
+        x, ids, weights, out, *gemv_arguments(bank), bias, CLAMPED=clamped,
         PAIRS=pairs, BLOCK_P=triton.next_power_of_2(pairs), PAIRS_PER_TOKEN=ids.shape[1], N=width,
         num_stages=1, **tile.options(),
     )  # fmt: skip

@@ -12,9 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.arrays import cdiv
+from finback.config.mlp import ClampedSwiGLU
 from finback.kernels import device
 from finback.kernels.device import pdl_launch_and_wait, pdl_launch_dependents, pdl_wait
-from finback.kernels.gemm.epilogue import epilogue
+from finback.kernels.gemm.epilogue import epilogue, load_bias
 from finback.kernels.gemm.mainloop import load_all_blocks, mainloop, weight_arguments
 from finback.kernels.moe.sort import SortedPairs
 from finback.kernels.moe.tiling import choose_expert_tile
@@ -82,10 +83,11 @@ def _wait_written(written: tl.tensor, outputs: tl.tensor) -> None:
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped_gemm(x: tl.tensor, x_scales: tl.tensor,
                   w: tl.tensor, scales: tl.tensor, channel_scales: tl.tensor, W: tl.constexpr,
-                  out: tl.tensor, weights: tl.tensor,
+                  bias: tl.tensor, out: tl.tensor, weights: tl.tensor,
                   lists: tl.tensor, counts: tl.tensor, written: tl.tensor, tokens: tl.tensor,
                   EXPERTS: tl.constexpr, EP_SIZE: tl.constexpr, PAIRS_PER_TOKEN: tl.constexpr,
-                  N: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr,
+                  N: tl.constexpr, CLAMPED: tl.constexpr,
+                  BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr,
                   BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
                   REPEAT: tl.constexpr, TAIL: tl.constexpr, PREFETCH: tl.constexpr,
                   HOPPER: tl.constexpr) -> None:  # fmt: skip
@@ -133,6 +135,8 @@ def _grouped_gemm(x: tl.tensor, x_scales: tl.tensor,
                     x_blocks = load_all_blocks(x + x_rows * W.k, live, W.k, BLOCK_K)
                 for repeat in tl.range(REPEAT, num_stages=STAGES):
                     block = program % PROGRAMS_N * REPEAT + repeat
+                    if bias is not None:  # loaded first, so that the mainloop hides its latency
+                        offset = load_bias(bias + expert * EXPERT_ROWS, block, N, GATED, BLOCK_N)
                     acc = mainloop(
                         x, x_scales, x_height, x_rows, live, w, scales, channel_scales, W,
                         first_row=expert * EXPERT_ROWS, first_column=block * BLOCK_N, split=0,
@@ -140,9 +144,12 @@ def _grouped_gemm(x: tl.tensor, x_scales: tl.tensor,
                         BLOCK_N=BLOCK_N, BLOCK_K=BLOCK_K, STAGES=STAGES, HOPPER=HOPPER,
                         x_blocks=x_blocks, UNROLL=UNROLL, PREFETCH=PREFETCH,
                     )  # fmt: skip
+                    if bias is not None:
+                        acc += offset.to(tl.float32)[None, :]
                     epilogue(
-                        out + out_rows * N, live, acc * weight, block, N, GATED, KEEP_IN_L2=GATED
-                    )
+                        out + out_rows * N, live, acc * weight, block, N, GATED,
+                        KEEP_IN_L2=GATED, CLAMPED=CLAMPED,
+                    )  # fmt: skip
                 if GATED and written is not None:
                     COLUMNS: tl.constexpr = REPEAT * BLOCK_N // 2
                     columns = tl.minimum(COLUMNS, N - program % PROGRAMS_N * COLUMNS)
@@ -154,12 +161,13 @@ def _grouped_gemm(x: tl.tensor, x_scales: tl.tensor,
 def grouped_gemm(
     x: Activations, bank: Weight, out: Tensor, weights: Tensor | None, ids: Tensor,
     by_expert: SortedPairs | None, ep_size: int, overlaps: bool,
+    bias: Tensor | None, clamped: ClampedSwiGLU | None,
 ) -> None:  # fmt: skip
     """One projection. Without `by_expert`, each pair is a tile."""
     pairs, width = out.shape
     expert_rows = 2 * width if weights is None else width
     experts = bank.rows // expert_rows
-    tile = choose_expert_tile(pairs // ep_size, experts, bank)
+    tile = choose_expert_tile(pairs // ep_size, experts, bank, ep_size)
     lists: tuple[Tensor | None, ...] = (ids, None, None)
     tiles = pairs
     if by_expert:
@@ -167,8 +175,8 @@ def grouped_gemm(
         tiles = min(pairs, pairs // (tile.m * ep_size) + experts)
     device.launch(
         _grouped_gemm, (tiles * cdiv(expert_rows, tile.n * tile.repeat),),
-        *gemm_operand(x, bank), *weight_arguments(bank), out, weights, *lists, len(ids),
-        EXPERTS=experts, EP_SIZE=ep_size, PAIRS_PER_TOKEN=ids.shape[1], N=width,
+        *gemm_operand(x, bank), *weight_arguments(bank), bias, out, weights, *lists, len(ids),
+        EXPERTS=experts, EP_SIZE=ep_size, PAIRS_PER_TOKEN=ids.shape[1], N=width, CLAMPED=clamped,
         BLOCK_E=triton.next_power_of_2(experts), REPEAT=tile.repeat, TAIL=tile.tail,
         PREFETCH=tile.prefetch, **tile.options(bank),
     )  # fmt: skip

@@ -25,6 +25,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from finback.arrays import cdiv
+from finback.config.mlp import ClampedSwiGLU
 from finback.kernels import device
 from finback.kernels.activation import gated_activation
 from finback.kernels.device import pdl_launch_and_wait
@@ -55,11 +56,13 @@ class Problem:
     k: int
     k_blocks: int
     gated: bool
+    clamped: ClampedSwiGLU | None
 
 
 class Operands(NamedTuple):
     x: gl.tensor
     w: gl.tensor
+    bias: gl.tensor
     out: gl.tensor
     weights: gl.tensor
     lists: gl.tensor
@@ -114,10 +117,21 @@ def _produce(tile: gl.tensor, pipeline: gl.tensor, operands: gl.tensor, P: gl.co
 
 
 @gluon.jit
-def _mainloop(tile: gl.tensor, pipeline: gl.tensor, ROLE: gl.constexpr, P: gl.constexpr
-              ) -> gl.tensor:  # fmt: skip
+def _load_bias(tile: gl.tensor, bias: gl.tensor, P: gl.constexpr) -> gl.tensor:
+    """Of both halves of the tile's weight rows."""
+    n = gl.arange(0, 2 * HALF_N, gl.SliceLayout(0, ACC))
+    column = n % HALF_N if P.gated else n
+    row = column + n // HALF_N * P.n if P.gated else n
+    return gl.load(bias + tile.first_row + row, tile.first_column + column < P.n, 0.0)
+
+
+@gluon.jit
+def _mainloop(tile: gl.tensor, pipeline: gl.tensor, bias: gl.tensor, ROLE: gl.constexpr,
+              P: gl.constexpr) -> gl.tensor:  # fmt: skip
     """One consumer's accumulator, in the two halves of the weight rows."""
     acc = gl.zeros([HALF_M, 2 * HALF_N], gl.float32, ACC)
+    if bias is not None:  # as the sum's first term, it takes no registers of its own
+        acc += _load_bias(tile, bias, P).to(gl.float32)[None, :]
     end = tile.first_iteration + P.k_blocks
     for iteration in range(tile.first_iteration, end):
         stage = iteration % STAGES
@@ -148,13 +162,14 @@ def _consume(tile: gl.tensor, pipeline: gl.tensor, operands: gl.tensor, ROLE: gl
              P: gl.constexpr) -> None:  # fmt: skip
     m = ROLE * HALF_M + gl.arange(0, HALF_M, gl.SliceLayout(1, ACC))
     if P.gated:
-        gate, up = _mainloop(tile, pipeline, ROLE, P)
+        CLAMPED: gl.constexpr = P.clamped
+        gate, up = _mainloop(tile, pipeline, operands.bias, ROLE, P)
         rows = gl.where(m < tile.remaining, tile.first_sorted + m, -1)
-        _store(operands.out, rows, tile.first_column, gated_activation(gate, up), P)
+        _store(operands.out, rows, tile.first_column, gated_activation(gate, up, CLAMPED), P)
     else:
         pair = gl.load(tile.pairs + m, m < tile.remaining, -1)
         weight = gl.load(operands.weights + pair, m < tile.remaining, 0.0)
-        halves = _mainloop(tile, pipeline, ROLE, P)
+        halves = _mainloop(tile, pipeline, operands.bias, ROLE, P)
         weight = gl.convert_layout(weight, gl.SliceLayout(1, halves[0].type.layout))[:, None]
         for half in gl.static_range(2):
             _store(operands.out, pair, tile.first_column + half * HALF_N, halves[half] * weight, P)
@@ -200,9 +215,9 @@ def _warpgroup(pipeline: gl.tensor, operands: gl.tensor, ROLE: gl.constexpr, P: 
 
 
 @gluon.jit(do_not_specialize=["tokens"])
-def _grouped_gemm_hopper(x: gl.tensor, w: gl.tensor, out: gl.tensor, weights: gl.tensor,
-                         lists: gl.tensor, counts: gl.tensor, tokens: gl.tensor, P: gl.constexpr,
-                         HOPPER: gl.constexpr) -> None:  # fmt: skip
+def _grouped_gemm_hopper(x: gl.tensor, w: gl.tensor, bias: gl.tensor, out: gl.tensor,
+                         weights: gl.tensor, lists: gl.tensor, counts: gl.tensor, tokens: gl.tensor,
+                         P: gl.constexpr, HOPPER: gl.constexpr) -> None:  # fmt: skip
     pipeline = Pipeline(
         gl.allocate_shared_memory(w.dtype, [STAGES, 2 * HALF_M, BLOCK_K], w.layout),
         gl.allocate_shared_memory(w.dtype, [STAGES, 2 * HALF_N, BLOCK_K], w.layout),
@@ -214,7 +229,7 @@ def _grouped_gemm_hopper(x: gl.tensor, w: gl.tensor, out: gl.tensor, weights: gl
         mbarrier.init(pipeline.empty.index(stage), count=2)
     fence_async_shared()
     pdl_launch_and_wait(HOPPER)
-    operands = Operands(x, w, out, weights, lists, counts, tokens)
+    operands = Operands(x, w, bias, out, weights, lists, counts, tokens)
     gl.warp_specialize(
         [
             (_warpgroup, (pipeline, operands, PRODUCER, P)),
@@ -227,8 +242,9 @@ def _grouped_gemm_hopper(x: gl.tensor, w: gl.tensor, out: gl.tensor, weights: gl
 
 
 def grouped_gemm_hopper(
-    x: Tensor, bank: Weight, out: Tensor, weights: Tensor | None, by_expert: SortedPairs
-) -> None:
+    x: Tensor, bank: Weight, out: Tensor, weights: Tensor | None, by_expert: SortedPairs,
+    bias: Tensor | None, clamped: ClampedSwiGLU | None,
+) -> None:  # fmt: skip
     experts, tokens = by_expert.lists.shape
     problem = Problem(
         experts=experts,
@@ -237,10 +253,11 @@ def grouped_gemm_hopper(
         k=bank.k,
         k_blocks=cdiv(bank.k, BLOCK_K.value),
         gated=weights is None,
+        clamped=clamped,
     )
     w = TensorDescriptor.from_tensor(bank.data, [HALF_N.value, BLOCK_K.value], SHARED)
     device.launch(
         _grouped_gemm_hopper, (device.card().sms,),
-        x, w, out, weights, by_expert.lists, by_expert.counts, tokens,
+        x, w, bias, out, weights, by_expert.lists, by_expert.counts, tokens,
         P=problem, maxnreg=168,  # a third of an SM's
     )  # fmt: skip

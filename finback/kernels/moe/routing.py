@@ -1,4 +1,4 @@
-"""Routing in one launch: scores, bias, group limit, top-k and weights.
+"""Routing in one launch: scores, biases, group limit, top-k and weights.
 
     logits        [tokens, routed experts], in float32
     ids, weights  [tokens, top_k + shared experts]
@@ -23,8 +23,12 @@ DROPPED = tl.constexpr(-(2**31))
 
 
 def route_reference(
-    logits: Tensor, bias: Tensor | None, slots: Tensor, routing: Routing, local_experts: range
-) -> tuple[Tensor, Tensor]:
+    logits: Tensor, bias: Tensor | None, slots: Tensor, routing: Routing, local_experts: range,
+    logit_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`logit_bias` is the router's own. It is added here so that the logits stay in float32."""
+    if logit_bias is not None:
+        logits = logits + logit_bias
     scores = logits.sigmoid() if routing.scoring == "sigmoid" else logits.softmax(-1)
     biased = (scores if bias is None else scores + bias).unflatten(-1, (routing.num_groups, -1))
     group_scores = biased.topk(2 if routing.group_score == "top2_sum" else 1).values.sum(-1)
@@ -73,7 +77,8 @@ def _top_k_ranks(biased: tl.tensor, real: tl.tensor, expert: tl.tensor, TOP_K: t
 
 
 @triton.jit
-def _route(logits: tl.tensor, bias: tl.tensor, slots: tl.tensor, ids: tl.tensor, weights: tl.tensor,
+def _route(logits: tl.tensor, logit_bias: tl.tensor, bias: tl.tensor, slots: tl.tensor,
+           ids: tl.tensor, weights: tl.tensor,
            EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr,
            GROUPS: tl.constexpr, TOPK_GROUPS: tl.constexpr, TOP2_SUM: tl.constexpr,
            SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr, SCALE: tl.constexpr,
@@ -86,8 +91,12 @@ def _route(logits: tl.tensor, bias: tl.tensor, slots: tl.tensor, ids: tl.tensor,
     expert = lane // BLOCK_E * (EXPERTS // GROUPS) + lane % BLOCK_E
     live = tl.load(slots + token) >= 0
     offsets = tl.load(bias + expert, real) if bias is not None else 0.0
+    if logit_bias is not None:
+        logit_offsets = tl.load(logit_bias + expert, real, 0.0)
     pdl_launch_and_wait(HOPPER)
     z = tl.load(logits + token * EXPERTS + expert, real, -float("inf"))
+    if logit_bias is not None:
+        z += logit_offsets
     if SIGMOID:
         scores = tl.sigmoid(z)
     else:
@@ -110,12 +119,13 @@ def _route(logits: tl.tensor, bias: tl.tensor, slots: tl.tensor, ids: tl.tensor,
 
 
 def route_triton(
-    logits: Tensor, bias: Tensor | None, slots: Tensor, routing: Routing, local_experts: range
-) -> tuple[Tensor, Tensor]:
+    logits: Tensor, bias: Tensor | None, slots: Tensor, routing: Routing, local_experts: range,
+    logit_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     weights = logits.new_empty(len(logits), routing.top_k + routing.num_shared_experts)
     ids = torch.empty_like(weights, dtype=torch.int32)
     device.launch(
-        _route, (len(logits),), logits, bias, slots, ids, weights,
+        _route, (len(logits),), logits, logit_bias, bias, slots, ids, weights,
         EXPERTS=routing.num_experts, TOP_K=routing.top_k, SHARED=routing.num_shared_experts,
         GROUPS=routing.num_groups, TOPK_GROUPS=routing.topk_groups,
         TOP2_SUM=routing.group_score == "top2_sum", SIGMOID=routing.scoring == "sigmoid",

@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 from finback.arrays import cdiv
 from finback.kernels import device
 from finback.kernels.gemm.linear import Projections
-from finback.kernels.gemm.tiling import ThreadShare, Tile, block_k, compute_bound_tile, suits_gemv
+from finback.kernels.gemm.tiling import ThreadShare, Tile, compute_bound_tile, suits_gemv
 from finback.kernels.quant.fp8 import WHOLE_ROW, act_quant_group
-from finback.kernels.quant.weight import Kind, Weight
+from finback.kernels.quant.weight import RUN, Kind, Weight
 
 # So few tokens rarely meet at a routed expert, so each pair is a tile and nothing is sorted.
 MAX_UNSORTED_TOKENS = 2
@@ -62,7 +62,12 @@ def fuses_shared_mlp(
     return alike and _gemv_is_faster(top_k // ep_size, routed)
 
 
-def _memory_bound_tile(pairs: int, experts: int, bank: Weight) -> Tile | None:
+def _nearly_divides(block_k: int, k: int) -> bool:
+    """Whether the last block wastes little. Of 2,880 inputs, blocks of 256 or 512 waste a 15th."""
+    return -k % block_k <= k // 15
+
+
+def _memory_bound_tile(pairs: int, experts: int, bank: Weight, ep_size: int) -> Tile | None:
     """For experts with so few pairs that nothing counts but reading their weights."""
     is_short = bank.k <= SHORT_K
     is_plain = bank.kind == Kind.PLAIN
@@ -71,10 +76,14 @@ def _memory_bound_tile(pairs: int, experts: int, bank: Weight) -> Tile | None:
         return None
     m = 16 if pairs <= 8 * experts else 32
     if bank.is_packed:
-        if pairs <= 2 * experts and bank.k % 512 == 0:
+        if pairs <= 2 * experts and _nearly_divides(512, bank.k):
             return Tile(8, 64, 512, warps=4, stages=3)
-        # With no more registers, four programs fit on an SM.
-        return Tile(m, 64, block_k(bank, 256), warps=4, stages=3, registers=128)
+        k = 256 if _nearly_divides(256, bank.k) else RUN
+        # With 128 registers four programs fit on an SM, and with 168 three. A ragged last block
+        # inside the loop that expert parallelism adds would spill with the fewer.
+        is_ragged = k > RUN and bank.k % k
+        registers = 168 if is_ragged and ep_size > 1 else 128
+        return Tile(m, 64, k, warps=4, stages=3, registers=registers)
     tail = 16 if m > 16 else 0
     if is_plain:
         k = 64 if bank.k % 128 else 128
@@ -94,9 +103,9 @@ def _tall_tile(pairs: int, experts: int, bank: Weight) -> Tile:
     return tile._replace(tail=tile.m // 2, prefetch=tile.stages - 1 if prefetches else 0)
 
 
-def choose_expert_tile(pairs: int, experts: int, bank: Weight) -> Tile:
+def choose_expert_tile(pairs: int, experts: int, bank: Weight, ep_size: int) -> Tile:
     """For `grouped_gemm`: tall enough that most experts' weights are read once."""
-    memory_bound = _memory_bound_tile(pairs, experts, bank)
+    memory_bound = _memory_bound_tile(pairs, experts, bank, ep_size)
     tile = memory_bound or _tall_tile(pairs, experts, bank)
     if bank.k > SHORT_K or not (memory_bound or act_quant_group(bank)):
         return tile
