@@ -1,6 +1,6 @@
 """Time the kernels on a GPU.
 
-    python -m benchmarks.kernels [mla gqa prefill routing experts quantised]
+    python -m benchmarks.kernels [mla gqa prefill routing experts quantised gpt-oss int4]
 
 Calls are replayed from a CUDA graph, over enough inputs that none stays in L2. Attention reads
 shuffled pages, and its planning on the host is not timed.
@@ -18,6 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from finback.arrays import cdiv
 from finback.config import PAGE, Routing
+from finback.config.mlp import ClampedSwiGLU
 from finback.engine.step import ForwardStep
 from finback.kernels.attention.batch import BatchShape
 from finback.kernels.attention.decode import decode_attention
@@ -27,12 +28,12 @@ from finback.kernels.attention.prefill import prefill_attention
 from finback.kernels.attention.tiling import Heads, choose_tiling
 from finback.kernels.gemm.linear import linear
 from finback.kernels.moe.combine import combine
-from finback.kernels.moe.experts import experts
+from finback.kernels.moe.experts import NO_BIASES, experts
 from finback.kernels.moe.routing import route_triton
 from finback.kernels.quant.fp8 import act_quant_group, quantize_triton
 from finback.kernels.quant.weight import FP8, Weight
 from finback.weights.dummy import randomize
-from finback.weights.formats import Format, Fp8Blocks, Nvfp4
+from finback.weights.formats import CompressedInt4, Format, Fp8Blocks, Mxfp4, Nvfp4
 
 DECODES = [(1, 7288), (32, 4096), (128, 4096), (256, 512)]
 PREFILLS = [(1, 0, 7288), (1, 0, 32768), (32, 0, 256), (1, 131_000, 1001)]  # prompts, cached, new
@@ -41,7 +42,12 @@ EXPERTS = {  # format, experts, hidden size, channels, experts a token
     "V2-Lite experts": (Format(), 64, 2048, 1408, 6),
     "V3 experts at TP 8, FP8": (Fp8Blocks(), 256, 7168, 256, 8),
     "V3 experts at TP 8, NVFP4": (Nvfp4(), 256, 7168, 256, 8),
+    "Kimi-K2.5 experts at TP 8, INT4": (CompressedInt4(32, symmetric=True), 384, 7168, 256, 8),
+    "gpt-oss-120b experts, MXFP4": (Mxfp4(), 128, 2880, 2880, 4),
+    "gpt-oss-120b experts at TP 2, MXFP4": (Mxfp4(), 128, 2880, 1440, 4),
+    "gpt-oss-20b experts, bf16": (Format(), 32, 2880, 2880, 4),
 }
+GPT_OSS_ACTIVATION = ClampedSwiGLU(limit=7.0, alpha=1.702)
 V3_DENSE = [(2112, 7168), (24576, 1536), (7168, 16384), (36864, 7168), (7168, 18432)]
 COLD_BYTES = 200e6
 V3 = Routing(
@@ -192,21 +198,32 @@ def random_weight(stored: Format, rows: int, k: int) -> Weight:
     return weight
 
 
-def experts_case(name: str, tokens: int) -> Case:
-    """With the quantisation of the input, and the sum over each token's experts."""
+def experts_case(name: str, tokens: int, clamped: ClampedSwiGLU | None) -> Case:
+    """With the quantisation of the input, and the sum over each token's experts.
+
+    Clamped experts also have biases, as gpt-oss's do.
+    """
     stored, count, hidden, intermediate, top = EXPERTS[name]
     x = randn(tokens, hidden)
     gate_up = random_weight(stored, count * 2 * intermediate, hidden)
     down = random_weight(stored, count * hidden, intermediate)
+    biases = (randn(gate_up.rows), randn(down.rows)) if clamped else NO_BIASES
+    run = partial(experts, x, (gate_up, down), biases=biases, clamped=clamped)
     picks = np.random.default_rng(0).random((10, tokens, count)).argsort()[..., :top]
     weights = torch.rand(tokens, top)
     used = np.mean([len(np.unique(ids)) for ids in picks])
     calls = [
-        lambda ids=ids: combine(experts(x, (gate_up, down), ids, weights), ids, None)
+        lambda ids=ids: combine(run(ids, weights), ids, None)
         for ids in (torch.tensor(each, dtype=torch.int32) for each in picks)
     ]
     size = used / count * sum(each.nbytes for each in gate_up.tensors + down.tensors)
     return Case(f"{name}, {tokens}", calls, size, 6 * tokens * top * hidden * intermediate)
+
+
+def experts_cases(model: str, clamped: ClampedSwiGLU | None = None) -> Iterator[Case]:
+    for name in EXPERTS:
+        if name.startswith(model):
+            yield from (experts_case(name, tokens, clamped) for tokens in TOKENS)
 
 
 def dense_case(rows: int, k: int, tokens: int = 4096) -> Case:
@@ -217,8 +234,7 @@ def dense_case(rows: int, k: int, tokens: int = 4096) -> Case:
 
 
 def quantised_cases() -> Iterator[Case]:
-    for name in list(EXPERTS)[1:]:
-        yield from (experts_case(name, tokens) for tokens in TOKENS)
+    yield from experts_cases("V3")
     yield from (dense_case(*shape) for shape in V3_DENSE)
     yield from (mla_case(heads, 128, 4096, FP8) for heads in (16, 128))
 
@@ -228,8 +244,10 @@ SECTIONS: dict[str, Callable[[], Iterator[Case]]] = {
     "gqa": lambda: (gqa_case(*size) for size in DECODES),
     "prefill": prefill_cases,
     "routing": lambda: map(routing_case, (1, 256, 8192)),
-    "experts": lambda: (experts_case("V2-Lite experts", tokens) for tokens in TOKENS),
+    "experts": lambda: experts_cases("V2-Lite"),
     "quantised": quantised_cases,
+    "gpt-oss": lambda: experts_cases("gpt-oss", GPT_OSS_ACTIVATION),
+    "int4": lambda: experts_cases("Kimi-K2.5"),
 }
 
 if __name__ == "__main__":
@@ -238,4 +256,4 @@ if __name__ == "__main__":
         for case in SECTIONS[section]():
             us = microseconds(case.calls)
             rates = f"{case.bytes / us / 1e3:6.0f} GB/s {case.flops / us / 1e6:5.0f} TFLOP/s"
-            print(f"{case.name:40} {us:8.1f} us {rates}", flush=True)
+            print(f"{case.name:44} {us:8.1f} us {rates}", flush=True)

@@ -1,7 +1,7 @@
 """Which format a checkpoint declares for its weights, and which modules it leaves out."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
@@ -9,18 +9,35 @@ from typing import Literal
 from finback.config.files import StartupError, read_json
 from finback.config.settings import Settings
 
-FormatName = Literal["fp8_blocks", "fp8", "fp8_on_load", "awq", "nvfp4"]
-SUPPORTED = "finback loads FP8 (per tensor, row or 128 x 128 block), 4-bit AWQ and ModelOpt's NVFP4"
+FormatName = Literal[
+    "fp8_blocks", "fp8", "fp8_on_load", "awq", "gptq", "gptq_v2", "int4", "nvfp4", "mxfp4"
+]
+SUPPORTED = (
+    "finback loads FP8 (per tensor, row or 128 x 128 block), INT4 in groups (AWQ, GPTQ or "
+    "compressed-tensors), MXFP4 and ModelOpt's NVFP4"
+)
 # The values of --quantization, and the formats that each may be said of.
 FLAGS: dict[str, tuple[FormatName, ...]] = {
     "fp8": ("fp8_blocks", "fp8"),
+    "w8a8_fp8": ("fp8",),
+    "fbgemm_fp8": ("fp8",),
     "awq": ("awq",),
     "awq_marlin": ("awq",),
+    "auto_awq": ("awq",),
+    "gptq": ("gptq", "gptq_v2"),
+    "gptq_marlin": ("gptq", "gptq_v2"),
+    "auto_gptq": ("gptq", "gptq_v2"),
+    "moe_wna16": ("awq", "gptq", "gptq_v2"),
+    "mxfp4": ("mxfp4",),
+    "gpt_oss_mxfp4": ("mxfp4",),
     "modelopt_fp4": ("nvfp4",),
     "modelopt_fp8": ("fp8",),
     "modelopt": ("fp8", "nvfp4"),
-    "compressed-tensors": ("fp8_blocks", "fp8"),
+    "compressed-tensors": ("fp8_blocks", "fp8", "int4", "mxfp4"),
 }
+INT4_GROUPS = (128, 64, 32)
+GPTQ_SKIP = "-:"  # before a regular expression among the keys of `dynamic`
+TEXT_MODEL = "language_model."  # where a multimodal checkpoint keeps it
 
 
 @dataclass(frozen=True)
@@ -28,19 +45,31 @@ class Quantization:
     format: FormatName
     group_size: int = 1  # inputs that share a scale, which a rank's share must not cut
     skipped: tuple[str, ...] = ()
+    symmetric: bool = False  # INT4 whose zero points are all in the middle
 
     def covers(self, module: str) -> bool:
-        def names(pattern: str) -> bool:
-            if pattern.startswith("re:"):
-                return re.match(pattern[3:], module) is not None
-            return fnmatchcase(module, pattern) or f".{pattern}." in f".{module}."
+        # Exporters name modules from the whole model, or from its text model.
+        inner = module.removeprefix(TEXT_MODEL)
+        patterns = (*self.skipped, "eh_proj")  # no exporter quantises MTP's
+        return not any(
+            _names(pattern, name) for pattern in patterns for name in (inner, TEXT_MODEL + inner)
+        )
 
-        return not any(map(names, (*self.skipped, "eh_proj")))  # no exporter quantises MTP's
+
+def _names(pattern: str, module: str) -> bool:
+    """Whether the pattern names the module, or one that holds it."""
+    if pattern.startswith("re:"):
+        return re.match(pattern[3:], module) is not None
+    is_part = f".{pattern}." in f".{module}."
+    return is_part or fnmatchcase(module, pattern) or fnmatchcase(module, f"{pattern}.*")
 
 
 def _skipped(settings: Settings) -> tuple[str, ...]:
     keys = ("ignored_layers", "ignore", "modules_to_not_convert", "exclude_modules")
     patterns = tuple(name for key in keys for name in settings.get(key, list[str], []))
+    patterns += tuple(
+        f"re:{rule.removeprefix(GPTQ_SKIP)}" for rule in settings.get("dynamic", dict, {})
+    )
     try:
         for pattern in patterns:
             re.compile(pattern[3:] if pattern.startswith("re:") else "")
@@ -49,39 +78,71 @@ def _skipped(settings: Settings) -> tuple[str, ...]:
     return patterns
 
 
-def _fp8(settings: Settings, block_key: str) -> tuple[FormatName, int]:
-    return ("fp8_blocks", 128) if settings.require(block_key, None, [128, 128]) else ("fp8", 1)
+def _fp8(settings: Settings, block_key: str) -> Quantization:
+    has_blocks = settings.require(block_key, None, [128, 128])
+    return Quantization("fp8_blocks", 128) if has_blocks else Quantization("fp8")
 
 
-def _compressed_tensors(settings: Settings) -> tuple[FormatName, int]:
+def _compressed_weights(weights: Settings) -> Quantization:
+    if weights.require("type", "float", "int") == "int":
+        weights.require("num_bits", 4)
+        weights.require("strategy", "group")
+        group_size = weights.require("group_size", *INT4_GROUPS)
+        return Quantization("int4", group_size, symmetric=weights.get("symmetric", bool, True))
+    if weights.require("num_bits", 8, 4) == 4:
+        weights.require("strategy", "group")
+        return Quantization("mxfp4", weights.require("group_size", 32))
+    weights.require("strategy", "tensor", "channel", "block")
+    return _fp8(weights, "block_structure")
+
+
+def _compressed_tensors(settings: Settings) -> Quantization:
     groups = settings.section("config_groups")
-    found = set()
-    for name in groups.values:
-        weights = groups.section(name).section("weights")
-        weights.require("type", "float")
-        weights.require("num_bits", 8)
-        weights.require("strategy", "tensor", "channel", "block")
-        found.add(_fp8(weights, "block_structure"))
+    found = {
+        _compressed_weights(group.section("weights"))
+        for group in map(groups.section, groups.values)
+        if "weights" in group.values  # a group may quantise only activations
+    }
     if len(found) != 1:
         raise StartupError(f"{groups.source} must give all weights one format")
     return found.pop()
 
 
-def _declared(settings: Settings, method: str) -> tuple[FormatName, int]:
+def _gptq(settings: Settings) -> Quantization:
+    """Whether `desc_act` has reordered any inputs shows only in the tensors."""
+    settings.require("bits", 4)
+    if any(not rule.startswith(GPTQ_SKIP) for rule in settings.get("dynamic", dict, {})):
+        raise StartupError(f"{settings.source}'s dynamic must give all weights one format")
+    key = "checkpoint_format" if "checkpoint_format" in settings.values else "format"
+    return Quantization(
+        settings.require(key, "gptq", "gptq_v2"),
+        settings.require("group_size", *INT4_GROUPS),
+        symmetric=settings.get("sym", bool, True),
+    )
+
+
+def _declared(settings: Settings, method: str) -> Quantization:
     if method == "fp8":
         settings.require("fmt", "e4m3")
         return _fp8(settings, "weight_block_size")
+    if method == "fbgemm_fp8":
+        return Quantization("fp8")
     if method == "compressed-tensors":
         return _compressed_tensors(settings)
     if method == "awq":
         settings.require("bits", 4)
         settings.require("zero_point", True)
         settings.require("version", "gemm", "GEMM")
-        return "awq", settings.require("group_size", 128, 64, 32)
+        return Quantization("awq", settings.require("group_size", *INT4_GROUPS))
+    if method == "gptq":
+        return _gptq(settings)
+    if method == "mxfp4":
+        return Quantization("mxfp4", 32)
     if method == "modelopt":
-        if settings.require("quant_algo", "NVFP4", "FP8") == "FP8":
-            return "fp8", 1
-        return "nvfp4", settings.require("group_size", 16)
+        fp8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+        if settings.require("quant_algo", "NVFP4", "W4A16_NVFP4", *fp8) in fp8:
+            return Quantization("fp8")
+        return Quantization("nvfp4", settings.require("group_size", 16))
     raise StartupError(f"this checkpoint is quantised with {method}")
 
 
@@ -96,7 +157,7 @@ def read_quantization(folder: Path, config: Settings) -> Quantization | None:
         return None
     try:
         method = "modelopt" if modelopt else settings.get("quant_method", str).lower()
-        return Quantization(*_declared(settings, method), _skipped(settings))
+        return replace(_declared(settings, method), skipped=_skipped(settings))
     except StartupError as error:
         raise StartupError(f"{error}; {SUPPORTED}") from error
 

@@ -20,7 +20,7 @@ class Linear:
         for _, group in groupby(shards, weights.format):
             fused = list(group)
             weight = weights.weight(*fused)
-            self._gemms.append((weight, weights.tensor(*map(Shard.bias, fused)) if bias else None))
+            self._gemms.append((weight, weights.bias(*fused) if bias else None))
         self.act_quant_group = max(act_quant_group(weight) for weight, _ in self._gemms)
 
     def __call__(self, x: Activations) -> Tensor:

@@ -11,12 +11,12 @@ from finback.config import MoEConfig
 from finback.distributed.groups import Groups
 from finback.kernels.gemm.linear import Projections, linear
 from finback.kernels.moe.combine import combine
-from finback.kernels.moe.experts import experts, experts_with_shared_mlp
+from finback.kernels.moe.experts import NO_BIASES, Biases, experts, experts_with_shared_mlp
 from finback.kernels.moe.routing import route
 from finback.kernels.quant.fp8 import Activations, act_quant_group
 from finback.kernels.quant.weight import Weight
 from finback.layers.mlp import MLP, mlp_shards
-from finback.weights.shards import Shard
+from finback.weights.shards import Shard, Stack
 from finback.weights.store import WeightStore
 
 
@@ -26,6 +26,17 @@ class _Expert(NamedTuple):
     mlp: str
     pieces: int = 1
     piece: int = 0
+    stacks: tuple[Stack | None, ...] = (None, None, None)  # that hold its gate, up and down
+
+
+def _routed_expert(name: str, index: int, config: MoEConfig) -> _Expert:
+    mlp = f"{name}.experts.{index}"
+    if not config.is_stacked:
+        return _Expert(mlp)
+    num_experts = config.routing.num_experts
+    gate = Stack(f"{name}.experts.gate_up_proj", num_experts, index, row_step=2)
+    down = Stack(f"{name}.experts.down_proj", num_experts, index)
+    return _Expert(mlp, stacks=(gate, gate._replace(first_row=1), down))
 
 
 def _can_fuse_shared(weights: WeightStore, name: str, intermediate_size: int) -> bool:
@@ -40,16 +51,23 @@ def _can_fuse_shared(weights: WeightStore, name: str, intermediate_size: int) ->
 
 
 def _banks(
-    weights: WeightStore, local: list[_Expert], hidden_size: int, intermediate_size: int
-) -> Projections:
+    weights: WeightStore, local: list[_Expert], hidden_size: int, config: MoEConfig
+) -> tuple[Projections, Biases]:
     gate_up = []
     down = []
     for expert in local:
-        shards = mlp_shards(weights, expert.mlp, hidden_size, expert.pieces * intermediate_size)
-        own_gate, own_up, own_down = (each.split(expert.pieces, expert.piece) for each in shards)
+        size = expert.pieces * config.intermediate_size
+        shards = mlp_shards(weights, expert.mlp, hidden_size, size)
+        own_gate, own_up, own_down = (
+            shard.split(expert.pieces, expert.piece)._replace(stack=stack)
+            for shard, stack in zip(shards, expert.stacks, strict=True)
+        )
         gate_up += [own_gate, own_up]
         down.append(own_down)
-    return weights.weight(*gate_up), weights.weight(*down)
+    banks = (weights.weight(*gate_up), weights.weight(*down))
+    if config.has_expert_biases:
+        return banks, (weights.bias(*gate_up), weights.bias(*down))
+    return banks, NO_BIASES
 
 
 class MoE:
@@ -65,9 +83,12 @@ class MoE:
         routing = config.routing
         self.ep_size = groups.ep_size
         self._is_alone = groups.tp.size == 1
-        router = Shard.whole(f"{name}.gate.weight", routing.num_experts, hidden_size)
+        router = Shard.whole(
+            f"{name}.{config.router_name}.weight", routing.num_experts, hidden_size
+        )
         self.router = Weight.plain(weights.tensor(router))
-        bias = Shard.whole(f"{name}.gate.e_score_correction_bias", routing.num_experts)
+        self.logit_bias = weights.bias(router) if routing.has_logit_bias else None
+        bias = Shard.whole(f"{router.module}.e_score_correction_bias", routing.num_experts)
         self.bias = weights.tensor(bias, dtype=torch.float32) if routing.has_bias else None
 
         shared_name = f"{name}.shared_experts"
@@ -82,16 +103,19 @@ class MoE:
         num_local = routing.num_experts // self.ep_size
         self.local_experts = range(groups.ep_rank * num_local, (groups.ep_rank + 1) * num_local)
         num_shared = routing.num_shared_experts
-        local = [_Expert(f"{name}.experts.{index}") for index in self.local_experts]
+        local = [_routed_expert(name, index, config) for index in self.local_experts]
         local += [_Expert(shared_name, num_shared, index) for index in range(num_shared)]
         moe_weights = weights.split_among(groups.moe_tp)
-        self.banks = _banks(moe_weights, local, hidden_size, config.intermediate_size)
+        self.banks, self.expert_biases = _banks(moe_weights, local, hidden_size, config)
+        self.activation = config.activation
         self.act_quant_group = act_quant_group(self.banks[0])
 
     def __call__(self, x: Activations, slots: Tensor) -> Tensor:
         """[tokens, terms, hidden_size]. The next norm adds the terms up as it reads them."""
         logits = linear(x, self.router, dtype=torch.float32)
-        route_tokens = partial(route, logits, self.bias, slots, self.routing, self.local_experts)
+        route_tokens = partial(
+            route, logits, self.bias, slots, self.routing, self.local_experts, self.logit_bias
+        )
         if self.shared:
             total = experts_with_shared_mlp(
                 x,
@@ -104,7 +128,9 @@ class MoE:
             terms = total[:, None]
         else:
             ids, weights = route_tokens()
-            terms = experts(x, self.banks, ids, weights, self.ep_size)
+            terms = experts(
+                x, self.banks, ids, weights, self.ep_size, self.expert_biases, self.activation
+            )
             if not self._is_alone:  # the all-reduce should carry one term
                 terms = combine(terms, ids, None)[:, None]
         return terms

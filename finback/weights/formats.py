@@ -1,7 +1,7 @@
 """Weight formats: which stored tensors hold a shard, and how they become a `Weight`."""
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,11 +20,16 @@ from finback.kernels.quant.weight import (
     fp4_scale_bytes,
     pack_nibbles,
     pad_columns,
+    split_e8m0,
 )
 from finback.weights.shards import Shard, StoredSlice
 
 Empty = Callable[..., Tensor]  # as `torch.empty`, on the right device
 E4M3 = ("F8_E4M3",)
+I32 = ("I32",)
+U8 = ("U8",)
+MXFP4_GROUP = 32  # inputs that share a scale
+SYMMETRIC_ZERO = 8  # the 4-bit code of 0
 AWQ_SHIFTS = [0, 16, 4, 20, 8, 24, 12, 28]  # of the eight outputs in a word
 
 
@@ -72,7 +77,8 @@ class Fp8OnLoad(Fp8Rows):
         return [shard.stored()]
 
     def convert(self, shard: Shard, *tensors: Tensor) -> Weight:
-        quantized = quantize_reference(tensors[0], WHOLE_ROW)
+        values = tensors[0].T if shard.is_transposed else tensors[0]
+        quantized = quantize_reference(values, WHOLE_ROW)
         return Weight(Kind.FP8_ROWS, quantized.data, quantized.shape[1], quantized.scales[0])
 
 
@@ -110,13 +116,13 @@ def _allocate_packed(kind: Kind, heights: list[int], k: int, group: int, empty: 
     return Weight(kind, data, k, channel_scales, scales.T, group=group)
 
 
-def _unpack_awq(words: Tensor) -> Tensor:
-    """From [inputs, outputs / 8] to [outputs, inputs]."""
-    return (words[..., None] >> words.new_tensor(AWQ_SHIFTS) & 15).flatten(1).T
+def _unpack_words(words: Tensor, shifts: Sequence[int] = range(0, 32, 4)) -> Tensor:
+    """From int32 of [rows, n] to nibbles of [rows, 8 n]."""
+    return (words[..., None] >> words.new_tensor(shifts) & 15).flatten(1)
 
 
 @dataclass(frozen=True)
-class Awq(Format):
+class Int4(Format):
     """4-bit integers, with a scale and a zero point for each group of inputs."""
 
     group: int
@@ -124,66 +130,152 @@ class Awq(Format):
     def allocate(self, heights: list[int], k: int, empty: Empty) -> Weight:
         return _allocate_packed(Kind.INT4, heights, k, self.group, empty)
 
+    def _pack(self, codes: Tensor, zeros: Tensor | int, scales: Tensor) -> Weight:
+        """Each has a row for each output."""
+        scale_bits = scales.half().view(torch.int16).int() & 0xFFFF
+        words = pad_columns(scale_bits | zeros << 16, RUN // self.group)
+        k = codes.shape[1]
+        return Weight(Kind.INT4, pack_nibbles(codes), k, scales=words, group=self.group)
+
+
+class Awq(Int4):
+    """A word holds eight outputs, shuffled."""
+
     def stored(self, shard: Shard) -> list[StoredSlice]:
         return [
-            shard.stored("qweight", ("I32",), per=(8, 1)).transposed(),
-            shard.stored("qzeros", ("I32",), per=(8, self.group)).transposed(),
+            shard.stored("qweight", I32, per=(8, 1)).transposed(),
+            shard.stored("qzeros", I32, per=(8, self.group)).transposed(),
             shard.stored("scales", per=(1, self.group)).transposed(),
         ]
 
     def convert(self, shard: Shard, *tensors: Tensor) -> Weight:
         qweight, qzeros, scales = tensors
-        codes = _unpack_awq(qweight)
-        scale_bits = scales.T.half().view(torch.int16).int() & 0xFFFF
-        words = pad_columns(scale_bits | _unpack_awq(qzeros) << 16, RUN // self.group)
-        k = codes.shape[1]
-        return Weight(Kind.INT4, pack_nibbles(codes), k, scales=words, group=self.group)
+        codes = _unpack_words(qweight, AWQ_SHIFTS).T
+        return self._pack(codes, _unpack_words(qzeros, AWQ_SHIFTS).T, scales.T)
 
 
-class Nvfp4(Format):
-    """Used for its weights only, so the scale for the input is not needed."""
+@dataclass(frozen=True)
+class Gptq(Int4):
+    """A word of codes holds eight inputs, and a word of zero points eight outputs."""
+
+    symmetric: bool
+    version: int
+
+    def stored(self, shard: Shard) -> list[StoredSlice]:
+        return [
+            shard.stored("qweight", I32, per=(1, 8)).transposed(),
+            shard.stored("qzeros", I32, per=(8, self.group)).transposed(),
+            shard.stored("scales", per=(1, self.group)).transposed(),
+        ]
+
+    def convert(self, shard: Shard, *tensors: Tensor) -> Weight:
+        qweight, qzeros, scales = tensors
+        if self.version == 1:  # it takes 1 from all eight at once, so a 0 borrows from the next
+            qzeros = qzeros + 0x11111111
+        # Some symmetric exports state the wrong version, so their stored points are not trusted.
+        zeros = SYMMETRIC_ZERO if self.symmetric else _unpack_words(qzeros).T
+        return self._pack(_unpack_words(qweight.T), zeros, scales.T)
+
+
+@dataclass(frozen=True)
+class CompressedInt4(Int4):
+    """compressed-tensors' `pack-quantized`: GPTQ's second version, transposed."""
+
+    symmetric: bool
+
+    def stored(self, shard: Shard) -> list[StoredSlice]:
+        stored = [
+            shard.stored("weight_packed", I32, per=(1, 8)),
+            shard.stored("weight_scale", per=(1, self.group)),
+        ]
+        if not self.symmetric:
+            stored.append(shard.stored("weight_zero_point", I32, per=(8, self.group)))
+        return stored
+
+    def convert(self, shard: Shard, *tensors: Tensor) -> Weight:
+        words, scales = tensors[:2]
+        zeros = SYMMETRIC_ZERO if self.symmetric else _unpack_words(tensors[2].T).T[: len(words)]
+        return self._pack(_unpack_words(words), zeros, scales)
+
+
+class Fp4(Format):
+    """E2M1 codes, two to a byte, with a scale for each group of inputs."""
 
     def allocate(self, heights: list[int], k: int, empty: Empty) -> Weight:
         return _allocate_packed(Kind.FP4, heights, k, RUN, empty)
 
+    def _pack(self, code_pairs: Tensor, scale_bytes: Tensor, channel_scales: Tensor) -> Weight:
+        codes = torch.stack([code_pairs & 15, code_pairs >> 4], dim=2).flatten(1)
+        scales = pad_columns(scale_bytes, RUN // FP4_GROUP).view(torch.int64)
+        move_bits, _ = fp4_bit_tables(codes.device)
+        words = move_bits[pack_nibbles(codes).int()]
+        return Weight(Kind.FP4, words, codes.shape[1], channel_scales, scales, group=RUN)
+
+
+class Nvfp4(Fp4):
+    """Used for its weights only, so the scale for the input is not needed."""
+
     def stored(self, shard: Shard) -> list[StoredSlice]:
         return [
-            shard.stored("weight", ("U8",), per=(1, 2)),
+            shard.stored("weight", U8, per=(1, 2)),
             shard.stored("weight_scale", E4M3, per=(1, FP4_GROUP)),
             StoredSlice(f"{shard.module}.weight_scale_2", shapes=((), (1,))),
         ]
 
     def convert(self, shard: Shard, *tensors: Tensor) -> Weight:
         code_pairs, group_scales, tensor_scale = tensors
-        codes = torch.stack([code_pairs & 15, code_pairs >> 4], dim=2).flatten(1)
-        scales = pad_columns(fp4_scale_bytes(group_scales), RUN // FP4_GROUP).view(torch.int64)
-        channel_scales = tensor_scale.float().flatten().expand(len(codes))
-        move_bits, _ = fp4_bit_tables(codes.device)
-        words = move_bits[pack_nibbles(codes).int()]
-        return Weight(Kind.FP4, words, codes.shape[1], channel_scales, scales, group=RUN)
+        channel_scales = tensor_scale.float().flatten().expand(len(code_pairs))
+        return self._pack(code_pairs, fp4_scale_bytes(group_scales), channel_scales)
+
+
+class Mxfp4(Fp4):
+    """A scale is a power of two for 32 inputs (E8M0). It is held as two of NVFP4's."""
+
+    def stored(self, shard: Shard) -> list[StoredSlice]:
+        per_group = (1, MXFP4_GROUP)
+        if not shard.stack:  # compressed-tensors' names
+            codes = shard.stored("weight_packed", U8, per=(1, 2))
+            return [codes, shard.stored("weight_scale", U8, per_group)]
+        blocks = shard.stored("blocks", U8, per_group)
+        blocks = blocks._replace(shapes=((*blocks.shapes[0], MXFP4_GROUP // 2),))
+        return [blocks, shard.stored("scales", U8, per_group)]
+
+    def convert(self, shard: Shard, *tensors: Tensor) -> Weight:
+        code_pairs, exponents = tensors
+        scale_bytes, channel_scales = split_e8m0(exponents)
+        scale_bytes = scale_bytes.repeat_interleave(MXFP4_GROUP // FP4_GROUP, 1)
+        return self._pack(code_pairs.flatten(1), scale_bytes, channel_scales)
 
 
 def format_of(
-    module: str, quantization: Quantization | None, names: Container[str] | None
+    shard: Shard, quantization: Quantization | None, names: Container[str] | None
 ) -> Format:
     """The checkpoint's tensors decide, if their `names` are known: exporters' lists are loose."""
     if quantization is None:
         return Format()
+    group = quantization.group_size
     declared = {
         "fp8_blocks": Fp8Blocks(),
         "fp8": Fp8Rows(),
         "fp8_on_load": Fp8OnLoad(),
-        "awq": Awq(quantization.group_size),
+        "awq": Awq(group),
+        "gptq": Gptq(group, quantization.symmetric, version=1),
+        "gptq_v2": Gptq(group, quantization.symmetric, version=2),
+        "int4": CompressedInt4(group, quantization.symmetric),
         "nvfp4": Nvfp4(),
+        "mxfp4": Mxfp4(),
     }[quantization.format]
     if names is None or quantization.format == "fp8_on_load":
-        return declared if quantization.covers(module) else Format()
+        return declared if quantization.covers(shard.module) else Format()
+    if shard.stack:
+        return Mxfp4() if f"{shard.stack.name}_blocks" in names else Format()
     has_blocks = quantization.format == "fp8_blocks"
     by_suffix = {
         "qweight": declared,
+        "weight_packed": declared,
         "weight_scale_2": Nvfp4(),
         "weight_scale_inv": Fp8Blocks(),
         "weight_scale": Fp8Blocks("weight_scale") if has_blocks else Fp8Rows(),
     }
-    found = (each for suffix, each in by_suffix.items() if f"{module}.{suffix}" in names)
+    found = (each for suffix, each in by_suffix.items() if f"{shard.module}.{suffix}" in names)
     return next(found, Format())

@@ -12,13 +12,15 @@ from finback.config import ModelConfig, StartupError
 from finback.kernels.quant.weight import Weight
 from finback.weights.formats import Format
 from finback.weights.shards import StoredSlice
-from finback.weights.source import Source
+from finback.weights.source import Source, SourceTensor
 from finback.weights.store import LoadTask
 
 READERS = 8
 PIECE_BYTES = 16 * 2**20  # bounds the pinned memory that a reader holds
-# Published checkpoints also hold rope's frequencies, and scales that finback does without.
-UNUSED_ENDINGS = (".inv_freq", ".input_scale", ".k_scale", ".v_scale", ".kv_scale")
+# Published checkpoints also hold rope's frequencies, shapes, and scales that may go unread.
+UNUSED_ENDINGS = (
+    ".inv_freq", ".weight_shape", ".input_scale", ".q_scale", ".k_scale", ".v_scale", ".kv_scale",
+)  # fmt: skip
 
 
 def _is_unused(name: str, config: ModelConfig, expert_parallel: bool) -> bool:
@@ -37,6 +39,19 @@ def _is_unused(name: str, config: ModelConfig, expert_parallel: bool) -> bool:
     return past_the_end or tied or elsewhere or skipped
 
 
+def _check_has_no_effect(name: str, tensor: SourceTensor, config: ModelConfig) -> None:
+    """GPTQ's exporters store each input's group, and zeros for a bias that the model lacks."""
+    if config.quantization and name.endswith((".g_idx", ".weight_g_idx")):
+        groups = tensor.read(()).flatten()
+        if (groups != torch.arange(len(groups)) // config.quantization.group_size).any():
+            raise StartupError(
+                f"{name} reorders the inputs (act-order), which is not supported: "
+                "use an export with neither desc_act nor actorder=group"
+            )
+    elif not name.endswith(".bias") or tensor.read(()).any():
+        raise StartupError(f"the checkpoint holds {name}, which config.json gives no place")
+
+
 def check_source(
     source: Source, tasks: Collection[LoadTask], config: ModelConfig, expert_parallel: bool
 ) -> None:
@@ -52,7 +67,7 @@ def check_source(
             raise StartupError(f"{name} has shape {shape}, but config.json implies {implied}")
     for name in sorted(source.keys() - wanted.keys()):
         if not _is_unused(name, config, expert_parallel):
-            raise StartupError(f"the checkpoint holds {name}, which config.json gives no place")
+            _check_has_no_effect(name, source[name], config)
 
 
 def _read(source: Source, stored: StoredSlice) -> Tensor:
@@ -74,7 +89,7 @@ def _run_task(source: Source, task: LoadTask) -> None:
     tensors = [_read(source, each) for each in task.format.stored(task.shard)]
     target = task.target
     if isinstance(target, Tensor) and task.format == Format():
-        _copy(tensors[0], target)
+        _copy(tensors[0], target.T if task.shard.is_transposed else target)
         return
     device = target.data.device
     on_device = (_copy(each, each.new_empty(each.shape, device=device)) for each in tensors)

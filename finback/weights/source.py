@@ -10,6 +10,8 @@ from torch import Tensor
 
 from finback.config import StartupError, read_json
 
+Index = tuple[int | slice, ...]
+
 
 class SourceTensor(Protocol):
     @property
@@ -19,7 +21,7 @@ class SourceTensor(Protocol):
     def dtype(self) -> str:
         """As safetensors spells it: "BF16", "F8_E4M3"."""
 
-    def read(self, index: tuple[slice, ...]) -> Tensor:
+    def read(self, index: Index) -> Tensor:
         """An empty index reads it all."""
 
 
@@ -38,7 +40,7 @@ class _FileTensor(NamedTuple):
     def dtype(self) -> str:
         return self.file.get_slice(self.name).get_dtype()
 
-    def read(self, index: tuple[slice, ...]) -> Tensor:
+    def read(self, index: Index) -> Tensor:
         return self.file.get_slice(self.name)[index] if index else self.file.get_tensor(self.name)
 
 

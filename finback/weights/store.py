@@ -65,7 +65,7 @@ class WeightStore:
         return whole.split(self.group.size, self.group.rank)
 
     def format(self, shard: Shard) -> Format:
-        return format_of(shard.module, self.quantization, self.source)
+        return format_of(shard, self.quantization, self.source)
 
     def tensor(self, *shards: Shard, dtype: torch.dtype | None = None) -> Tensor:
         """The rows of each shard in turn. No format quantises them."""
@@ -73,6 +73,23 @@ class WeightStore:
         tensor = self._empty(rows, *shards[0].size[1:], dtype=dtype or self.dtype)
         self._add_tasks(shards, Format(), tensor)
         return tensor
+
+    def bias(self, *shards: Shard) -> Tensor:
+        """The biases of these shards of weights, in turn. It is zero where another rank adds it."""
+        tensor = self._empty(sum(shard.size[0] for shard in shards), dtype=self.dtype).zero_()
+        first_row = 0
+        for shard in shards:
+            own = shard.bias()
+            offset = own.start if shard.axis == 1 else 0
+            self._add_tasks([own], Format(), tensor[first_row + offset :])
+            first_row += shard.size[0]
+        return tensor
+
+    def optional_scalar(self, *names: str) -> Tensor | None:
+        """The first of these one-element tensors that the checkpoint has, in float32."""
+        name = next((name for name in names if name in (self.source or ())), None)
+        self._gemms.append(name is None)  # a kernel that reads it is compiled apart
+        return self.tensor(Shard.whole(name, 1), dtype=torch.float32) if name else None
 
     def dequantized(self, shard: Shard) -> Tensor:
         """A weight in the model's dtype, however it is stored."""
@@ -96,7 +113,7 @@ class WeightStore:
         return weight
 
     def take_gemms(self) -> tuple[object, ...]:
-        """The formats and sizes of each `weight` since the last call."""
+        """The formats and sizes of each `weight` since the last call, and which scalars exist."""
         gemms = tuple(self._gemms)
         self._gemms.clear()
         return gemms

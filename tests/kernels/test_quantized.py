@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from finback.config import StartupError
-from finback.kernels import activation, norm
+from finback.config.mlp import ClampedSwiGLU
+from finback.kernels import activation, device, norm
 from finback.kernels.gemm import linear
 from finback.kernels.moe import experts, grouped_gemm, tiling
 from finback.kernels.quant import fp8
@@ -15,7 +16,7 @@ from finback.kernels.quant.weight import FP8, RUN, Kind, Weight
 from finback.weights import formats
 from finback.weights.shards import Shard
 from tests import packers
-from tests.kernels.inputs import DEVICE, DTYPE, GPU, assert_close, ints, randn, value_of
+from tests.kernels.inputs import DEVICE, DTYPE, GPU, assert_close, exact, ints, randn, value_of
 
 FORMATS = {
     "rows": (formats.Fp8Rows(), packers.fp8_rows),
@@ -23,12 +24,20 @@ FORMATS = {
     "awq": (formats.Awq(64), partial(packers.awq, group=64)),
     "nvfp4": (formats.Nvfp4(), packers.nvfp4),
 }
+# These are held as one of the formats above is, so they need only a few tests of their own.
+CONVERTED = {
+    "int4": (formats.CompressedInt4(32, symmetric=True), packers.compressed_int4),
+    "gptq": (formats.Gptq(64, symmetric=False, version=1), packers.gptq),
+    "mxfp4": (formats.Mxfp4(), packers.mxfp4),
+}
 TYPES = [torch.bfloat16, torch.float16] if GPU else [DTYPE]
 
 
 def weight_of(name, heights, k):
     """As the loader would leave it."""
-    stored, packer = FORMATS[name]
+    if name == "plain":
+        return Weight.plain(randn(sum(heights), k, scale=k**-0.5))
+    stored, packer = (FORMATS | CONVERTED)[name]
     weight, first = stored.allocate(heights, k, partial(torch.empty, device=DEVICE)), 0
     for height in heights:
         part = Shard.whole("w.weight", height, k)
@@ -126,8 +135,6 @@ def check_experts(name, tokens, inner, count, width=None):
 def test_one_token_with_its_shared_expert(form, name, held, ep_size):
     def projections(count, inner):
         sizes = ([inner] * 2 * count, width), ([width] * count, inner)
-        if name == "plain":
-            return [Weight.plain(randn(sum(rows), k, scale=k**-0.5)) for rows, k in sizes]
         return [weight_of(name, *size) for size in sizes]
 
     width, inner, shared_inner = (3584, 1152, 256) if GPU else (128, 128, 64)
@@ -137,6 +144,73 @@ def test_one_token_with_its_shared_expert(form, name, held, ep_size):
     x, rest = randn(1, width), (routed, shared, ids, torch.rand(1, 8, device=DEVICE), ep_size)
     found = experts.token_experts_triton(x, *rest)
     assert_close(found, experts.token_experts_reference(x.float(), *rest))
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("name", CONVERTED)
+@pytest.mark.parametrize("tokens", [1, 20] + [1100] * GPU)
+def test_converted_formats(name, tokens, dtype):
+    x, weight = randn(tokens, 320, dtype=dtype), weight_of(name, [32, 16], 320)
+    assert_close(linear.linear_triton(x, weight), linear.linear_reference(x.float(), weight))
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_mxfp4_scales_far_below_a_rows_largest_stay_exact(dtype):
+    exponents = torch.tensor([[130, 129, 118, 106], [100, 124, 101, 113]], dtype=torch.uint8)
+    half_and_six = torch.full((2, 64), 0x71, dtype=torch.uint8)
+    shard = Shard.whole("w.weight", 2, 128)
+    weight = formats.Mxfp4().allocate([2], 128, partial(torch.empty, device=DEVICE))
+    weight.copy_from(formats.Mxfp4().convert(shard, half_and_six, exponents))
+    wanted = torch.tensor([0.5, 6]).repeat(64) * 2 ** (exponents - 127.0).repeat_interleave(32, 1)
+    assert torch.equal(weight.dequantize(torch.float32).cpu(), wanted)
+    every_input = torch.eye(128, dtype=dtype, device=DEVICE)
+    assert torch.equal(
+        linear.linear_triton(every_input, weight, dtype=torch.float32).cpu().T, wanted
+    )
+
+
+def check_clamped_experts(name, tokens, count, width, inner, ep_size=1):
+    """Returns the kernel that ran. The limit is low, so that many values meet it."""
+    banks = weight_of(name, [inner] * 2 * count, width), weight_of(name, [width] * count, inner)
+    biases = tuple(randn(bank.rows) for bank in banks)
+    weights, ids = torch.rand(tokens, count * ep_size, device=DEVICE).topk(2)
+    ids = ids.where(ids < count, -1).int()
+    x, clamped = randn(tokens, width), ClampedSwiGLU(limit=1.5, alpha=1.702)
+    rest = (banks, ids, weights, ep_size)
+    found = experts.experts_triton(x, *rest, biases, clamped)
+    wanted = experts.experts_reference(x.float(), *rest, exact(*biases), clamped)
+    assert_close(found[ids >= 0], wanted[ids >= 0])
+    return tiling.choose_experts(tokens, ids.numel() // ep_size, count, banks).kernel
+
+
+@pytest.mark.parametrize("name", ["plain", "mxfp4"])
+@pytest.mark.parametrize(
+    ("tokens", "inner", "ep_size", "kernel"),
+    [(1, 96, 1, "gemv"), (5, 96, 2, "grouped"), (40, 96, 1, "grouped")],
+)
+def test_experts_with_biases_and_a_clamp(name, tokens, inner, ep_size, kernel):
+    assert check_clamped_experts(name, tokens, 3, 160, inner, ep_size) == kernel
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["plain", "mxfp4"])
+@pytest.mark.parametrize("inner", [2880, 1440])
+@pytest.mark.parametrize("tokens", [1, 2, 4, 12, 30, 100, 300, 1000])
+def test_experts_of_gpt_oss(name, tokens, inner):
+    kernel = check_clamped_experts(name, tokens, 4, 2880, inner)
+    is_busy = name == "plain" and tokens == 1000 and device.card().hopper
+    assert (kernel == "grouped_hopper") == is_busy
+
+
+@pytest.mark.parametrize("name", ["int4", "mxfp4"])
+@pytest.mark.parametrize(("k", "width"), [(256, 320), (512, 576)])
+def test_a_packed_block_that_overhangs_the_row_counts_each_input_once(name, k, width, monkeypatch):
+    def tile(pairs, count, bank, ep_size):
+        chosen = tiling.choose_expert_tile(pairs, count, bank, ep_size)
+        return chosen._replace(k=k) if bank.k == width else chosen
+
+    monkeypatch.setattr(grouped_gemm, "choose_expert_tile", tile)
+    check_experts(name, 3, 64, 2, width)
 
 
 @pytest.mark.parametrize("group", [32, 128])

@@ -13,7 +13,9 @@ from transformers import AutoConfig
 
 from finback.config import StartupError, read_config
 from finback.config.tensor_names import TensorNames
+from finback.distributed.groups import Group
 from finback.engine.messages import Sampling, Submit
+from finback.layers.linear import Linear
 from finback.models.decoder import Decoder
 from finback.weights.loader import check_source, load
 from finback.weights.store import WeightStore
@@ -30,6 +32,13 @@ NORM = "model.norm.weight"
 def folder(checkpoint, tmp_path):
     """A checkpoint to spoil, in one file."""
     return write_copy(checkpoint("v2-lite"), tmp_path, read_tensors(checkpoint("v2-lite")))
+
+
+def source_of(tensors):
+    return {
+        name: SimpleNamespace(shape=tuple(tensor.shape), dtype="F32", read=tensor.__getitem__)
+        for name, tensor in tensors.items()
+    }
 
 
 def change_tensors(folder, changes):
@@ -97,6 +106,31 @@ def test_a_family_skips_tensors_by_prefix():
         check_source({"audio.vision_tower.weight": None}, [], config, expert_parallel=False)
 
 
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_an_optional_scalar_loads_under_any_of_its_names(shape):
+    source = source_of({"k_proj.k_scale": torch.full(shape, 0.75, dtype=torch.bfloat16)})
+    weights = WeightStore(torch.device("cpu"), torch.bfloat16, source=source)
+    assert weights.optional_scalar("v_scale", "v_proj.v_scale") is None
+    without = weights.take_gemms()
+    scale = weights.optional_scalar("k_scale", "k_proj.k_scale")
+    assert weights.take_gemms() != without
+    check_source(source, weights.tasks, read_config(CONFIGS / "DeepSeek-V2"), expert_parallel=False)
+    list(load(source, weights.tasks))
+    assert scale.dtype == torch.float32 and scale.tolist() == [0.75]
+
+
+def test_ranks_that_split_a_layers_inputs_add_its_bias_once():
+    tensors = {"o.weight": torch.randn(7, 12), "o.bias": torch.randn(7)}
+    x = torch.randn(2, 12)
+    total = 0
+    for rank, share in enumerate(x.chunk(3, dim=1)):
+        weights = WeightStore(torch.device("cpu"), torch.float32, group=Group(rank, 3))
+        layer = Linear(weights, weights.row_parallel("o", 7, 12), bias=True)
+        list(load(source_of(tensors), weights.tasks))
+        total += layer(share)
+    torch.testing.assert_close(total, x @ tensors["o.weight"].T + tensors["o.bias"])
+
+
 @pytest.mark.parametrize("names", [[EMBEDDING], [HEAD], [EMBEDDING, HEAD]])
 def test_a_tied_weight_is_held_once_under_either_name_or_both(checkpoint, tmp_path, names):
     tensors = read_tensors(checkpoint("llama-3.2"))
@@ -145,11 +179,7 @@ def test_weights_load_in_place_from_any_source(checkpoint, tmp_path):
         return run(pipeline_of(runner), {0: [Submit(0, [3, 4], Sampling(5))]})[0].tokens
 
     tensors = {name: tensor.flip(0) for name, tensor in read_tensors(folder).items()}
-    source = {
-        name: SimpleNamespace(shape=tuple(tensor.shape), dtype="F32", read=tensor.__getitem__)
-        for name, tensor in tensors.items()
-    }
     runner = start_runner(folder, dtype="float32", max_total_tokens=256)
     before = tokens(runner)
-    list(load(source, runner.model.load_tasks))
+    list(load(source_of(tensors), runner.model.load_tasks))
     assert tokens(runner) == answer(write_copy(folder, tmp_path, tensors)) != before

@@ -6,15 +6,24 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from finback.config import Options, StartupError
+from finback.config import Options, Quantization, StartupError, read_config
+from finback.config.quantization import with_flag
 from finback.engine.messages import Sampling, Submit
 from tests import packers
 from tests.answers import check_against_transformers
-from tests.checkpoints import CONFIGS, oracle, oracle_logprobs, random_prompt, write_quantised
+from tests.checkpoints import (
+    CONFIGS,
+    oracle,
+    oracle_logprobs,
+    random_prompt,
+    read_tensors,
+    write_copy,
+    write_quantised,
+)
 from tests.offline import pipeline_of, run, start_runner
-from tests.packers import AWQ, BLOCKS, FORMATS, compressed
+from tests.packers import AWQ, BLOCKS, FORMATS, GPTQ, INT4, compressed
 
-FOR_DEEPSEEK, FOR_QWEN = list(FORMATS)[:5], list(FORMATS)[5:]
+FOR_DEEPSEEK, FOR_QWEN = list(FORMATS)[:9], list(FORMATS)[9:]
 
 
 def scores(folder, prompt, **options):
@@ -44,6 +53,71 @@ def test_one_rank(checkpoint, tmp_path, model, name):
 def test_two_ranks(checkpoint, tmp_path, name):
     folder, plain = write_quantised(checkpoint("wide-v3"), tmp_path, *FORMATS[name])
     check_against_transformers(folder, "--tp", 2, plain=plain)
+
+
+def test_gptq_may_store_only_what_has_no_effect(checkpoint, tmp_path):
+    folder, plain = write_quantised(checkpoint("wide-qwen2"), tmp_path, *FORMATS["gptq"])
+    tensors = read_tensors(folder)
+    module = "model.layers.1.mlp.down_proj"
+    prompt = random_prompt(9)
+
+    def scores_with(suffix, tensor):
+        changed = tensors | {f"{module}.{suffix}": tensor}
+        return scores(write_copy(folder, tmp_path / "changed", changed), prompt)
+
+    assert_scores(scores_with("bias", torch.zeros(256)), oracle_logprobs(plain, prompt), prompt)
+    with pytest.raises(StartupError, match=f"holds {module}.bias"):
+        scores_with("bias", torch.ones(256))
+    for suffix in ("g_idx", "weight_g_idx"):
+        with pytest.raises(StartupError, match=f"{module}.{suffix} reorders the inputs"):
+            scores_with(suffix, tensors[f"{module}.g_idx"].flip(0))
+
+
+@pytest.mark.parametrize("prefix", ["", "language_model."])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "model.layers.*.self_attn",
+        "re:.*self_attn.*",
+        r"re:model\.layers\.\d+\.self_attn",
+        "language_model.model.layers.3.self_attn.o_proj",
+    ],
+)
+def test_patterns_name_a_module_from_the_whole_model_or_its_text_model(prefix, pattern):
+    quantization = Quantization("int4", 32, (pattern,))
+    assert not quantization.covers(f"{prefix}model.layers.3.self_attn.o_proj")
+    assert quantization.covers(f"{prefix}model.layers.3.mlp.experts.0.up_proj")
+
+
+def declared(settings):
+    return read_config(CONFIGS / "DeepSeek-V2", {"quantization_config": settings}).quantization
+
+
+def test_gptq_skips_modules_by_its_dynamic_rules():
+    quantization = declared(GPTQ | {"dynamic": {"-:.*attn.*": {}}})
+    assert not quantization.covers("model.layers.0.self_attn.o_proj")
+    assert quantization.covers("model.layers.0.mlp.up_proj")
+
+
+def test_a_group_that_quantises_no_weights_is_passed_over():
+    settings = compressed(strategy="channel")
+    settings["config_groups"]["attention"] = {"weights": None, "input_activations": {}}
+    assert declared(settings) == Quantization("fp8")
+
+
+@pytest.mark.parametrize(
+    ("name", "flag"),
+    [
+        ("gptq", "gptq_marlin"),
+        ("gptq-v2", "moe_wna16"),
+        ("int4", "compressed-tensors"),
+        ("mxfp4", "mxfp4"),
+        ("fbgemm", "fbgemm_fp8"),
+    ],
+)
+def test_a_flag_may_name_the_stored_format(name, flag):
+    stored = declared(FORMATS[name][1])
+    assert with_flag(stored, flag) == stored
 
 
 @pytest.mark.parametrize("model", ["ragged-v3", "wide-qwen2"])
@@ -76,7 +150,7 @@ def test_fp8_cache(checkpoint, model):
     assert (found - scores(folder, prompt)).abs().max() > 0.01
 
 
-@pytest.mark.parametrize("name", FOR_DEEPSEEK)
+@pytest.mark.parametrize("name", ["blocks", "tensor", "rows", "awq-64", "nvfp4", "int4"])
 def test_dummy_weights_in_each_format(checkpoint, tmp_path, name):
     folder, _ = write_quantised(checkpoint("ragged-v3"), tmp_path, *FORMATS[name])
     found = scores(folder, random_prompt(70), load_format="dummy")
@@ -86,9 +160,15 @@ def test_dummy_weights_in_each_format(checkpoint, tmp_path, name):
 @pytest.mark.parametrize(
     ("model", "settings", "options", "cause"),
     [
-        ("DeepSeek-V2", {"quant_method": "gptq"}, {}, "with gptq; finback loads FP8"),
+        ("DeepSeek-V2", {"quant_method": "hqq"}, {}, "with hqq; finback loads FP8"),
+        ("DeepSeek-V2", GPTQ | {"bits": 8}, {}, "sets bits to 8"),
+        ("DeepSeek-V2", GPTQ | {"group_size": -1}, {}, "sets group_size to -1"),
+        ("DeepSeek-V2", GPTQ | {"checkpoint_format": "marlin"}, {}, "to 'marlin'"),
+        ("DeepSeek-V2", GPTQ | {"dynamic": {"+:.*": {"sym": True}}}, {}, "one format"),
+        ("DeepSeek-V2", compressed(**INT4 | {"strategy": "channel"}), {}, "to 'channel'"),
+        ("DeepSeek-V2", compressed(num_bits=4, strategy="tensor_group"), {}, "'tensor_group'"),
         ("DeepSeek-V2", AWQ | {"bits": 3}, {}, "sets bits to 3"),
-        ("DeepSeek-V2", compressed(type="int"), {}, "sets type to 'int'"),
+        ("DeepSeek-V2", compressed(type="int"), {}, "sets num_bits to 8"),
         ("DeepSeek-V2", None, {"quantization": "awq"}, "not quantised: leave the flag out"),
         ("DeepSeek-V3", BLOCKS, {"quantization": "modelopt_fp4"}, "stored as fp8_blocks"),
         (

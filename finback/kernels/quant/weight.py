@@ -143,3 +143,15 @@ def fp4_scale_bytes(scales: Tensor) -> Tensor:
     This loses nothing, and having no subnormals, it converts back with one shift.
     """
     return ((scales.half() * 128).view(torch.int16) >> 7).to(torch.uint8)
+
+
+def split_e8m0(exponents: Tensor) -> tuple[Tensor, Tensor]:
+    """MXFP4's scales, 2^(byte - 127), as `fp4_scale_bytes` times a scale for each row.
+
+    A row's largest becomes 256, the largest power of two that a byte holds. Scales down to 2^-29
+    of that one stay exact. The rest, which a float32 sum would lose beside it, become 0.
+    """
+    exponents = exponents.int()
+    largest = exponents.amax(1)
+    float16_exponents = (exponents - largest[:, None] + 30).clamp(min=0)
+    return (float16_exponents << 3).to(torch.uint8), (largest << 23).view(torch.float32) / 256
