@@ -60,16 +60,13 @@ def _names(pattern: str, module: str) -> bool:
     """Whether the pattern names the module, or one that holds it."""
     if pattern.startswith("re:"):
         return re.match(pattern[3:], module) is not None
-    is_part = f".{pattern}." in f".{module}."
-    return is_part or fnmatchcase(module, pattern) or fnmatchcase(module, f"{pattern}.*")
+    return f".{pattern}." in f".{module}." or fnmatchcase(f"{module}.", f"{pattern}.*")
 
 
-def _skipped(settings: Settings) -> tuple[str, ...]:
+def _skipped(settings: Settings, patterns: tuple[str, ...]) -> tuple[str, ...]:
+    """These patterns, and those of the lists that any exporter may write."""
     keys = ("ignored_layers", "ignore", "modules_to_not_convert", "exclude_modules")
-    patterns = tuple(name for key in keys for name in settings.get(key, list[str], []))
-    patterns += tuple(
-        f"re:{rule.removeprefix(GPTQ_SKIP)}" for rule in settings.get("dynamic", dict, {})
-    )
+    patterns += tuple(name for key in keys for name in settings.get(key, list[str], []))
     try:
         for pattern in patterns:
             re.compile(pattern[3:] if pattern.startswith("re:") else "")
@@ -111,12 +108,14 @@ def _compressed_tensors(settings: Settings) -> Quantization:
 def _gptq(settings: Settings) -> Quantization:
     """Whether `desc_act` has reordered any inputs shows only in the tensors."""
     settings.require("bits", 4)
-    if any(not rule.startswith(GPTQ_SKIP) for rule in settings.get("dynamic", dict, {})):
+    rules = settings.get("dynamic", dict, {})
+    if not all(rule.startswith(GPTQ_SKIP) for rule in rules):
         raise StartupError(f"{settings.source}'s dynamic must give all weights one format")
     key = "checkpoint_format" if "checkpoint_format" in settings.values else "format"
     return Quantization(
         settings.require(key, "gptq", "gptq_v2"),
         settings.require("group_size", *INT4_GROUPS),
+        skipped=tuple(f"re:{rule.removeprefix(GPTQ_SKIP)}" for rule in rules),
         symmetric=settings.get("sym", bool, True),
     )
 
@@ -157,7 +156,8 @@ def read_quantization(folder: Path, config: Settings) -> Quantization | None:
         return None
     try:
         method = "modelopt" if modelopt else settings.get("quant_method", str).lower()
-        return replace(_declared(settings, method), skipped=_skipped(settings))
+        declared = _declared(settings, method)
+        return replace(declared, skipped=_skipped(settings, declared.skipped))
     except StartupError as error:
         raise StartupError(f"{error}; {SUPPORTED}") from error
 

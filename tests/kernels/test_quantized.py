@@ -109,8 +109,7 @@ def test_experts_that_hold_their_rows_for_several_tiles(form, name, monkeypatch)
 
 def check_experts(name, tokens, inner, count, width=None):
     width = width or (7168 if GPU else 512 if tokens <= 3 else 256)
-    gate_up = weight_of(name, [inner] * 2 * count, width)
-    down = weight_of(name, [width] * count, inner)
+    gate_up, down = banks_of(name, count, width, inner)
     x, (weights, ids) = randn(tokens, width), torch.rand(tokens, count, device=DEVICE).topk(2)
     with (
         mock.patch.object(experts, "grouped_gemm", wraps=experts.grouped_gemm) as tiled,
@@ -133,12 +132,8 @@ def check_experts(name, tokens, inner, count, width=None):
 @pytest.mark.parametrize("name", [*FORMATS, "plain"])
 @pytest.mark.parametrize(("held", "ep_size"), [([], 8), ([4], 8), ([0, 3, 7], 8), ([1, 2, 6], 4)])
 def test_one_token_with_its_shared_expert(form, name, held, ep_size):
-    def projections(count, inner):
-        sizes = ([inner] * 2 * count, width), ([width] * count, inner)
-        return [weight_of(name, *size) for size in sizes]
-
     width, inner, shared_inner = (3584, 1152, 256) if GPU else (128, 128, 64)
-    routed, shared = projections(3, inner), projections(1, shared_inner)
+    routed, shared = banks_of(name, 3, width, inner), banks_of(name, 1, width, shared_inner)
     ids = torch.full((1, 8), -1, dtype=torch.int32, device=DEVICE)
     ids[0, held] = ints([2, 0, 1][: len(held)])
     x, rest = randn(1, width), (routed, shared, ids, torch.rand(1, 8, device=DEVICE), ep_size)
@@ -169,9 +164,14 @@ def test_mxfp4_scales_far_below_a_rows_largest_stay_exact(dtype):
     )
 
 
-def check_clamped_experts(name, tokens, count, width, inner, ep_size=1):
+def banks_of(name, count, width, inner):
+    return weight_of(name, [inner] * 2 * count, width), weight_of(name, [width] * count, inner)
+
+
+def check_clamped_experts(banks, tokens, ep_size):
     """Returns the kernel that ran. The limit is low, so that many values meet it."""
-    banks = weight_of(name, [inner] * 2 * count, width), weight_of(name, [width] * count, inner)
+    width = banks[0].k
+    count = banks[1].rows // width
     biases = tuple(randn(bank.rows) for bank in banks)
     weights, ids = torch.rand(tokens, count * ep_size, device=DEVICE).topk(2)
     ids = ids.where(ids < count, -1).int()
@@ -185,21 +185,21 @@ def check_clamped_experts(name, tokens, count, width, inner, ep_size=1):
 
 @pytest.mark.parametrize("name", ["plain", "mxfp4"])
 @pytest.mark.parametrize(
-    ("tokens", "inner", "ep_size", "kernel"),
-    [(1, 96, 1, "gemv"), (5, 96, 2, "grouped"), (40, 96, 1, "grouped")],
+    ("tokens", "ep_size", "kernel"), [(1, 1, "gemv"), (5, 2, "grouped"), (40, 1, "grouped")]
 )
-def test_experts_with_biases_and_a_clamp(name, tokens, inner, ep_size, kernel):
-    assert check_clamped_experts(name, tokens, 3, 160, inner, ep_size) == kernel
+def test_experts_with_biases_and_a_clamp(name, tokens, ep_size, kernel):
+    assert check_clamped_experts(banks_of(name, 3, 160, 96), tokens, ep_size) == kernel
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["plain", "mxfp4"])
-@pytest.mark.parametrize("inner", [2880, 1440])
-@pytest.mark.parametrize("tokens", [1, 2, 4, 12, 30, 100, 300, 1000])
-def test_experts_of_gpt_oss(name, tokens, inner):
-    kernel = check_clamped_experts(name, tokens, 4, 2880, inner)
-    is_busy = name == "plain" and tokens == 1000 and device.card().hopper
-    assert (kernel == "grouped_hopper") == is_busy
+@pytest.mark.parametrize(("inner", "ep_size"), [(2880, 1), (1440, 2)])
+def test_experts_of_gpt_oss_in_every_kernel_and_tile(name, inner, ep_size):
+    banks = banks_of(name, 4, 2880, inner)
+    loads = (1, 2, 4, 12, 30, 100, 300, 1000)
+    kernels = {check_clamped_experts(banks, tokens * ep_size, ep_size) for tokens in loads}
+    assert kernels >= {"gemv", "grouped"}
+    assert ("grouped_hopper" in kernels) == (name == "plain" and device.card().hopper)
 
 
 @pytest.mark.parametrize("name", ["int4", "mxfp4"])

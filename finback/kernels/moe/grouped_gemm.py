@@ -97,6 +97,8 @@ def _grouped_gemm(x: tl.tensor, x_scales: tl.tensor,
     PROGRAMS_N: tl.constexpr = (EXPERT_ROWS + BLOCK_N - 1) // BLOCK_N // REPEAT  # for each tile
     # With no loop over k, the loop over tiles side by side is the one that is pipelined.
     UNROLL: tl.constexpr = (W.k + BLOCK_K - 1) // BLOCK_K if REPEAT > 1 else 1
+    # The mainloop hides the latency of the bias, but a tall tile has no registers to hold it.
+    BIAS_FIRST: tl.constexpr = BLOCK_M < 64
     _pdl_begin(written, GATED, HOPPER)
     program = tl.program_id(0)
     turns = 1
@@ -135,7 +137,7 @@ def _grouped_gemm(x: tl.tensor, x_scales: tl.tensor,
                     x_blocks = load_all_blocks(x + x_rows * W.k, live, W.k, BLOCK_K)
                 for repeat in tl.range(REPEAT, num_stages=STAGES):
                     block = program % PROGRAMS_N * REPEAT + repeat
-                    if bias is not None:  # loaded first, so that the mainloop hides its latency
+                    if bias is not None and BIAS_FIRST:
                         offset = load_bias(bias + expert * EXPERT_ROWS, block, N, GATED, BLOCK_N)
                     acc = mainloop(
                         x, x_scales, x_height, x_rows, live, w, scales, channel_scales, W,
@@ -144,6 +146,8 @@ def _grouped_gemm(x: tl.tensor, x_scales: tl.tensor,
                         BLOCK_N=BLOCK_N, BLOCK_K=BLOCK_K, STAGES=STAGES, HOPPER=HOPPER,
                         x_blocks=x_blocks, UNROLL=UNROLL, PREFETCH=PREFETCH,
                     )  # fmt: skip
+                    if bias is not None and not BIAS_FIRST:
+                        offset = load_bias(bias + expert * EXPERT_ROWS, block, N, GATED, BLOCK_N)
                     if bias is not None:
                         acc += offset.to(tl.float32)[None, :]
                     epilogue(
