@@ -20,8 +20,10 @@ class GQAConfig:
     num_kv_heads: int
     head_dim: int
     qkv_bias: bool = False
+    o_bias: bool = False
     qk_norm: bool = False  # an RMS norm on each head of the queries and the keys, before rope
     window: int | None = None  # a sliding window: the most tokens a query sees, its own included
+    has_sinks: bool = False  # a learnt logit for each head, which joins its softmax
 
     @property
     def rope_head_dim(self) -> int:

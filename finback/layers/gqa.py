@@ -41,7 +41,8 @@ class GQA:
         k = kv_shard(f"{name}.k_proj")
         v = kv_shard(f"{name}.v_proj")
         self.qkv = Linear(weights, q, k, v, bias=config.qkv_bias)
-        self.o = Linear(weights, weights.row_parallel(f"{name}.o_proj", hidden_size, q_size))
+        o = weights.row_parallel(f"{name}.o_proj", hidden_size, q_size)
+        self.o = Linear(weights, o, bias=config.o_bias)
         self.angles = angles
         self.qk_norm = None
         if config.qk_norm:
@@ -49,11 +50,16 @@ class GQA:
                 Shard.whole(f"{name}.{norm}.weight", head_dim) for norm in ("q_norm", "k_norm")
             )
             self.qk_norm = QKNorm(weights.tensor(*norms), norm_eps)
+        self.sinks = None
+        if config.has_sinks:
+            sinks = Shard.whole(f"{name}.sinks", config.num_heads).split(group.size, group.rank)
+            self.sinks = weights.tensor(sinks, dtype=torch.float32)
         self.heads = Heads(
             query=q.length // head_dim,
             kv=k.length // head_dim,
             width=head_dim,
             window=config.window,
+            has_sinks=config.has_sinks,
         )
         self.scale = head_dim**-0.5
         self.act_quant_group = self.qkv.act_quant_group
@@ -71,7 +77,7 @@ class GQA:
         rope_and_cache(qkv, self.angles, batch.positions, slots, keys, values, self.qk_norm)
         q = qkv[:, : self.heads.query]
         out = q.new_empty(q.shape)
-        decode_attention(q, None, keys, values, out, plan, self.scale)
+        decode_attention(q, None, keys, values, out, plan, self.scale, self.sinks)
         if plan.shape.prefill_pages:
-            prefill_attention(q, keys, values, None, out, plan, self.scale)
+            prefill_attention(q, keys, values, None, out, plan, self.scale, self.sinks)
         return self.o(out.flatten(1))

@@ -1,4 +1,4 @@
-"""Sliding windows. The pages before a window have been freed, so their entries name NaN."""
+"""Sliding windows and sinks. The pages before a window have been freed, and hold NaN."""
 
 import numpy as np
 import pytest
@@ -9,12 +9,15 @@ from msgspec.structs import replace
 
 from finback.arrays import ragged_range, starts_of
 from finback.config import PAGE
+from finback.kernels import device
 from finback.kernels.attention import decode, prefill
 from finback.kernels.attention.decode_plan import first_pages
 from finback.kernels.attention.plan import page_counts
-from finback.kernels.attention.tiling import Heads, choose_tiling, with_backend
+from finback.kernels.attention.tiling import Heads, choose_tiling, fits_prefill_hopper, with_backend
 from finback.kernels.quant.weight import FP8
+from tests.kernels.compile_for import CARDS
 from tests.kernels.inputs import (
+    DEVICE,
     DTYPE,
     assert_close,
     exact,
@@ -40,35 +43,37 @@ def with_pages_freed(step, window, back):
     return replace(step, pages=pages)
 
 
-def one_query_at_a_time(q, keys, values, plan, window):
+def one_query_at_a_time(q, keys, values, plan, window, sinks):
     out = torch.empty_like(q)
     for row, query in enumerate(q):
         length = int(plan.positions[row]) + 1
-        tokens = torch.arange(max(length - window, 0), length, device=q.device)
+        tokens = torch.arange(max(length - (window or length), 0), length, device=q.device)
         pages = plan.pages[plan.page_offsets[row] + tokens // PAGE]
         k, v = (
             cache[pages, :, tokens % PAGE].repeat_interleave(HEADS // KV_HEADS, 1)
             for cache in (keys, values)
         )
-        weights = (torch.einsum("hd,thd->ht", query, k) * SCALE).softmax(1)
+        weights = (torch.einsum("hd,thd->ht", query, k) * SCALE).exp()
+        weights /= weights.sum(1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None])
         out[row] = torch.einsum("ht,thd->hd", weights, v)
     return out
 
 
-def check(step, window, back=0, cache=DTYPE):
+def check(step, window, back=0, cache=DTYPE, sinks=None):
     """The device moves the tokens `back` from where the host planned them."""
-    tiling = choose_tiling(Heads(HEADS, KV_HEADS, WIDTH, window=window), 4, cache.itemsize)
+    heads = Heads(HEADS, KV_HEADS, WIDTH, window=window, has_sinks=sinks is not None)
+    tiling = choose_tiling(heads, 4, cache.itemsize)
     keys, values = (filled_cache(step, KV_HEADS, WIDTH, cache) for _ in range(2))
     plan = plan_of(with_pages_freed(step, window, back), tiling, padding=0)
     plan.positions.sub_(back)
     q = randn(plan.shape.tokens, HEADS, WIDTH)
-    wanted = one_query_at_a_time(*exact(q, keys, values), plan, window)
+    wanted = one_query_at_a_time(*exact(q, keys, values), plan, window, sinks)
     assert not wanted.isnan().any()
     for decode_attention, prefill_attention in SIDES:
         out = poison(*q.shape)
-        decode_attention(q, None, keys, values, out, plan, SCALE)
+        decode_attention(q, None, keys, values, out, plan, SCALE, sinks)
         if plan.shape.prefill_pages:
-            prefill_attention(q, keys, values, None, out, plan, SCALE)
+            prefill_attention(q, keys, values, None, out, plan, SCALE, sinks)
         assert_close(out, wanted)
     return plan
 
@@ -85,6 +90,7 @@ def test_decode_after_rejected_drafts(back):
     check(paged([(255, 1), (256, 1), (257, 4), (258, 4), (319, 4)]), 128, back)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # a tile's unused rows may see no key
 @pytest.mark.parametrize("window", [5, 128, 300])
 def test_prefill(window):
     check(paged([(400, 1), (191, 33), (450, 130), (0, 200)]), window)
@@ -99,6 +105,16 @@ def test_an_fp8_cache():
     check(paged([(300, 2), (300, 40)]), 128, cache=FP8)
 
 
+@pytest.mark.parametrize("window", [None, 128])
+def test_sinks_count_once_however_a_context_is_split(window):
+    sinks = torch.tensor([-30.0, 2, 6, 9], device=DEVICE)
+    step = paged([(2200, 1), (500, 1), (0, 1), (255, 4), (2200, 20), (0, 130)], shared=6)
+    plan = check(step, window, sinks=sinks)
+    assert plan.decode_splits.num_queries > 0
+    assert window or plan.prefill_splits.num_queries > 0
+    check(paged([(255, 1), (257, 4)]), window, back=3, sinks=sinks)
+
+
 @settings(derandomize=True, deadline=None)
 @given(st.integers(0, 9000), st.integers(1, 400), st.integers(1, 5000))
 def test_plans_leave_out_the_pages_before_the_window(start, count, window):
@@ -110,6 +126,11 @@ def test_plans_leave_out_the_pages_before_the_window(start, count, window):
     assert max(end - first for first, end in spans) < window + PAGE + min(count, 128)
 
 
-def test_flashinfer_is_not_given_a_window():
-    tiling = choose_tiling(Heads(HEADS, KV_HEADS, WIDTH, window=128))
+@pytest.mark.parametrize("feature", [{"window": 128}, {"has_sinks": True}])
+def test_flashinfer_and_hoppers_prefill_are_not_given_what_they_lack(feature, monkeypatch):
+    monkeypatch.setattr(device, "card", lambda: CARDS["H100"])
+    plain = Heads(HEADS, KV_HEADS, WIDTH)
+    tiling = choose_tiling(plain._replace(**feature))
+    assert fits_prefill_hopper(plain, WIDTH, WIDTH, rotary_dim=0, item_bytes=2)
+    assert not fits_prefill_hopper(tiling.heads, WIDTH, WIDTH, rotary_dim=0, item_bytes=2)
     assert with_backend(tiling, "flashinfer", SCALE, randn(1), 2048, 8).library is None

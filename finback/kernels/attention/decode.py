@@ -2,6 +2,7 @@
 
     q, out        [tokens, heads, width]
     keys, values  [pages, kv_heads, PAGE, width]
+    sinks         [heads] in float32, or None
 
 A program serves a block of query heads from one read of their keys and values. That is 2 FLOPs a
 byte for each head, so below about 128 heads the time is that of reading the cache once.
@@ -34,6 +35,7 @@ from finback.kernels.attention.decode_plan import (
 from finback.kernels.attention.merge import Partials, merge_partials
 from finback.kernels.attention.mla_decode_hopper import mla_decode_hopper
 from finback.kernels.attention.plan import AttentionPlan
+from finback.kernels.attention.sinks import add_sinks, softmax_with_sinks
 from finback.kernels.device import pdl_launch_and_wait, prefetch
 from finback.kernels.quant.fp8 import from_fp8_pairs
 from finback.kernels.quant.weight import FP8
@@ -50,7 +52,7 @@ def gather_pages(cache: Tensor, pages: Tensor, lengths: Tensor) -> Tensor:
 
 def decode_attention_reference(
     q: Tensor, q_rope: Tensor | None, keys: Tensor, values: Tensor | None,
-    out: Tensor, plan: AttentionPlan, scale: float,
+    out: Tensor, plan: AttentionPlan, scale: float, sinks: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Fill the first `plan.num_decodes` rows of `out`."""
     queries = q if q_rope is None else torch.cat([q, q_rope], -1)
@@ -64,6 +66,7 @@ def decode_attention_reference(
     page_offsets = plan.page_offsets[: len(lengths)] + skipped_pages
     starts -= skipped_pages * PAGE
     lengths -= skipped_pages * PAGE
+    sinks = None if sinks is None else sinks.view(keys.shape[1], -1)
     context_elements = keys[0].numel() * cdiv(int(lengths.max()), PAGE)
     for rows in lengths.argsort().split(max(REFERENCE_ELEMENTS // context_elements, 1)):
         last_page = (lengths[rows, None] - 1) // PAGE
@@ -74,7 +77,7 @@ def decode_attention_reference(
         scores = queries[rows].float().unflatten(1, (keys.shape[1], -1)) @ k.mT * scale
         tokens = torch.arange(k.shape[2], device=q.device)
         unseen = (tokens < starts[rows, None]) | (tokens >= lengths[rows, None])
-        weights = scores.masked_fill(unseen[:, None, None], -torch.inf).softmax(-1)
+        weights = softmax_with_sinks(scores.masked_fill(unseen[:, None, None], -torch.inf), sinks)
         out[rows] = (weights @ v).flatten(1, 2).to(out.dtype)
 
 
@@ -110,9 +113,9 @@ def _attend(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
             SCALE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
             PAGE: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr
             ) -> tl.tensor:  # fmt: skip
-    """Online softmax from token `start`, in `page`, to each row's end. Gives result and lse.
+    """Online softmax from token `start`, in `page`, to each row's end.
 
-    `row_starts` is None without a window.
+    Gives the weighted sum, and each row's maximum and sum. `row_starts` is None without a window.
     """
     FP8_PAIRS: tl.constexpr = keys.dtype.element_ty == tl.int16
     WIDTH: tl.constexpr = q.shape[1] // 2 if FP8_PAIRS else q.shape[1]
@@ -151,14 +154,13 @@ def _attend(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
             odd_acc = tl.dot(p.to(vs[1].dtype), vs[1], odd_acc * rescale[:, None])
     if FP8_PAIRS:
         acc = tl.reshape(tl.join(acc, odd_acc), q.shape)
-    row_sum = tl.maximum(row_sum, 1e-30)
-    return (acc * (1 / row_sum)[:, None]).to(q.dtype), row_max + tl.log2(row_sum)
+    return acc, row_max, tl.maximum(row_sum, 1e-30)
 
 
 @triton.jit
 def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor,
             partials: tl.tensor, partial_lse: tl.tensor, pages: tl.tensor, item_starts: tl.tensor,
-            items: tl.tensor, partial_starts: tl.tensor, positions: tl.tensor,
+            items: tl.tensor, partial_starts: tl.tensor, positions: tl.tensor, sinks: tl.tensor,
             SCALE: tl.constexpr, Q_STRIDE: tl.constexpr, ROPE_STRIDE: tl.constexpr,
             ROPE_HEAD_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
             HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr,
@@ -203,10 +205,15 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
         if ROPE:
             rope_rows = q_rope + (query * ROPE_STRIDE + head * ROPE_HEAD_STRIDE)[:, None]
             rope_tile = tl.load(rope_rows + tl.arange(0, ROPE), live[:, None], 0.0)
-        result, lse = _attend(
+        acc, row_max, row_sum = _attend(
             q_tile, rope_tile, keys + kv_head_offset, values, pages + page_offset, page, start,
             row_starts, row_ends, SCALE, PAGE_STRIDE, KV_STRIDE, PAGE, BLOCK, HOPPER,
         )  # fmt: skip
+        if sinks is not None:
+            piece = tl.load(item + ITEM_PARTIAL)
+            acc, row_max, row_sum = add_sinks(acc, row_max, row_sum, sinks + head, piece)
+        result = (acc * (1 / row_sum)[:, None]).to(q_tile.dtype)
+        lse = row_max + tl.log2(row_sum)
         out_places = out + (query * HEADS + head)[:, None] * WIDTH + d
         tl.store(out_places, result, (live & unsplit)[:, None])
         tl.store(partials + partial[:, None] * WIDTH + d, result, (live & ~unsplit)[:, None])
@@ -217,7 +224,7 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
 
 def attend_split_kv(
     q: Tensor, q_rope: Tensor | None, keys: Tensor, values: Tensor | None,
-    out: Tensor, plan: AttentionPlan, scale: float,
+    out: Tensor, plan: AttentionPlan, scale: float, sinks: Tensor | None = None,
 ) -> Partials:  # fmt: skip
     """Queries that are not split go to `out`. Returns the partial results of the others."""
     tokens, heads, width = q.shape
@@ -232,7 +239,7 @@ def attend_split_kv(
         mla_decode_hopper if tiling.hopper_mla else _decode,
         (heads // tiling.heads, tiling.programs),
         q, q_rope, keys, values, out, *partials,
-        plan.pages, plan.item_starts, plan.items, plan.decode_splits.starts, plan.positions,
+        plan.pages, plan.item_starts, plan.items, plan.decode_splits.starts, plan.positions, sinks,
         SCALE=scale / math.log(2), Q_STRIDE=q.stride(0), ROPE_STRIDE=rope_strides[0],
         ROPE_HEAD_STRIDE=rope_strides[1], KV_STRIDE=keys.shape[3],
         HEADS=heads, KV_HEADS=keys.shape[1], WIDTH=width, ROPE=rotary_dim, PAGE=PAGE,
@@ -245,12 +252,12 @@ def attend_split_kv(
 
 def decode_attention_triton(
     q: Tensor, q_rope: Tensor | None, keys: Tensor, values: Tensor | None,
-    out: Tensor, plan: AttentionPlan, scale: float,
+    out: Tensor, plan: AttentionPlan, scale: float, sinks: Tensor | None = None,
 ) -> None:  # fmt: skip
     if library := plan.shape.tiling.library_for(len(q)):
         library.attend(q, q_rope, keys, values, out)
     else:
-        partials = attend_split_kv(q, q_rope, keys, values, out, plan, scale)
+        partials = attend_split_kv(q, q_rope, keys, values, out, plan, scale, sinks)
         merge_partials(partials, out, plan.decode_splits)
 
 

@@ -3,6 +3,7 @@
     q             [tokens, heads, width]
     keys, values  [pages, kv_heads, PAGE, width]
     out           [tokens, heads, width of a value]
+    sinks         [heads] in float32, or None
 
 It is FlashAttention. A program takes 128 queries of one head, so it is compute-bound. On Hopper,
 `fits_prefill_hopper` sends the common cases to the kernel in `prefill_hopper`.
@@ -18,6 +19,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from finback.config import PAGE
 from finback.config.attention import split_width
@@ -36,14 +38,26 @@ from finback.kernels.attention.prefill_plan import (
     TILE_POSITION,
     TILE_QUERY,
 )
+from finback.kernels.attention.sinks import add_sinks, softmax_with_sinks
 from finback.kernels.attention.tiling import PREFILL_TILE, choose_prefill_tile, fits_prefill_hopper
 from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.quant.fp8 import as_bytes, from_fp8
 
 
+def _attend_reference(
+    q: Tensor, k: Tensor, v: Tensor, seen: Tensor, scale: float, sinks: Tensor | None
+) -> Tensor:
+    """Each is [1, heads, tokens, width], and `seen` is [queries, keys]."""
+    if sinks is None:  # the library's keeps no scores in memory
+        return scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    scores = (q @ k.mT * scale).masked_fill(~seen, -torch.inf)
+    return softmax_with_sinks(scores, sinks[:, None]) @ v
+
+
 def prefill_attention_reference(
     q: Tensor, keys: Tensor, values: Tensor, latent_cache: Tensor | None,
-    out: Tensor, plan: AttentionPlan, scale: float,
+    out: Tensor, plan: AttentionPlan, scale: float, sinks: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Fill the rows of `out` that the plan's tiles cover."""
     tiles = plan.tiles[: int(plan.num_tiles)]
@@ -62,13 +76,10 @@ def prefill_attention_reference(
             rotary_dim = q.shape[2] - k.shape[3]
             k_rope = gather_pages(latent_cache[..., -rotary_dim:], pages, length)
             k = torch.cat([k, k_rope.expand(-1, k.shape[1], -1, -1)], -1)
-        result = torch.nn.functional.scaled_dot_product_attention(
-            q[None, first : first + count].transpose(1, 2).float(),
-            k[:, :, : len(tokens)],
-            v[:, :, : len(tokens)],
-            attn_mask=(distances >= 0) & (distances < window),
-            scale=scale,
-            enable_gqa=True,
+        queries = q[None, first : first + count].transpose(1, 2).float()
+        seen = (distances >= 0) & (distances < window)
+        result = _attend_reference(
+            queries, k[:, :, : len(tokens)], v[:, :, : len(tokens)], seen, scale, sinks
         )
         out[first : first + count] = result[0].transpose(0, 1)
 
@@ -119,7 +130,7 @@ def _attend(state: tl.tensor, qs: tl.tensor, ks: tl.tensor, values: tl.tensor,
 def _prefill(q: tl.tensor, keys: tl.tensor, values: tl.tensor, latent_cache: tl.tensor,
              out: tl.tensor, partials: tl.tensor, partial_lse: tl.tensor, partial_starts: tl.tensor,
              pages: tl.tensor, tiles: tl.tensor, num_tiles: tl.tensor, prefill_range: tl.tensor,
-             heads_per_kv: tl.tensor, kv_head_stride: tl.tensor,
+             sinks: tl.tensor, heads_per_kv: tl.tensor, kv_head_stride: tl.tensor,
              SCALE: tl.constexpr, Q_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
              PAGE_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr, LATENT_STRIDE: tl.constexpr,
              WIDTH: tl.constexpr, TAIL: tl.constexpr, ROPE: tl.constexpr, V_WIDTH: tl.constexpr,
@@ -185,6 +196,9 @@ def _prefill(q: tl.tensor, keys: tl.tensor, values: tl.tensor, latent_cache: tl.
             PAGE_STRIDE, LATENT_STRIDE, SCALE, TAIL, PAGE, WINDOW, HOPPER, MASKED=True,
         )  # fmt: skip
 
+        if sinks is not None:
+            piece = tl.load(tile + TILE_PARTIAL)
+            acc, row_max, row_sum = add_sinks(acc, row_max, row_sum, sinks + head, piece)
         result = (acc * (1 / row_sum)[:, None]).to(q_tile.dtype)
         d = first_column + tl.arange(0, BLOCK_V)
         starts = partial_starts + tl.load(tile + TILE_QUERY)
@@ -200,7 +214,7 @@ def _prefill(q: tl.tensor, keys: tl.tensor, values: tl.tensor, latent_cache: tl.
 
 def _prefill_any_card(
     q: Tensor, keys: Tensor, values: Tensor, latent_cache: Tensor | None,
-    out: Tensor, partials: Partials, plan: AttentionPlan, scale: float,
+    out: Tensor, partials: Partials, plan: AttentionPlan, scale: float, sinks: Tensor | None,
 ) -> None:  # fmt: skip
     tokens, heads, width = q.shape
     latent_bytes = None if latent_cache is None else as_bytes(latent_cache)
@@ -212,7 +226,7 @@ def _prefill_any_card(
     device.launch(
         _prefill, grid, q, as_bytes(keys), as_bytes(values), latent_bytes,
         out, *partials, plan.prefill_splits.starts,
-        plan.pages, plan.tiles, plan.num_tiles, plan.prefill_range,
+        plan.pages, plan.tiles, plan.num_tiles, plan.prefill_range, sinks,
         heads_per_kv=heads // keys.shape[1], kv_head_stride=keys.stride(1),
         SCALE=scale / math.log(2), Q_STRIDE=q.stride(0), OUT_STRIDE=out.stride(0),
         PAGE_STRIDE=keys.stride(0), KV_STRIDE=keys.stride(2),
@@ -225,16 +239,18 @@ def _prefill_any_card(
 
 def prefill_attention_triton(
     q: Tensor, keys: Tensor, values: Tensor, latent_cache: Tensor | None,
-    out: Tensor, plan: AttentionPlan, scale: float,
+    out: Tensor, plan: AttentionPlan, scale: float, sinks: Tensor | None = None,
 ) -> None:  # fmt: skip
     cache = keys if latent_cache is None else latent_cache
     width = keys.shape[3]
     on_hopper = fits_prefill_hopper(
         plan.shape.tiling.heads, width, values.shape[3], q.shape[2] - width, cache.itemsize
     )
-    attend = prefill_hopper if on_hopper else _prefill_any_card
     partials = Partials.empty(out, plan.shape.max_prefill_partials)
-    attend(q, keys, values, latent_cache, out, partials, plan, scale)
+    if on_hopper:
+        prefill_hopper(q, keys, values, latent_cache, out, partials, plan, scale)
+    else:
+        _prefill_any_card(q, keys, values, latent_cache, out, partials, plan, scale, sinks)
     merge_partials(partials, out, plan.prefill_splits)
 
 

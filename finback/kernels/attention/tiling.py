@@ -49,6 +49,12 @@ class Heads(NamedTuple):
     width: int  # of a cached key
     expanded: int = 0  # MLA: the width of a head's key and value together, once they are rebuilt
     window: int | None = None  # the most tokens that a query sees, its own included
+    has_sinks: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is causal attention and no more, as `prefill_hopper` and FlashInfer are."""
+        return not (self.window or self.has_sinks)
 
 
 class DecodeTiling(NamedTuple):
@@ -158,7 +164,7 @@ def with_backend(
     tiling: Tiling, backend: str, scale: float, like: Tensor, max_tokens: int, sequence_pages: int
 ) -> Tiling:
     """Apply `--attention-backend` to steps of up to `max_tokens`. `like` is as the queries are."""
-    if backend == "triton" or tiling.heads.window:  # the library would read every page
+    if backend == "triton" or not tiling.heads.is_plain:
         return tiling
     from finback.kernels.attention.flashinfer import FlashInfer
 
@@ -181,7 +187,7 @@ def fits_prefill_hopper(
 ) -> bool:
     """Whether prefill takes the kernel in `prefill_hopper`. `rotary_dim` is 0 but for MLA."""
     laid_out_for = width in (64, 128) and v_width in (64, 128) and rotary_dim in (0, 64)
-    return device.card().hopper and laid_out_for and item_bytes == 2 and not heads.window
+    return device.card().hopper and laid_out_for and item_bytes == 2 and heads.is_plain
 
 
 def choose_prefill_tile(width: int, v_width: int) -> PrefillTile:
