@@ -3,17 +3,34 @@
 import torch
 from torch import Tensor
 
+from finback.config import StartupError
 from finback.config.attention import GQAConfig
 from finback.kernels.attention.batch import Batch
 from finback.kernels.attention.decode import decode_attention
 from finback.kernels.attention.prefill import prefill_attention
-from finback.kernels.attention.rope_cache import QKNorm, rope_and_cache
+from finback.kernels.attention.rope_cache import KVScales, QKNorm, rope_and_cache
 from finback.kernels.attention.tiling import Heads
 from finback.kernels.quant.fp8 import Activations
+from finback.kernels.quant.weight import FP8
 from finback.layers.cache import CacheSpec, LayerCache
 from finback.layers.linear import Linear
 from finback.weights.shards import Shard
 from finback.weights.store import WeightStore
+
+
+def _kv_scales(weights: WeightStore, name: str) -> KVScales | None:
+    """Under ModelOpt's names, under compressed-tensors', or as the one scale of older exports."""
+    keys, values = (
+        weights.optional_scalar(
+            f"{name}.{kind}_proj.{kind}_scale", f"{name}.{kind}_scale", f"{name}.kv_scale"
+        )
+        for kind in "kv"
+    )
+    if keys is None and values is None:
+        return None
+    if keys is None or values is None:
+        raise StartupError(f"the checkpoint gives {name} only one of k_scale and v_scale")
+    return KVScales(keys, values)
 
 
 class GQA:
@@ -54,6 +71,7 @@ class GQA:
         if config.has_sinks:
             sinks = Shard.whole(f"{name}.sinks", config.num_heads).split(group.size, group.rank)
             self.sinks = weights.tensor(sinks, dtype=torch.float32)
+        self.kv_scales = _kv_scales(weights, name)
         self.heads = Heads(
             query=q.length // head_dim,
             kv=k.length // head_dim,
@@ -74,10 +92,12 @@ class GQA:
         plan = batch.plans[self.heads]
         qkv = self.qkv(x).unflatten(1, (-1, self.heads.width))
         slots = batch.by_window[self.heads.window].slots
-        rope_and_cache(qkv, self.angles, batch.positions, slots, keys, values, self.qk_norm)
+        scales = self.kv_scales if keys.dtype == FP8 else None
+        value_scale = scales.values if scales else None
+        rope_and_cache(qkv, self.angles, batch.positions, slots, keys, values, self.qk_norm, scales)
         q = qkv[:, : self.heads.query]
         out = q.new_empty(q.shape)
-        decode_attention(q, None, keys, values, out, plan, self.scale, self.sinks)
+        decode_attention(q, None, keys, values, out, plan, self.scale, self.sinks, value_scale)
         if plan.shape.prefill_pages:
-            prefill_attention(q, keys, values, None, out, plan, self.scale, self.sinks)
+            prefill_attention(q, keys, values, None, out, plan, self.scale, self.sinks, value_scale)
         return self.o(out.flatten(1))

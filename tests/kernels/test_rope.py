@@ -5,11 +5,13 @@ import torch
 
 from finback.config import PAGE
 from finback.kernels.attention.rope_cache import (
+    KVScales,
     QKNorm,
     rope_and_cache_reference,
     rope_and_cache_triton,
 )
-from tests.kernels.inputs import assert_close, exact, ints, poison, randn
+from finback.kernels.quant.weight import FP8
+from tests.kernels.inputs import DEVICE, assert_close, exact, ints, poison, randn
 
 POSITIONS = [0, 99, 7, 0, 64]
 SLOTS = [130, 5, 64, -1, 63]
@@ -37,3 +39,19 @@ def test_norms_and_rope_on_part_of_a_head(heads, kv_heads, width, rotary_dim, ha
     assert_close(qkv[LIVE, :heads], wanted[0][LIVE, :heads])
     assert_close(keys, wanted[4])
     assert_close(values, wanted[5])
+
+
+def test_scales_bring_keys_and_values_into_fp8s_range(form):
+    qkv = randn(5, 6, 64, scale=1000)
+    qkv[:, 5] *= 1e-6
+    where = (randn(100, 64, dtype=torch.float32), ints(POSITIONS), ints(SLOTS))
+    wanted = exact(qkv, *where, *poison(2, 3, 1, PAGE, 64))
+    rope_and_cache_reference(*wanted)
+    scales = KVScales(*torch.tensor([[30.0], [1e-5]], device=DEVICE))
+    qkv[:, :4] /= 30
+    keys, values = poison(2, 3, 1, PAGE, 64).to(FP8)
+    rope_and_cache_triton(qkv, *where, keys, values, None, scales)
+    assert_close(qkv[LIVE, :4], wanted[0][LIVE, :4])
+    half_a_step = {"rtol": 2**-4, "atol": 2**-10, "equal_nan": True}
+    torch.testing.assert_close(keys.float(), wanted[4] / scales.keys, **half_a_step)
+    torch.testing.assert_close(values.float(), wanted[5] / scales.values, **half_a_step)

@@ -59,7 +59,7 @@ def one_query_at_a_time(q, keys, values, plan, window, sinks):
     return out
 
 
-def check(step, window, back=0, cache=DTYPE, sinks=None):
+def check(step, window, back=0, cache=DTYPE, sinks=None, value_scale=None):
     """The device moves the tokens `back` from where the host planned them."""
     heads = Heads(HEADS, KV_HEADS, WIDTH, window=window, has_sinks=sinks is not None)
     tiling = choose_tiling(heads, 4, cache.itemsize)
@@ -68,12 +68,13 @@ def check(step, window, back=0, cache=DTYPE, sinks=None):
     plan.positions.sub_(back)
     q = randn(plan.shape.tokens, HEADS, WIDTH)
     wanted = one_query_at_a_time(*exact(q, keys, values), plan, window, sinks)
+    wanted *= 1 if value_scale is None else value_scale
     assert not wanted.isnan().any()
     for decode_attention, prefill_attention in SIDES:
         out = poison(*q.shape)
-        decode_attention(q, None, keys, values, out, plan, SCALE, sinks)
+        decode_attention(q, None, keys, values, out, plan, SCALE, sinks, value_scale)
         if plan.shape.prefill_pages:
-            prefill_attention(q, keys, values, None, out, plan, SCALE, sinks)
+            prefill_attention(q, keys, values, None, out, plan, SCALE, sinks, value_scale)
         assert_close(out, wanted)
     return plan
 
@@ -101,8 +102,10 @@ def test_prefill_of_a_window_in_pieces():
     assert plan.prefill_splits.num_queries == 20
 
 
-def test_an_fp8_cache():
-    check(paged([(300, 2), (300, 40)]), 128, cache=FP8)
+@pytest.mark.parametrize("window", [None, 128])
+def test_an_fp8_cache_with_scaled_values(window):
+    value_scale = torch.tensor([0.3], device=DEVICE)
+    check(paged([(300, 2), (300, 40)]), window, cache=FP8, value_scale=value_scale)
 
 
 @pytest.mark.parametrize("window", [None, 128])

@@ -3,6 +3,7 @@
     q, out        [tokens, heads, width]
     keys, values  [pages, kv_heads, PAGE, width]
     sinks         [heads] in float32, or None
+    value_scale   [1] in float32, or None: what the cached values were divided by
 
 A program serves a block of query heads from one read of their keys and values. That is 2 FLOPs a
 byte for each head, so below about 128 heads the time is that of reading the cache once.
@@ -52,7 +53,8 @@ def gather_pages(cache: Tensor, pages: Tensor, lengths: Tensor) -> Tensor:
 
 def decode_attention_reference(
     q: Tensor, q_rope: Tensor | None, keys: Tensor, values: Tensor | None,
-    out: Tensor, plan: AttentionPlan, scale: float, sinks: Tensor | None = None,
+    out: Tensor, plan: AttentionPlan, scale: float,
+    sinks: Tensor | None = None, value_scale: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Fill the first `plan.num_decodes` rows of `out`."""
     queries = q if q_rope is None else torch.cat([q, q_rope], -1)
@@ -78,7 +80,8 @@ def decode_attention_reference(
         tokens = torch.arange(k.shape[2], device=q.device)
         unseen = (tokens < starts[rows, None]) | (tokens >= lengths[rows, None])
         weights = softmax_with_sinks(scores.masked_fill(unseen[:, None, None], -torch.inf), sinks)
-        out[rows] = (weights @ v).flatten(1, 2).to(out.dtype)
+        result = (weights @ v).flatten(1, 2)
+        out[rows] = (result if value_scale is None else result * value_scale).to(out.dtype)
 
 
 @triton.jit
@@ -160,7 +163,8 @@ def _attend(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
 @triton.jit
 def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor,
             partials: tl.tensor, partial_lse: tl.tensor, pages: tl.tensor, item_starts: tl.tensor,
-            items: tl.tensor, partial_starts: tl.tensor, positions: tl.tensor, sinks: tl.tensor,
+            items: tl.tensor, partial_starts: tl.tensor, positions: tl.tensor,
+            sinks: tl.tensor, value_scale: tl.tensor,
             SCALE: tl.constexpr, Q_STRIDE: tl.constexpr, ROPE_STRIDE: tl.constexpr,
             ROPE_HEAD_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
             HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr,
@@ -212,6 +216,8 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
         if sinks is not None:
             piece = tl.load(item + ITEM_PARTIAL)
             acc, row_max, row_sum = add_sinks(acc, row_max, row_sum, sinks + head, piece)
+        if value_scale is not None:
+            acc *= tl.load(value_scale)
         result = (acc * (1 / row_sum)[:, None]).to(q_tile.dtype)
         lse = row_max + tl.log2(row_sum)
         out_places = out + (query * HEADS + head)[:, None] * WIDTH + d
@@ -224,7 +230,8 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
 
 def attend_split_kv(
     q: Tensor, q_rope: Tensor | None, keys: Tensor, values: Tensor | None,
-    out: Tensor, plan: AttentionPlan, scale: float, sinks: Tensor | None = None,
+    out: Tensor, plan: AttentionPlan, scale: float,
+    sinks: Tensor | None = None, value_scale: Tensor | None = None,
 ) -> Partials:  # fmt: skip
     """Queries that are not split go to `out`. Returns the partial results of the others."""
     tokens, heads, width = q.shape
@@ -239,7 +246,8 @@ def attend_split_kv(
         mla_decode_hopper if tiling.hopper_mla else _decode,
         (heads // tiling.heads, tiling.programs),
         q, q_rope, keys, values, out, *partials,
-        plan.pages, plan.item_starts, plan.items, plan.decode_splits.starts, plan.positions, sinks,
+        plan.pages, plan.item_starts, plan.items, plan.decode_splits.starts, plan.positions,
+        sinks, value_scale,
         SCALE=scale / math.log(2), Q_STRIDE=q.stride(0), ROPE_STRIDE=rope_strides[0],
         ROPE_HEAD_STRIDE=rope_strides[1], KV_STRIDE=keys.shape[3],
         HEADS=heads, KV_HEADS=keys.shape[1], WIDTH=width, ROPE=rotary_dim, PAGE=PAGE,
@@ -252,12 +260,13 @@ def attend_split_kv(
 
 def decode_attention_triton(
     q: Tensor, q_rope: Tensor | None, keys: Tensor, values: Tensor | None,
-    out: Tensor, plan: AttentionPlan, scale: float, sinks: Tensor | None = None,
+    out: Tensor, plan: AttentionPlan, scale: float,
+    sinks: Tensor | None = None, value_scale: Tensor | None = None,
 ) -> None:  # fmt: skip
     if library := plan.shape.tiling.library_for(len(q)):
         library.attend(q, q_rope, keys, values, out)
     else:
-        partials = attend_split_kv(q, q_rope, keys, values, out, plan, scale, sinks)
+        partials = attend_split_kv(q, q_rope, keys, values, out, plan, scale, sinks, value_scale)
         merge_partials(partials, out, plan.decode_splits)
 
 

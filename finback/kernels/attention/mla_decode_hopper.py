@@ -138,14 +138,15 @@ def _rows(item: gl.tensor, partial_starts: gl.tensor, HEADS: gl.constexpr, BLOCK
 def mla_decode_hopper(
     q: gl.tensor, q_rope: gl.tensor, keys: gl.tensor, values: gl.tensor, out: gl.tensor,
     partials: gl.tensor, partial_lse: gl.tensor, pages: gl.tensor, item_starts: gl.tensor,
-    items: gl.tensor, partial_starts: gl.tensor, positions: gl.tensor, sinks: gl.tensor,
+    items: gl.tensor, partial_starts: gl.tensor, positions: gl.tensor,
+    sinks: gl.tensor, value_scale: gl.tensor,
     SCALE: gl.constexpr, Q_STRIDE: gl.constexpr, ROPE_STRIDE: gl.constexpr,
     ROPE_HEAD_STRIDE: gl.constexpr, KV_STRIDE: gl.constexpr,
     HEADS: gl.constexpr, KV_HEADS: gl.constexpr, WIDTH: gl.constexpr, ROPE: gl.constexpr,
     PAGE: gl.constexpr, BLOCK_H: gl.constexpr, ROWS: gl.constexpr, BLOCK: gl.constexpr,
     WINDOW: gl.constexpr, HOPPER: gl.constexpr,
 ) -> None:  # fmt: skip
-    gl.static_assert(WINDOW is None and sinks is None)
+    gl.static_assert(WINDOW is None and sinks is None and value_scale is None)
     if keys.dtype.element_ty == gl.int16:
         keys = keys.to(gl.pointer_type(gl.uint8))
     q_tile = gl.allocate_shared_memory(q.dtype.element_ty, [ROWS, WIDTH], SHARED)

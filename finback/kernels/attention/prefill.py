@@ -4,6 +4,7 @@
     keys, values  [pages, kv_heads, PAGE, width]
     out           [tokens, heads, width of a value]
     sinks         [heads] in float32, or None
+    value_scale   [1] in float32, or None: what the cached values were divided by
 
 It is FlashAttention. A program takes 128 queries of one head, so it is compute-bound. On Hopper,
 `fits_prefill_hopper` sends the common cases to the kernel in `prefill_hopper`.
@@ -57,7 +58,8 @@ def _attend_reference(
 
 def prefill_attention_reference(
     q: Tensor, keys: Tensor, values: Tensor, latent_cache: Tensor | None,
-    out: Tensor, plan: AttentionPlan, scale: float, sinks: Tensor | None = None,
+    out: Tensor, plan: AttentionPlan, scale: float,
+    sinks: Tensor | None = None, value_scale: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Fill the rows of `out` that the plan's tiles cover."""
     tiles = plan.tiles[: int(plan.num_tiles)]
@@ -81,6 +83,8 @@ def prefill_attention_reference(
         result = _attend_reference(
             queries, k[:, :, : len(tokens)], v[:, :, : len(tokens)], seen, scale, sinks
         )
+        if value_scale is not None:
+            result *= value_scale
         out[first : first + count] = result[0].transpose(0, 1)
 
 
@@ -130,7 +134,8 @@ def _attend(state: tl.tensor, qs: tl.tensor, ks: tl.tensor, values: tl.tensor,
 def _prefill(q: tl.tensor, keys: tl.tensor, values: tl.tensor, latent_cache: tl.tensor,
              out: tl.tensor, partials: tl.tensor, partial_lse: tl.tensor, partial_starts: tl.tensor,
              pages: tl.tensor, tiles: tl.tensor, num_tiles: tl.tensor, prefill_range: tl.tensor,
-             sinks: tl.tensor, heads_per_kv: tl.tensor, kv_head_stride: tl.tensor,
+             sinks: tl.tensor, value_scale: tl.tensor,
+             heads_per_kv: tl.tensor, kv_head_stride: tl.tensor,
              SCALE: tl.constexpr, Q_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
              PAGE_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr, LATENT_STRIDE: tl.constexpr,
              WIDTH: tl.constexpr, TAIL: tl.constexpr, ROPE: tl.constexpr, V_WIDTH: tl.constexpr,
@@ -199,6 +204,8 @@ def _prefill(q: tl.tensor, keys: tl.tensor, values: tl.tensor, latent_cache: tl.
         if sinks is not None:
             piece = tl.load(tile + TILE_PARTIAL)
             acc, row_max, row_sum = add_sinks(acc, row_max, row_sum, sinks + head, piece)
+        if value_scale is not None:
+            acc *= tl.load(value_scale)
         result = (acc * (1 / row_sum)[:, None]).to(q_tile.dtype)
         d = first_column + tl.arange(0, BLOCK_V)
         starts = partial_starts + tl.load(tile + TILE_QUERY)
@@ -214,7 +221,8 @@ def _prefill(q: tl.tensor, keys: tl.tensor, values: tl.tensor, latent_cache: tl.
 
 def _prefill_any_card(
     q: Tensor, keys: Tensor, values: Tensor, latent_cache: Tensor | None,
-    out: Tensor, partials: Partials, plan: AttentionPlan, scale: float, sinks: Tensor | None,
+    out: Tensor, partials: Partials, plan: AttentionPlan, scale: float,
+    sinks: Tensor | None, value_scale: Tensor | None,
 ) -> None:  # fmt: skip
     tokens, heads, width = q.shape
     latent_bytes = None if latent_cache is None else as_bytes(latent_cache)
@@ -226,7 +234,7 @@ def _prefill_any_card(
     device.launch(
         _prefill, grid, q, as_bytes(keys), as_bytes(values), latent_bytes,
         out, *partials, plan.prefill_splits.starts,
-        plan.pages, plan.tiles, plan.num_tiles, plan.prefill_range, sinks,
+        plan.pages, plan.tiles, plan.num_tiles, plan.prefill_range, sinks, value_scale,
         heads_per_kv=heads // keys.shape[1], kv_head_stride=keys.stride(1),
         SCALE=scale / math.log(2), Q_STRIDE=q.stride(0), OUT_STRIDE=out.stride(0),
         PAGE_STRIDE=keys.stride(0), KV_STRIDE=keys.stride(2),
@@ -239,7 +247,8 @@ def _prefill_any_card(
 
 def prefill_attention_triton(
     q: Tensor, keys: Tensor, values: Tensor, latent_cache: Tensor | None,
-    out: Tensor, plan: AttentionPlan, scale: float, sinks: Tensor | None = None,
+    out: Tensor, plan: AttentionPlan, scale: float,
+    sinks: Tensor | None = None, value_scale: Tensor | None = None,
 ) -> None:  # fmt: skip
     cache = keys if latent_cache is None else latent_cache
     width = keys.shape[3]
@@ -250,7 +259,9 @@ def prefill_attention_triton(
     if on_hopper:
         prefill_hopper(q, keys, values, latent_cache, out, partials, plan, scale)
     else:
-        _prefill_any_card(q, keys, values, latent_cache, out, partials, plan, scale, sinks)
+        _prefill_any_card(
+            q, keys, values, latent_cache, out, partials, plan, scale, sinks, value_scale
+        )
     merge_partials(partials, out, plan.prefill_splits)
 
 

@@ -31,6 +31,16 @@ class QKNorm(NamedTuple):
     eps: float
 
 
+class KVScales(NamedTuple):
+    """What an FP8 cache's keys and values are divided by. Each is [1], in float32.
+
+    The queries are multiplied by the keys' scale, so attention has only the values' to undo.
+    """
+
+    keys: Tensor
+    values: Tensor
+
+
 def _rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
@@ -46,7 +56,7 @@ def _write(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
 
 def rope_and_cache_reference(
     qkv: Tensor, angles: Tensor, positions: Tensor, slots: Tensor, keys: Tensor, values: Tensor,
-    norm: QKNorm | None = None,
+    norm: QKNorm | None = None, scales: KVScales | None = None,
 ) -> None:  # fmt: skip
     """Llama's form: of a head's first `rotary_dim` values, i pairs with i + rotary_dim / 2.
 
@@ -59,6 +69,10 @@ def rope_and_cache_reference(
             x.copy_(rms_norm_reference(x.flatten(0, 1), weight, norm.eps).view(x.shape))
     rotated = qk[..., : angles.shape[1]]
     rotated.copy_(_rotate(rotated, angles[positions], interleaved=False))
+    if scales:
+        qk[:, :-kv_heads] *= scales.keys
+        qk[:, -kv_heads:] /= scales.keys
+        qkv[:, -kv_heads:] /= scales.values
     _write(keys, slots, qk[:, -kv_heads:])
     _write(values, slots, qkv[:, -kv_heads:])
 
@@ -114,7 +128,8 @@ def _block_of_heads(BLOCK_H: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _rope_and_cache(qkv: tl.tensor, angles: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-                    keys: tl.tensor, values: tl.tensor, norm_weight: tl.tensor, EPS: tl.constexpr,
+                    keys: tl.tensor, values: tl.tensor, norm_weight: tl.tensor,
+                    key_scale: tl.tensor, value_scale: tl.tensor, EPS: tl.constexpr,
                     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr,
                     ROPE: tl.constexpr, PAGE: tl.constexpr, BLOCK_H: tl.constexpr,
                     HOPPER: tl.constexpr) -> None:  # fmt: skip
@@ -143,6 +158,11 @@ def _rope_and_cache(qkv: tl.tensor, angles: tl.tensor, positions: tl.tensor, slo
         b = tl.where(is_value, b, b * inverse_rms * b_weight)
     new_a = tl.where(is_value, a, a * cos - b * sin)
     new_b = tl.where(is_value, b, b * cos + a * sin)
+    if key_scale is not None:
+        divisor = tl.where(is_value, tl.load(value_scale), tl.load(key_scale))
+        factor = tl.where(head < HEADS, divisor, 1 / divisor)
+        new_a *= factor
+        new_b *= factor
     cached = ((slot // PAGE * KV_HEADS + (head - HEADS) % KV_HEADS) * PAGE + slot % PAGE) * WIDTH
     _store_pairs(source + i, gap, new_a, new_b, live & (head < HEADS), HOPPER)
     _store_pairs(keys + cached + i, gap, new_a, new_b, live & (head >= HEADS) & ~is_value, HOPPER)
@@ -151,14 +171,15 @@ def _rope_and_cache(qkv: tl.tensor, angles: tl.tensor, positions: tl.tensor, slo
 
 def rope_and_cache_triton(
     qkv: Tensor, angles: Tensor, positions: Tensor, slots: Tensor, keys: Tensor, values: Tensor,
-    norm: QKNorm | None = None,
+    norm: QKNorm | None = None, scales: KVScales | None = None,
 ) -> None:  # fmt: skip
     norm_weight, eps = norm or (None, None)
     tokens, all_heads, width = qkv.shape
     kv_heads = keys.shape[1]
     device.launch(
         _rope_and_cache, (tokens, cdiv(all_heads, BLOCK_HEADS)),
-        qkv, angles, positions, slots, as_bytes(keys), as_bytes(values), norm_weight, EPS=eps,
+        qkv, angles, positions, slots, as_bytes(keys), as_bytes(values),
+        norm_weight, *(scales or (None, None)), EPS=eps,
         HEADS=all_heads - 2 * kv_heads, KV_HEADS=kv_heads, WIDTH=width, ROPE=angles.shape[1],
         PAGE=PAGE, BLOCK_H=BLOCK_HEADS,
     )  # fmt: skip
