@@ -32,6 +32,11 @@ from tests.checkpoints import random_prompt
 from tests.offline import start_runner
 from tests.servers import SMOLLM
 
+# Half of its heads, as the oracle may hold all of their scores at once. The norms are GLM-4.6's.
+SMALL_GLM = {
+    "num_hidden_layers": 3, "num_attention_heads": 48, "num_key_value_heads": 4,
+    "use_qk_norm": True,
+}  # fmt: skip
 CASES = {
     "smollm2-bf16": ("SmolLM2-135M-Instruct", {}, "bfloat16"),
     "smollm2-fp16": ("SmolLM2-135M-Instruct", {}, "float16"),
@@ -40,7 +45,7 @@ CASES = {
     "mistral": ("Mistral-7B-v0.1", {"num_hidden_layers": 4}, "bfloat16"),
     "qwen3": ("Qwen3-32B", {"num_hidden_layers": 4}, "bfloat16"),
     "qwen3-moe": ("Qwen3-30B-A3B", {"num_hidden_layers": 4}, "bfloat16"),
-    "glm-4.5": ("GLM-4.5-Air", {"num_hidden_layers": 3, "use_qk_norm": True}, "bfloat16"),
+    "glm-4.5": ("GLM-4.5-Air", SMALL_GLM, "bfloat16"),
     "glm-4.7-flash": ("GLM-4.7-Flash", {"num_hidden_layers": 4}, "bfloat16"),
     "kimi-k2": ("Kimi-K2-Instruct", SMALL_V3, "bfloat16"),
     "v2-lite": ("DeepSeek-V2-Lite", {}, "bfloat16"),
