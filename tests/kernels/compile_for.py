@@ -23,6 +23,7 @@ from finback.engine.runner import runner
 from finback.engine.runner.sizes import padded
 from finback.engine.startup import warmup
 from finback.kernels import device
+from finback.kernels.device import launch
 from finback.kernels.quant.weight import FP8
 from finback.models.decoder import Decoder
 from finback.weights.store import WeightStore
@@ -53,9 +54,18 @@ def pretend(card):
     runner.PendingOutput = lambda *_: None  # there is nothing to copy back
 
 
+def launch_only_attention(kernel, *arguments, **options):
+    if kernel.fn.__module__.startswith("finback.kernels.attention"):
+        launch(kernel, *arguments, **options)
+
+
 def kernels_of(model):
-    """A config's name, then any of a format, "cache", "ngram" and a layout, joined by colons."""
+    """A config's name, then any of a format, "cache", "ngram" and a layout, joined by colons.
+
+    With "attention" too, the other kernels are left out, which saves most of the time.
+    """
     name, *extras = model.split(":")
+    device.launch = launch_only_attention if "attention" in extras else launch
     config = read_config(CONFIGS / name, {"num_hidden_layers": 2, "first_k_dense_replace": 1})
     quantization = next(
         (Quantization(each, GROUPS[each]) for each in extras if each in GROUPS), None

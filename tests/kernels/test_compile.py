@@ -16,9 +16,17 @@ MODELS = {
         "DeepSeek-V3:fp8_blocks:cache:tp8:ngram",
         "DeepSeek-V3:fp8_blocks:ep8",
         "Qwen2-72B-Instruct-AWQ:awq",
+        "GLM-4.7-Flash:attention",
+        "Mistral-7B-v0.1:attention",
     ],
-    "A100": ["DeepSeek-V3:nvfp4:tp8:ngram", "DeepSeek-V3:nvfp4:ep8", "Meta-Llama-3-8B:fp8:cache"],
-    "A40": ["DeepSeek-V3:fp8_blocks:tp8:ngram", "SmolLM2-135M-Instruct"],
+    "A100": [
+        "DeepSeek-V3:nvfp4:tp8:ngram",
+        "DeepSeek-V3:nvfp4:ep8",
+        "Meta-Llama-3-8B:fp8:cache",
+        "GLM-4.5-Air:attention",
+        "Qwen3-32B:attention",
+    ],
+    "A40": ["DeepSeek-V3:fp8_blocks:tp8:ngram", "SmolLM2-135M-Instruct", "GLM-4.7-Flash:attention"],
 }
 KERNELS = {
     "_decode", "_merge", "_prefill", "_expand", "_route", "_sort", "_grouped_gemm", "_gemm",
