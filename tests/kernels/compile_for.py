@@ -17,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from finback.config import ParallelConfig, Quantization, read_config
+from finback.config.windows import table_order
 from finback.distributed.groups import Groups
 from finback.engine.limits import Limits
 from finback.engine.runner import runner
@@ -78,8 +79,10 @@ def kernels_of(model):
         WeightStore(torch.device("meta"), torch.bfloat16, quantization),
         groups,
     )
+    windows = table_order(layer.attention.window for layer in config.layers)
+    drafts = 3 * ("ngram" in extras)
     limits = Limits(
-        config.vocab_size, config.context_length, 2048, 8192, drafts=3 * ("ngram" in extras)
+        config.vocab_size, config.context_length, 2048, 8192, drafts=drafts, windows=windows
     )
     started = runner.Runner(decoder, limits, FP8 if "cache" in extras else None)
     kernels = warmup.compile_kernels(started)
