@@ -20,31 +20,19 @@ from tests.checkpoints import (
     VOCAB,
     oracle,
     random_prompt,
-    read_tensors,
-    write_copy,
     write_quantised,
 )
+from tests.mtp import NUM_DRAFTS, write_with_mtp
 from tests.offline import pipeline_of, run, start_runner
 from tests.packers import FORMATS
 from tests.servers import EXACT, serve
 
-MTP, NUM_DRAFTS = "model.layers.3", 3
 ALGORITHMS = ["NEXTN", "NGRAM"]
 
 
 @pytest.fixture(scope="module")
 def folder(checkpoint, tmp_path_factory):
-    """Three layers and an MTP layer. Two tokens dominate, so that drafts are often right."""
-    source = checkpoint("four-layer-v3")
-    tensors, hidden = read_tensors(source), oracle(source).config.hidden_size
-    torch.manual_seed(0)
-    head = tensors["lm_head.weight"]
-    head[3] = -head[2]
-    head[:2], head[4:] = 0.02 * head[:2], 0.02 * head[4:]
-    tensors[f"{MTP}.eh_proj.weight"] = torch.randn(hidden, 2 * hidden) * hidden**-0.5
-    for name in ("enorm", "hnorm", "shared_head.norm"):
-        tensors[f"{MTP}.{name}.weight"] = 1 + 0.2 * torch.randn(hidden)
-    return write_copy(source, tmp_path_factory.mktemp("mtp"), tensors, {"num_hidden_layers": 3})
+    return write_with_mtp(checkpoint("four-layer-v3"), tmp_path_factory.mktemp("mtp"))
 
 
 def start(folder, algorithm, **options):
@@ -199,59 +187,6 @@ def test_sampled_output_keeps_its_distribution(checkpoint, monkeypatch):
 
     monkeypatch.setattr(sampler.Sampler, "_verify", lenient)
     assert chi_squared(checkpoint("llama-3")) > most
-
-
-@torch.no_grad()
-def reference_draft_logits(folder, layer, prompt):
-    """The MTP layer written out, around transformers' decoder layer."""
-    model, weights = oracle(folder), read_tensors(folder)
-
-    def norm(x, name):
-        return torch.nn.functional.rms_norm(x, x.shape[-1:], weights[f"{MTP}.{name}.weight"], 1e-6)
-
-    hidden = model.model(torch.tensor([prompt])).last_hidden_state[0]
-    tokens = [*prompt[1:], int(model.lm_head(hidden[-1]).argmax())]
-    while True:
-        embedded = model.model.embed_tokens(torch.tensor(tokens))
-        x = (
-            torch.cat([norm(embedded, "enorm"), norm(hidden, "hnorm")], 1)
-            @ weights[f"{MTP}.eh_proj.weight"].T
-        )
-        angles = model.model.rotary_emb(x, torch.arange(len(x))[None])
-        mask = torch.full((1, 1, len(x), len(x)), -torch.inf).triu(1)
-        last = norm(
-            layer(x[None], attention_mask=mask, position_embeddings=angles)[0, -1:],
-            "shared_head.norm",
-        )
-        yield (logits := model.lm_head(last)[0])
-        hidden, tokens = torch.cat([hidden, last]), [*tokens, int(logits.argmax())]
-
-
-def test_draft_logits_match_a_plain_reference_for_every_draft(checkpoint, folder):
-    runner, prompt, found = start(folder, "NEXTN", chunked_prefill_size=50), random_prompt(140), []
-    pipeline, guess = pipeline_of(runner), runner.drafter._write_drafts
-    plan_drafts = pipeline.scheduler._plan_drafts
-
-    def recording(size):
-        guess(size)
-        found.append(runner.model.vocabulary.logits(runner.hidden[:1])[0].cpu())
-
-    def all_drafts(rows, most):
-        pipeline.scheduler.table.draft_hits[rows] = pipeline.scheduler.table.draft_trials[rows]
-        return plan_drafts(rows, most)[0], NUM_DRAFTS
-
-    runner.drafter._write_drafts, pipeline.scheduler._plan_drafts = recording, all_drafts
-    layer = oracle(checkpoint("four-layer-v3")).model.layers[3]
-    for cached in (0, 128):
-        found.clear()
-        result = run(pipeline, {0: [Submit(0, prompt, Sampling(12))]})[0]
-        assert result.cached == cached
-        # Each step drafts from the tokens that it has confirmed, whatever was rejected before.
-        for step, made in enumerate(result.lengths):
-            wanted = reference_draft_logits(folder, layer, prompt + result.tokens[: made - 1])
-            for logits in found[NUM_DRAFTS * step :][:NUM_DRAFTS]:
-                torch.testing.assert_close(logits, next(wanted), atol=5e-4, rtol=0)
-        assert len(found) == NUM_DRAFTS * len(result.lengths) < NUM_DRAFTS * 12
 
 
 @pytest.mark.parametrize("model", ["llama-3", "v3"])

@@ -101,7 +101,7 @@ class NgramDrafter(Drafter):
 
 
 class MTPDrafter(Drafter):
-    """DeepSeek's MTP layer, which takes a pass for each draft.
+    """The MTP layer, which takes a pass for each draft.
 
     The first pass runs the step's own batch, with each token replaced by its successor, and so
     also fills the layer's KV cache. Each later pass runs the draft before it.

@@ -144,7 +144,7 @@ def from_fp8_pairs(words: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def store_cached(places: tl.tensor, x: tl.tensor, mask: tl.tensor, HOPPER: tl.constexpr) -> None:
-    """Write to a KV cache. One in FP8 has no scales."""
+    """Write to a KV cache. The caller has applied any scale."""
     tl.store(places, to_fp8(x, HOPPER) if places.dtype.element_ty == tl.uint8 else x, mask)
 
 

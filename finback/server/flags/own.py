@@ -239,7 +239,7 @@ def _speculation_flags(add: Callable[..., Any]) -> None:
     add(
         "--speculative-algorithm",
         type=speculative_algorithm,
-        help="NEXTN or EAGLE drafts with DeepSeek's MTP layer, NGRAM with repeats of earlier text",
+        help="NEXTN or EAGLE drafts with the model's MTP layer, NGRAM with repeats of earlier text",
     )
     add(
         "--speculative-num-steps",

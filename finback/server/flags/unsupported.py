@@ -174,7 +174,7 @@ REFUSED = [
     Refusal(["--torchao-config"], "the nearest is --quantization fp8"),
     Refusal(
         ["--quantization-param-path", "--calculate-kv-scales"],
-        "an FP8 cache is stored unscaled: leave it out",
+        "an FP8 cache uses the scales in the checkpoint, or none: leave it out",
     ),
     Refusal(
         ["--data-parallel-*"],
