@@ -149,6 +149,12 @@ def test_converted_formats(name, tokens, dtype):
     assert_close(linear.linear_triton(x, weight), linear.linear_reference(x.float(), weight))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 3, 12, 60, 400])
+def test_experts_in_groups_of_32_as_kimis_are(tokens):
+    check_experts("int4", tokens, 256, 3)
+
+
 @pytest.mark.parametrize("dtype", TYPES)
 def test_mxfp4_scales_far_below_a_rows_largest_stay_exact(dtype):
     exponents = torch.tensor([[130, 129, 118, 106], [100, 124, 101, 113]], dtype=torch.uint8)
