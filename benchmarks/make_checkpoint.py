@@ -23,7 +23,7 @@ ROUTING_BIAS = "e_score_correction_bias"
 QUERY_GAIN = 3  # peaked attention, so that a wrong mask or a missed page shows in the logits
 MODEL_TYPES = (
     "llama", "mistral", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3", "glm4_moe",
-    "glm4_moe_lite", "kimi_k2", "kimi_k25",
+    "glm4_moe_lite", "kimi_k2", "kimi_k25", "gpt_oss",
 )  # fmt: skip
 
 
@@ -46,6 +46,21 @@ def grouped_attention(c: dict) -> Shapes:
     if c["model_type"].startswith("qwen3") or c.get("use_qk_norm"):
         yield "q_norm", (head_dim,)
         yield "k_norm", (head_dim,)
+    if c["model_type"] == "gpt_oss":
+        yield "o_proj.bias", (hidden,)
+        yield "sinks", (c["num_attention_heads"],)
+
+
+def stacked_experts(c: dict) -> Shapes:
+    """gpt-oss's, as [experts, inputs, outputs]."""
+    hidden = c["hidden_size"]
+    inner = c["intermediate_size"]
+    experts = c["num_local_experts"]
+    yield "mlp.router", (experts, hidden)
+    yield "mlp.router.bias", (experts,)
+    for name, size in {"gate_up_proj": (hidden, 2 * inner), "down_proj": (inner, hidden)}.items():
+        yield f"mlp.experts.{name}", (experts, *size)
+        yield f"mlp.experts.{name}_bias", (experts, size[1])
 
 
 def latent_attention(c: dict) -> Shapes:
@@ -72,6 +87,9 @@ def layer(c: dict, index: int) -> Shapes:
     yield "post_attention_layernorm", (hidden,)
     attention = latent_attention if "kv_lora_rank" in c else grouped_attention
     yield from ((f"self_attn.{name}", shape) for name, shape in attention(c))
+    if c["model_type"] == "gpt_oss":
+        yield from stacked_experts(c)
+        return
     experts = c.get("n_routed_experts") or c.get("num_experts")
     if not experts or index < c.get("first_k_dense_replace", 0):
         yield from mlp("mlp", hidden, c["intermediate_size"])
@@ -97,7 +115,7 @@ def shards(c: dict) -> Iterator[dict[str, tuple[int, ...]]]:
 def weight(name: str, shape: tuple[int, ...]) -> torch.Tensor:
     if name.endswith(ROUTING_BIAS):
         return 0.02 * torch.randn(shape)
-    if name.endswith(".bias"):
+    if name.endswith("bias"):
         return 0.1 * torch.randn(shape).bfloat16()
     if len(shape) == 1:
         gain = QUERY_GAIN if name.endswith("q_norm") else 1  # the norm undoes the projection's
@@ -122,7 +140,8 @@ def write_tokenizer(c: dict, out: Path) -> None:
 
 
 def on_disk(name: str) -> str:
-    return name if name.endswith("bias") else f"{name}.weight"
+    bare = ("bias", "sinks", ".experts.gate_up_proj", ".experts.down_proj")
+    return name if name.endswith(bare) else f"{name}.weight"
 
 
 def main(source: Path, out: Path, overrides: str = "{}") -> None:

@@ -52,6 +52,7 @@ ARCHITECTURES = {
     "v3": ("DeepSeek-V3", DEEPSEEK | {"q_lora_rank": 48}),
     "glm-4.5": ("GLM-4.5-Air", GLM),
     "glm-4.7-flash": ("GLM-4.7-Flash", GLM_FLASH),
+    "gpt-oss": ("gpt-oss-120b", {"num_hidden_layers": 4, "sliding_window": 40}),
     "kimi-k2": ("Kimi-K2-Instruct", DEEPSEEK | {"q_lora_rank": 48}),
     "kimi-k2.5": ("Kimi-K2.5", DEEPSEEK | {"q_lora_rank": 48}),
 }

@@ -7,6 +7,7 @@ stretched at random, so that neighbours differ and a misplaced one shows.
 from functools import partial
 
 import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 FP8 = torch.float8_e4m3fn
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -102,6 +103,15 @@ def mxfp4(w):
     codes, value = e2m1(groups, 2**exponents)
     scales = (exponents[..., 0] + 127).to(torch.uint8)
     return {"weight_packed": codes, "weight_scale": scales}, value
+
+
+def mxfp4_stack(name, stack):
+    """gpt-oss's tensors for all experts. `stack` takes the values that transformers reads."""
+    packed = [mxfp4(expert.T)[0] for expert in stack]
+    blocks = torch.stack([each["weight_packed"] for each in packed]).unflatten(2, (-1, 16))
+    scales = torch.stack([each["weight_scale"] for each in packed])
+    stack.copy_(convert_moe_packed_tensors(blocks, scales))
+    return {f"{name}_blocks": blocks, f"{name}_scales": scales}
 
 
 def nvfp4(w):

@@ -67,7 +67,12 @@ class MoEConfig:
     def partitions(self, tp_size: int, ep_size: int) -> Iterator[Partition]:
         yield Partition("experts", self.routing.num_experts, ep_size)
         yield Partition(
-            "expert channels", self.intermediate_size, tp_size // ep_size, "experts.0.down_proj"
+            "expert channels",
+            self.intermediate_size,
+            tp_size // ep_size,
+            "experts.0.down_proj",
+            # Shared experts join the routed ones, and would have to be cut alike.
+            may_be_unequal=not self.routing.num_shared_experts,
         )
         yield Partition(
             "shared channels", self.shared_intermediate_size, tp_size, "shared_experts.down_proj"

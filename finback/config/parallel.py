@@ -63,10 +63,12 @@ class ParallelConfig(NamedTuple):
     def _quantization_fault(self, config: ModelConfig) -> str | None:
         if not (quantization := config.quantization):
             return None
-        group_size = quantization.group_size
-        for block, (what, size, num_ranks, projection) in self._partitions(config):
-            cuts_a_group = projection and num_ranks > 1 and size // num_ranks % group_size
-            if cuts_a_group and quantization.covers(f"{block}.{projection}"):
+        for block, (what, size, num_ranks, projection, may_be_unequal) in self._partitions(config):
+            if not projection or num_ranks == 1:
+                continue
+            group_size = quantization.block_of(f"{block}.{projection}")
+            share = size // num_ranks
+            if 0 < share < group_size or (share % group_size and not may_be_unequal):
                 return f"cuts the {size} {what} inside a block of {group_size} quantised weights"
         return None
 

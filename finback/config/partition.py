@@ -12,3 +12,4 @@ class Partition(NamedTuple):
     # For channels: a projection that has them as inputs, named within its block. If it is
     # quantised, a rank's shard must hold whole groups of them.
     projection: str | None = None
+    may_be_unequal: bool = False  # the ranks' numbers of those groups

@@ -47,6 +47,10 @@ class Quantization:
     skipped: tuple[str, ...] = ()
     symmetric: bool = False  # INT4 whose zero points are all in the middle
 
+    def block_of(self, module: str) -> int:
+        """How many of the module's inputs must stay on one rank."""
+        return self.group_size if self.covers(module) else 1
+
     def covers(self, module: str) -> bool:
         # Exporters name modules from the whole model, or from its text model.
         inner = module.removeprefix(TEXT_MODEL)

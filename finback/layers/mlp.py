@@ -9,13 +9,13 @@ from finback.weights.store import WeightStore
 
 
 def mlp_shards(
-    weights: WeightStore, name: str, hidden_size: int, intermediate_size: int
+    weights: WeightStore, name: str, hidden_size: int, intermediate_size: int, block: int = 1
 ) -> tuple[Shard, Shard, Shard]:
-    """This rank's share of the gate, up and down projections."""
+    """This rank's share of the gate, up and down projections, in whole blocks of channels."""
     return (
-        weights.column_parallel(f"{name}.gate_proj", intermediate_size, hidden_size),
-        weights.column_parallel(f"{name}.up_proj", intermediate_size, hidden_size),
-        weights.row_parallel(f"{name}.down_proj", hidden_size, intermediate_size),
+        weights.column_parallel(f"{name}.gate_proj", intermediate_size, hidden_size, block),
+        weights.column_parallel(f"{name}.up_proj", intermediate_size, hidden_size, block),
+        weights.row_parallel(f"{name}.down_proj", hidden_size, intermediate_size, block),
     )
 
 

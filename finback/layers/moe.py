@@ -53,11 +53,13 @@ def _can_fuse_shared(weights: WeightStore, name: str, intermediate_size: int) ->
 def _banks(
     weights: WeightStore, local: list[_Expert], hidden_size: int, config: MoEConfig
 ) -> tuple[Projections, Biases]:
+    quantization = weights.quantization
+    block = quantization.block_of(f"{local[0].mlp}.down_proj") if quantization else 1
     gate_up = []
     down = []
     for expert in local:
         size = expert.pieces * config.intermediate_size
-        shards = mlp_shards(weights, expert.mlp, hidden_size, size)
+        shards = mlp_shards(weights, expert.mlp, hidden_size, size, block)
         own_gate, own_up, own_down = (
             shard.split(expert.pieces, expert.piece)._replace(stack=stack)
             for shard, stack in zip(shards, expert.stacks, strict=True)

@@ -82,9 +82,12 @@ class Shard(NamedTuple):
         """Whether it is stored as [inputs, outputs], if unquantised."""
         return self.stack is not None and len(self.shape) == 2
 
-    def split(self, pieces: int, index: int) -> "Shard":
-        length = self.length // pieces
-        return self._replace(start=self.start + index * length, length=length)
+    def split(self, pieces: int, index: int, block: int = 1) -> "Shard":
+        """Pieces are whole blocks. If those do not divide evenly, no piece exceeds the first."""
+        blocks = cdiv(self.length, block)
+        start = cdiv(blocks * index, pieces) * block
+        end = min(cdiv(blocks * (index + 1), pieces) * block, self.length)
+        return self._replace(start=self.start + start, length=end - start)
 
     def bias(self) -> "Shard":
         """Ranks that split the inputs sum their results, so each adds its own part of the bias."""

@@ -53,16 +53,20 @@ class WeightStore:
         """The same store, for a layer that this group splits."""
         return replace(self, group=group)
 
-    def column_parallel(self, module: str, out_features: int, in_features: int) -> Shard:
+    def column_parallel(
+        self, module: str, out_features: int, in_features: int, block: int = 1
+    ) -> Shard:
         """This rank's share of a projection's outputs."""
         whole = Shard.whole(f"{module}.weight", out_features, in_features)
-        return whole.split(self.group.size, self.group.rank)
+        return whole.split(self.group.size, self.group.rank, block)
 
-    def row_parallel(self, module: str, out_features: int, in_features: int) -> Shard:
+    def row_parallel(
+        self, module: str, out_features: int, in_features: int, block: int = 1
+    ) -> Shard:
         """This rank's share of a projection's inputs. Its result is a partial sum."""
         shape = (out_features, in_features)
         whole = Shard(f"{module}.weight", shape, axis=1, start=0, length=in_features)
-        return whole.split(self.group.size, self.group.rank)
+        return whole.split(self.group.size, self.group.rank, block)
 
     def format(self, shard: Shard) -> Format:
         return format_of(shard, self.quantization, self.source)

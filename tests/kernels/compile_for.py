@@ -30,7 +30,7 @@ from finback.models.decoder import Decoder
 from finback.weights.store import WeightStore
 
 CONFIGS = Path(__file__).parents[2] / "benchmarks" / "configs"
-GROUPS = {"fp8": 1, "fp8_blocks": 128, "awq": 128, "nvfp4": 16}
+GROUPS = {"fp8": 1, "fp8_blocks": 128, "awq": 128, "nvfp4": 16, "mxfp4": 32}
 LAYOUTS = {"tp8": ParallelConfig(8), "ep8": ParallelConfig(8, 8)}
 CARDS = {
     "A100": device.GpuInfo(80, 108, 166_912),

@@ -25,6 +25,7 @@ MODELS = {
         "Meta-Llama-3-8B:fp8:cache",
         "GLM-4.5-Air:attention",
         "Qwen3-32B:attention",
+        "gpt-oss-120b:mxfp4:tp8",
     ],
     "A40": ["DeepSeek-V3:fp8_blocks:tp8:ngram", "SmolLM2-135M-Instruct", "GLM-4.7-Flash:attention"],
 }

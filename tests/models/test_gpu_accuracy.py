@@ -37,6 +37,8 @@ SMALL_GLM = {
     "num_hidden_layers": 3, "num_attention_heads": 48, "num_key_value_heads": 4,
     "use_qk_norm": True,
 }  # fmt: skip
+SMALL_GPT_OSS = {"num_hidden_layers": 4, "num_local_experts": 16, "num_attention_heads": 32,
+                 "num_key_value_heads": 4}  # fmt: skip
 CASES = {
     "smollm2-bf16": ("SmolLM2-135M-Instruct", {}, "bfloat16"),
     "smollm2-fp16": ("SmolLM2-135M-Instruct", {}, "float16"),
@@ -47,6 +49,7 @@ CASES = {
     "qwen3-moe": ("Qwen3-30B-A3B", {"num_hidden_layers": 4}, "bfloat16"),
     "glm-4.5": ("GLM-4.5-Air", SMALL_GLM, "bfloat16"),
     "glm-4.7-flash": ("GLM-4.7-Flash", {"num_hidden_layers": 4}, "bfloat16"),
+    "gpt-oss": ("gpt-oss-120b", SMALL_GPT_OSS, "bfloat16"),
     "kimi-k2": ("Kimi-K2-Instruct", SMALL_V3, "bfloat16"),
     "v2-lite": ("DeepSeek-V2-Lite", {}, "bfloat16"),
 }

@@ -8,7 +8,6 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from transformers import GptOssConfig
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssMLP
 
 from finback.config import MoEConfig, ParallelConfig, Routing, StartupError, read_config
@@ -54,12 +53,7 @@ def in_mxfp4(oracle):
     """The tensors to store. The oracle takes the values that transformers reads from them."""
     tensors = oracle.state_dict()
     for name in STACKS:
-        stack = tensors.pop(name)
-        packed = [packers.mxfp4(expert.T)[0] for expert in stack]
-        blocks = torch.stack([each["weight_packed"] for each in packed]).unflatten(2, (-1, 16))
-        scales = torch.stack([each["weight_scale"] for each in packed])
-        stack.copy_(convert_moe_packed_tensors(blocks, scales))
-        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        tensors |= packers.mxfp4_stack(name, tensors.pop(name))
     return tensors
 
 
@@ -86,7 +80,7 @@ def assert_answers(oracle, *arguments, **options):
 
 
 @pytest.mark.parametrize("quantization", [None, MXFP4], ids=["plain", "mxfp4"])
-@pytest.mark.parametrize("sizes", [(1, 1), (2, 1), (3, 1), (2, 2), (4, 2)], ids=str)
+@pytest.mark.parametrize("sizes", [(1, 1), (2, 1), (3, 1), (4, 1), (2, 2), (4, 2)], ids=str)
 def test_ranks_add_up_to_transformers_block(oracle, tmp_path, quantization, sizes):
     tensors = in_mxfp4(oracle) if quantization else oracle.state_dict()
     assert_answers(oracle, tensors, tmp_path, ParallelConfig(*sizes), quantization)

@@ -3,6 +3,7 @@
 from finback.config.families.base import Family
 from finback.config.families.deepseek import DeepSeekV2, DeepSeekV3
 from finback.config.families.glm4 import Glm4MoE, Glm4MoELite
+from finback.config.families.gpt_oss import GptOss
 from finback.config.families.kimi import KimiK25
 from finback.config.families.llama import Llama
 from finback.config.families.mistral import Mistral
@@ -19,6 +20,7 @@ FAMILIES: dict[str, type[Family]] = {
     "deepseek_v3": DeepSeekV3,
     "glm4_moe": Glm4MoE,
     "glm4_moe_lite": Glm4MoELite,
+    "gpt_oss": GptOss,
     "kimi_k2": DeepSeekV3,
     "kimi_k25": KimiK25,
 }
