@@ -31,6 +31,7 @@ DEEPSEEK = {
 }  # fmt: skip
 GLM = {"num_hidden_layers": 3, "head_dim": 32, "moe_intermediate_size": 16, "use_qk_norm": True}
 GLM_FLASH = DEEPSEEK | {"q_lora_rank": 48, "qk_nope_head_dim": 48}
+GPT_OSS = {"num_hidden_layers": 4, "sliding_window": 40, "num_local_experts": 8}
 VISION = {
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
@@ -52,7 +53,7 @@ ARCHITECTURES = {
     "v3": ("DeepSeek-V3", DEEPSEEK | {"q_lora_rank": 48}),
     "glm-4.5": ("GLM-4.5-Air", GLM),
     "glm-4.7-flash": ("GLM-4.7-Flash", GLM_FLASH),
-    "gpt-oss": ("gpt-oss-120b", {"num_hidden_layers": 4, "sliding_window": 40}),
+    "gpt-oss": ("gpt-oss-120b", GPT_OSS),
     "kimi-k2": ("Kimi-K2-Instruct", DEEPSEEK | {"q_lora_rank": 48}),
     "kimi-k2.5": ("Kimi-K2.5", DEEPSEEK | {"q_lora_rank": 48}),
 }

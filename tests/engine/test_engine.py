@@ -226,7 +226,8 @@ def test_requests_count_as_waiting_while_their_grammar_compiles(checkpoint, tmp_
             raise EOFError
 
     runner = start_runner(checkpoint("llama-3"), dtype="float32", max_total_tokens=4096)
-    leader = Leader(Options(str(tmp_path)), runner, [], SimpleNamespace(send=receive), index=0)
+    options = Options(str(checkpoint("llama-3")), tokenizer_path=str(tmp_path))
+    leader = Leader(options, runner, [], SimpleNamespace(send=receive), index=0)
     leader._compiler._thread.submit(may_compile.wait, 30)
     with pytest.raises(EOFError):
         leader.serve(inbox)
