@@ -17,13 +17,12 @@ from finback.weights.store import LoadTask
 
 READERS = 8
 PIECE_BYTES = 16 * 2**20  # bounds the pinned memory that a reader holds
+KV_SCALE_ENDINGS = (".k_scale", ".v_scale", ".kv_scale")
 # Published checkpoints also hold rope's frequencies, shapes, and scales that may go unread.
-UNUSED_ENDINGS = (
-    ".inv_freq", ".weight_shape", ".input_scale", ".q_scale", ".k_scale", ".v_scale", ".kv_scale",
-)  # fmt: skip
+UNUSED_ENDINGS = (".inv_freq", ".weight_shape", ".input_scale", ".q_scale", *KV_SCALE_ENDINGS)
 
 
-def _is_unused(name: str, config: ModelConfig, expert_parallel: bool) -> bool:
+def is_unused(name: str, config: ModelConfig, expert_parallel: bool) -> bool:
     """Other ranks' experts, an MTP layer and a tied head may be there too."""
     names = config.tensor_names
     layer = names.layer_of(name)
@@ -52,6 +51,14 @@ def _check_has_no_effect(name: str, tensor: SourceTensor, config: ModelConfig) -
         raise StartupError(f"the checkpoint holds {name}, which config.json gives no place")
 
 
+def check_tensor(stored: StoredSlice, shape: tuple[int, ...], dtype: str) -> None:
+    if dtype not in stored.dtypes:
+        raise StartupError(f"{stored.name} is stored as {dtype}, not {' or '.join(stored.dtypes)}")
+    if shape not in stored.shapes:
+        implied = " or ".join(map(str, stored.shapes))
+        raise StartupError(f"{stored.name} has shape {shape}, but config.json implies {implied}")
+
+
 def check_source(
     source: Source, tasks: Collection[LoadTask], config: ModelConfig, expert_parallel: bool
 ) -> None:
@@ -60,13 +67,9 @@ def check_source(
     for name, stored in wanted.items():
         if name not in source:
             raise StartupError(f"the checkpoint lacks {name}")
-        if (dtype := source[name].dtype) not in stored.dtypes:
-            raise StartupError(f"{name} is stored as {dtype}, not {' or '.join(stored.dtypes)}")
-        if (shape := source[name].shape) not in stored.shapes:
-            implied = " or ".join(map(str, stored.shapes))
-            raise StartupError(f"{name} has shape {shape}, but config.json implies {implied}")
+        check_tensor(stored, source[name].shape, source[name].dtype)
     for name in sorted(source.keys() - wanted.keys()):
-        if not _is_unused(name, config, expert_parallel):
+        if not is_unused(name, config, expert_parallel):
             _check_has_no_effect(name, source[name], config)
 
 
@@ -76,6 +79,8 @@ def _read(source: Source, stored: StoredSlice) -> Tensor:
 
 
 def _copy(values: Tensor, target: Tensor) -> Tensor:
+    if values.is_cuda:
+        return target.copy_(values)
     row_bytes = values.element_size() * math.prod(values.shape[1:])
     rows = max(PIECE_BYTES // row_bytes, 1)
     for piece, place in zip(values.split(rows), target.split(rows), strict=True):
@@ -85,8 +90,8 @@ def _copy(values: Tensor, target: Tensor) -> Tensor:
     return target
 
 
-def _run_task(source: Source, task: LoadTask) -> None:
-    tensors = [_read(source, each) for each in task.format.stored(task.shard)]
+def fill(task: LoadTask, tensors: list[Tensor]) -> None:
+    """From the slices that the task's format reads, in its order."""
     target = task.target
     if isinstance(target, Tensor) and task.format == Format():
         _copy(tensors[0], target.T if task.shard.is_transposed else target)
@@ -98,6 +103,10 @@ def _run_task(source: Source, task: LoadTask) -> None:
         target.copy_from(weight)
     else:
         target.copy_(weight.dequantize(target.dtype))
+
+
+def _run_task(source: Source, task: LoadTask) -> None:
+    fill(task, [_read(source, each) for each in task.format.stored(task.shard)])
 
 
 def load(source: Source, tasks: Collection[LoadTask]) -> Iterator[None]:
