@@ -82,6 +82,8 @@ class Options:
     speculative_algorithm: str | None = None
     speculative_num_steps: int = 3
 
+    enable_weight_updates: bool = False
+
     def shared_by_nodes(self) -> dict[str, Any]:
         """The fields on which all nodes must agree."""
         shared = (each.name for each in fields(self) if get_origin(each.type) is not Annotated)
@@ -101,9 +103,14 @@ class Options:
         return 1 if self.enable_dp_attention else self.dp_size
 
     @property
+    def num_ranks(self) -> int:
+        """Of all replicas, on all nodes."""
+        return self.tp_size * self.replicas
+
+    @property
     def processes(self) -> range:
         """Those of this node, numbered through all ranks of each replica in turn."""
-        count = self.tp_size * self.replicas // self.nnodes
+        count = self.num_ranks // self.nnodes
         return range(self.node_rank * count, (self.node_rank + 1) * count)
 
     def tokenizer_folder(self) -> Path:

@@ -28,6 +28,11 @@ def nccl_warning() -> str | None:
     return None
 
 
+def error_line(error: Exception) -> str:
+    """Without the C++ stack that torch adds."""
+    return " ".join(str(error).partition("Exception raised from")[0].split())
+
+
 class AllReduceNorm(Protocol):
     """A kernel that sums over a group as it normalises. Start-up supplies it, from `kernels`."""
 

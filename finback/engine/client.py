@@ -14,6 +14,7 @@ import zmq.asyncio
 from finback.engine.cluster import network
 from finback.engine.cluster.launcher import WATCH_SECONDS, Ranks
 from finback.engine.messages import (
+    FIRST_WEIGHT_VERSION,
     Abort,
     Command,
     Control,
@@ -24,12 +25,17 @@ from finback.engine.messages import (
     FromEngine,
     Load,
     Logprob,
+    Pause,
+    PauseMode,
+    RankReport,
     Ready,
+    Resume,
     StartProfile,
     StopProfile,
     Submit,
     ToEngine,
     Update,
+    UpdateCommand,
     encode_batch,
 )
 from finback.engine.router import Router
@@ -53,6 +59,7 @@ class Output:
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     cached_tokens: int = 0
     finish: Finish | None = None
+    weight_version: str = FIRST_WEIGHT_VERSION  # the newest that it has run on, or waits for
     submitted_at: float = field(default_factory=time.monotonic)
     admitted_at: float = 0
     first_token_at: float = 0
@@ -71,13 +78,15 @@ class Link:
     # Since when it has had work and said nothing. Aborts are work too, so callers who give up
     # do not hide a hang.
     silent_since: float | None = None
+    is_paused: bool = False
 
     def silence(self) -> float:
         return 0.0 if self.silent_since is None else time.monotonic() - self.silent_since
 
     def heard(self, now: float) -> None:
         """The scheduler has said something. It owes more only while it has work."""
-        has_work = self.num_open or self.unanswered or self.load.running or self.load.waiting
+        has_requests = self.num_open or self.load.running or self.load.waiting
+        has_work = self.unanswered or (has_requests and not self.is_paused)
         self.silent_since = now if has_work else None
 
 
@@ -97,6 +106,8 @@ class EngineClient:
         self._links: dict[int, Link] = {}  # by scheduler
         self._control_ids = itertools.count()
         self._controls: dict[int, asyncio.Future[None]] = {}  # those that are not yet answered
+        self._reports: dict[int, asyncio.Queue[RankReport]] = {}  # by the id of an open `update`
+        self._weight_version = FIRST_WEIGHT_VERSION
         self._context = zmq.asyncio.Context()
         self._updates = self._context.socket(zmq.PULL)
         network.bind(self._updates, ranks.placement.updates)
@@ -127,6 +138,7 @@ class EngineClient:
             ]
             output.scheduler = self._router.choose(submit, num_open)
             links[output.scheduler].num_open += 1
+            output.weight_version = self._weight_version
             self.open[submit.id] = output
             batches[output.scheduler].append(submit)
         self._send(batches)
@@ -146,15 +158,55 @@ class EngineClient:
         """Start profiling the first rank or, given a path, stop and write the trace there."""
         return self.control(StopProfile(trace) if trace else StartProfile(), [0])
 
-    def control(
-        self, command: Command, schedulers: Iterable[int], all_ranks: bool = False
-    ) -> asyncio.Future[None]:
+    def pause(self, mode: PauseMode) -> asyncio.Future[None]:
+        return self.control(Pause(mode), self._links)
+
+    def resume(self, new_version: str | None) -> asyncio.Future[None]:
+        """`new_version` is None if the weights have not changed."""
+        if new_version is not None:
+            self._weight_version = new_version
+            for output in self.open.values():
+                output.weight_version = new_version
+        return self.control(Resume(new_weights=new_version is not None), self._links)
+
+    async def update(self, command: UpdateCommand) -> RankReport:
+        """Run it on every rank. The result has the first error, and the first lacking tensor.
+
+        It may take any time while some rank reports progress.
+        """
+        # Longer than the ranks wait for a trainer, as their own errors say more.
+        patience = self._options.dist_timeout + self._options.watchdog_timeout
+        result = RankReport(next(self._control_ids), done=True)
+        reports = self._reports[result.id] = asyncio.Queue[RankReport]()
+        self._send_control(Control(result.id, command), self._links)
+        num_running = self._options.num_ranks
+        try:
+            while num_running and not self.failure:
+                report = await asyncio.wait_for(reports.get(), patience)
+                num_running -= report.done
+                result.error = result.error or report.error
+                result.lacking = result.lacking or report.lacking
+        except TimeoutError:
+            flags = "--dist-timeout and --watchdog-timeout"
+            result.error = result.error or f"a rank made no progress for {patience:g} s ({flags})"
+        finally:
+            del self._reports[result.id]
+        return result
+
+    def fail(self, cause: str) -> None:
+        """End the engine."""
+        self.failure = self.failure or cause
+        self._updates.close()  # cancels the wait in `run`
+
+    def control(self, command: Command, schedulers: Iterable[int]) -> asyncio.Future[None]:
         """Send a command at once, in order with the requests. The result need not be awaited.
 
         It is done when all those schedulers have answered, or the engine has stopped: `failure`
         tells which.
         """
-        control = Control(next(self._control_ids), command, all_ranks)
+        return self._send_control(Control(next(self._control_ids), command), schedulers)
+
+    def _send_control(self, control: Control, schedulers: Iterable[int]) -> asyncio.Future[None]:
         batches: dict[int, ToEngine] = {scheduler: [control] for scheduler in schedulers}
         self._send(batches)
         for scheduler in batches:
@@ -218,8 +270,12 @@ class EngineClient:
                 elif isinstance(message, ControlReply):
                     link = self._links[message.scheduler]
                     link.unanswered.remove(message.id)
+                    link.is_paused = message.is_paused
                     link.heard(start)
                     self._finish_control(message.id)
+                elif isinstance(message, RankReport):
+                    if reports := self._reports.get(message.id):
+                        reports.put_nowait(message)
                 else:
                     self._deliver(message)
                     on_update(message)
@@ -235,6 +291,8 @@ class EngineClient:
             self.open.clear()
             for control_id in list(self._controls):
                 self._finish_control(control_id)
+            for control_id, reports in self._reports.items():
+                reports.put_nowait(RankReport(control_id, done=False, error=self.failure))
             for link in self._links.values():
                 link.socket.close(linger=0)
             self._context.destroy(linger=0)
@@ -243,8 +301,7 @@ class EngineClient:
         while not (death := self.ranks.death() or self._hang()):
             await asyncio.sleep(WATCH_SECONDS)
         await asyncio.sleep(WATCH_SECONDS)  # a rank's last message says more than its status does
-        self.failure = death
-        self._updates.close()  # cancels the wait in `run`
+        self.fail(death)
 
     def _hang(self) -> str | None:
         timeout = self._options.watchdog_timeout

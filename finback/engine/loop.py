@@ -12,19 +12,23 @@ from finback.config import PAGE, Options
 from finback.config.roofline import GPUS, known_gpu
 from finback.engine.cluster import network
 from finback.engine.cluster.launcher import Placement
+from finback.engine.held import HeldRequests
 from finback.engine.messages import (
     Abort,
-    Command,
     Control,
     ControlReply,
     Finish,
     FlushCache,
     FromEngine,
+    Pause,
+    PauseMode,
     Ready,
+    Resume,
     StartProfile,
     StopProfile,
     Submit,
     ToEngine,
+    UpdateCommand,
     decode_batch,
 )
 from finback.engine.runner.profiling import Profiler
@@ -45,26 +49,13 @@ from finback.engine.step import (
     decode_step,
     encode_step,
 )
+from finback.engine.updater import Updater
 from finback.models.footprint import rank_costs
 
 IDLE_MILLISECONDS = 2  # between looks at compiling grammars, or at other attention groups
 
 
-def _run_command(command: Command, profiler: Profiler, scheduler: Scheduler | None) -> None:
-    match command:
-        case FlushCache():
-            if scheduler:  # a follower has no record of pages
-                scheduler.kv.flush()
-        case StartProfile():
-            profiler.start()
-        case StopProfile():
-            profiler.stop(command.trace)
-        case _:
-            assert_never(command)
-
-
-def _follow(runner: Runner, inbox: zmq.Socket) -> None:
-    profiler = Profiler()
+def _follow(runner: Runner, inbox: zmq.Socket, updater: Updater | None) -> None:
     while True:
         message = decode_step(inbox.recv())
         if isinstance(message, ForwardStep):
@@ -74,7 +65,8 @@ def _follow(runner: Runner, inbox: zmq.Socket) -> None:
         elif isinstance(message, PageCopy):
             runner.copy(message)
         else:
-            _run_command(message.command, profiler, scheduler=None)
+            assert updater and isinstance(message.command, UpdateCommand)
+            updater.start(message.id, message.command)
 
 
 class GroupRunner:
@@ -147,6 +139,7 @@ class Leader:
         followers: list[zmq.Socket],
         frontend: zmq.Socket,
         index: int,
+        updater: Updater | None = None,
     ) -> None:
         """`index` is its scheduler's, among all of the server's."""
         self.scheduler = _new_scheduler(options, runner)
@@ -154,6 +147,9 @@ class Leader:
         self._loop = OverlapLoop(self.scheduler, self._group, self._group.should_run)
         self._compiler = GrammarCompiler(options.tokenizer_folder(), runner.limits.vocab)
         self._profiler = Profiler()
+        self._updater = updater
+        self._held: HeldRequests | None = None  # from a `Pause` to its `Resume`
+        self._pausing: int | None = None  # the id of a `Pause` that is not yet answered
         self._in_lockstep = options.parallel.attn_dp_size > 1
         self._frontend = frontend
         self._index = index
@@ -167,7 +163,7 @@ class Leader:
             if self._loop.idle:
                 must_look = self._in_lockstep or self._compiler.pending
                 inbox.poll(IDLE_MILLISECONDS if must_look else None)
-            has_news = not self.scheduler.idle
+            has_news = not self.scheduler.idle or self._pausing is not None
             while inbox.poll(0):
                 has_news = True
                 self._receive(decode_batch(inbox.recv()))
@@ -178,11 +174,20 @@ class Leader:
                 update.finished = update.finished | failed
                 update.load.waiting += len(self._compiler.pending)
                 update.load.waiting_tokens += self._compiler.prompt_tokens
+                if self._held:
+                    update.load.waiting += len(self._held)
+                    update.load.waiting_tokens += self._held.prompt_tokens
                 self.send(update)
+            # In lock-step the loop runs padding for as long as another group has tokens.
+            if self._pausing is not None and self._loop.idle and not self._compiler.pending:
+                self._reply(self._pausing)
+                self._pausing = None
 
     def _receive(self, messages: ToEngine) -> None:
         for message in messages:
             match message:
+                case Submit() if self._held is not None:
+                    self._held.add(message)
                 case Submit(grammar=None):
                     self.scheduler.submit(message)
                 case Submit():
@@ -190,13 +195,49 @@ class Leader:
                 case Abort():
                     self._compiler.abort(message.id)
                     self.scheduler.abort(message.id)
+                    if self._held:
+                        self._held.abort(message.id)
                 case Control():
-                    if message.all_ranks:
-                        self._group.tell_followers(message)
-                    _run_command(message.command, self._profiler, self.scheduler)
-                    self.send(ControlReply(message.id, self._index))
+                    self._run(message)
                 case _:
                     assert_never(message)
+
+    def _run(self, control: Control) -> None:
+        match command := control.command:
+            case FlushCache():
+                self.scheduler.kv.flush()
+            case StartProfile():
+                self._profiler.start()
+            case StopProfile():
+                self._profiler.stop(command.trace)
+            case Pause():
+                self._pause(command.mode)
+                self._pausing = control.id
+                return
+            case Resume():
+                self._resume(command.new_weights)
+            case _:
+                assert self._updater
+                self._group.tell_followers(control)
+                self._updater.start(control.id, command)
+        self._reply(control.id)
+
+    def _reply(self, control_id: int) -> None:
+        self.send(ControlReply(control_id, self._index, is_paused=self._held is not None))
+
+    def _pause(self, mode: PauseMode) -> None:
+        self._held = self._held or HeldRequests()
+        self.scheduler.is_paused = mode != "drain"
+        if mode == "retract":
+            self.scheduler.retract_all()
+
+    def _resume(self, new_weights: bool) -> None:
+        if new_weights:  # not earlier, as a request that ends in the pause caches its pages
+            self.scheduler.outdate_cache()
+        self.scheduler.is_paused = False
+        held: ToEngine = list(self._held or ())
+        self._held = None
+        self._receive(held)
 
     def _submit_compiled(self) -> dict[int, Finish]:
         """Pass on the requests whose grammars are ready. Returns those whose grammars failed."""
@@ -209,24 +250,35 @@ class Leader:
         return failed
 
 
+def _new_updater(
+    place: Placement, process: int, runner: Runner, context: zmq.Context
+) -> Updater | None:
+    if not place.options.enable_weight_updates:
+        return None
+    frontend = context.socket(zmq.PUSH)
+    network.connect(frontend, place.updates)
+    return Updater(place.options, runner, process, frontend)
+
+
 def run_rank(place: Placement, process: int, frontend: zmq.Socket) -> None:
     """It never returns."""
     inbox = frontend.context.socket(zmq.PULL)
     endpoint = network.endpoint(place.host) if place.host else f"ipc://{place.folder}/rank{process}"
     address = network.bind(inbox, endpoint)
     runner = start_rank(place.options, process, partial(join_ranks, place, process))
+    updater = _new_updater(place, process, runner, frontend.context)
     gc.enable()
     group = runner.model.groups.attn_tp
     addresses = group.all_gather_text(address, runner.device)
     if group.rank > 0:
-        _follow(runner, inbox)
+        _follow(runner, inbox, updater)
 
     followers = []
     for follower_address in addresses[1:]:
         followers.append(frontend.context.socket(zmq.PUSH))
         network.connect(followers[-1], follower_address)
     index = process // group.size
-    leader = Leader(place.options, runner, followers, frontend, index)
+    leader = Leader(place.options, runner, followers, frontend, index, updater)
     ready = Ready(
         pool_tokens=leader.scheduler.kv.pool_tokens,
         max_length=runner.limits.max_length,

@@ -8,6 +8,12 @@ from msgspec.structs import replace
 T = TypeVar("T")
 
 MAX_TOP_LOGPROBS = 20
+FIRST_WEIGHT_VERSION = "default"  # SGLang's name for the weights that a server starts with
+# What a trainer may send, by torch's names, with safetensors'.
+TENSOR_DTYPES = {
+    "bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64",
+    "float8_e4m3fn": "F8_E4M3", "uint8": "U8", "int8": "I8", "int32": "I32", "int64": "I64",
+}  # fmt: skip
 
 
 class Sampling(Struct, omit_defaults=True, frozen=True):
@@ -64,7 +70,67 @@ class StopProfile(Struct, tag=True):
     trace: str  # a path
 
 
-Command = FlushCache | StartProfile | StopProfile
+# What becomes of open requests: they finish first, wait without their KV, or wait with it.
+PauseMode = Literal["drain", "retract", "in_place"]
+
+
+class Pause(Struct, tag=True):
+    """Hold new requests back until `Resume`. It is answered once the last step has ended."""
+
+    mode: PauseMode
+
+
+class Resume(Struct, tag=True):
+    new_weights: bool
+
+
+class CheckCheckpoint(Struct, tag=True):
+    folder: str
+
+
+class LoadCheckpoint(Struct, tag=True):
+    folder: str
+
+
+class JoinTrainer(Struct, tag=True):
+    """Join a trainer's process group. The server's ranks follow each other from `first_rank`."""
+
+    group: str
+    host: str
+    port: int
+    first_rank: int
+    size: int
+    backend: Literal["nccl", "gloo"]
+
+
+class LeaveTrainer(Struct, tag=True):
+    group: str
+
+
+class Announced(Struct, array_like=True):
+    """A whole tensor that a trainer is about to broadcast."""
+
+    name: str
+    dtype: str  # one of `TENSOR_DTYPES`
+    shape: tuple[int, ...]
+
+
+class CheckTensors(Struct, tag=True):
+    tensors: list[Announced]
+
+
+class ReceiveTensors(Struct, tag=True):
+    group: str
+    tensors: list[Announced]  # in the order of their broadcasts
+    restart: bool = False  # they begin a new version, which owes every tensor
+    discard: bool = False
+
+
+# Every rank runs these beside its other work, and ends each with a `RankReport`.
+UpdateCommand = (
+    CheckCheckpoint | LoadCheckpoint | JoinTrainer | LeaveTrainer | CheckTensors | ReceiveTensors
+)
+Command = FlushCache | StartProfile | StopProfile | Pause | Resume | UpdateCommand
 
 
 class Control(Struct, tag=True):
@@ -72,17 +138,26 @@ class Control(Struct, tag=True):
 
     id: int
     command: Command
-    all_ranks: bool = False  # whether the other ranks of its attention group run it too
 
 
 class ControlReply(Struct, tag=True):
-    """The scheduler's rank has run the command. Its other ranks do before they run anything else.
+    """The scheduler's rank has run the command, or has passed an `UpdateCommand` to its group.
 
     A command that raises an error stops the engine, as a step that does so would.
     """
 
     id: int
     scheduler: int
+    is_paused: bool
+
+
+class RankReport(Struct, tag=True):
+    """How far one rank is with an `UpdateCommand`."""
+
+    id: int  # of the `Control`
+    done: bool
+    error: str | None = None
+    lacking: str | None = None  # a tensor that must arrive before the rank's weights are whole
 
 
 class Logprob(Struct, array_like=True, gc=False):
@@ -95,7 +170,7 @@ class Load(Struct):
     """How busy a scheduler is."""
 
     running: int = 0
-    waiting: int = 0  # for a row, or for a grammar to compile
+    waiting: int = 0  # for a row, for a grammar to compile, or for a pause to end
     used_tokens: int = 0
     retractions: int = 0
     waiting_tokens: int = 0  # in the prompts of the waiting requests
@@ -140,7 +215,7 @@ class Failed(Struct, tag=True):
 
 
 ToEngine = list[Submit | Abort | Control]
-FromEngine = Update | ControlReply | Ready | Failed
+FromEngine = Update | ControlReply | RankReport | Ready | Failed
 
 
 class _Packed(Struct, tag=True):

@@ -4,10 +4,11 @@ import argparse
 import asyncio
 import json
 import threading
-from collections.abc import AsyncGenerator, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn, Self, TypeVar
 
 import msgspec
@@ -17,6 +18,7 @@ from tqdm.auto import tqdm
 from finback.config import StartupError
 from finback.engine.client import EngineClient
 from finback.engine.cluster.launcher import Ranks
+from finback.server.api import training
 from finback.server.api.base import Adapt, ApiAdapter
 from finback.server.api.chat import Chat
 from finback.server.api.encoding import plain
@@ -71,7 +73,8 @@ class Engine:
 
     `generate` answers as /generate does, and `chat` as /v1/chat/completions. Given a list of
     prompts or conversations, they return a list. With `stream=True` they return an iterator of
-    one prompt's chunks. A mistake raises ValueError, and a failed engine RuntimeError.
+    one prompt's chunks. A trainer's calls answer as the routes of the same names do.
+    A mistake raises ValueError, and a failed engine RuntimeError.
     """
 
     def __init__(self, model_path: Any, **flags: Any) -> None:
@@ -122,6 +125,58 @@ class Engine:
     async def async_chat(self, messages: list[Any], **fields: Any) -> Any:
         return await self._awaiting(*_chat_calls(messages, fields))
 
+    def pause_generation(self, mode: str = "abort") -> Json:
+        return self._train(training.PauseGeneration, mode=mode)
+
+    def continue_generation(self) -> Json:
+        return self._train(training.ContinueGeneration)
+
+    def update_weights_from_disk(self, model_path: Any, **fields: Any) -> Json:
+        return self._train(training.UpdateFromDisk, model_path=str(model_path), **fields)
+
+    def init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str = training.DEFAULT_GROUP,
+        backend: str = "nccl",
+    ) -> Json:
+        return self._train(
+            training.InitGroup,
+            master_address=master_address,
+            master_port=master_port,
+            rank_offset=rank_offset,
+            world_size=world_size,
+            group_name=group_name,
+            backend=backend,
+        )
+
+    def update_weights_from_distributed(
+        self,
+        names: Sequence[str],
+        dtypes: Sequence[Any],
+        shapes: Sequence[Sequence[int]],
+        group_name: str = training.DEFAULT_GROUP,
+        **fields: Any,
+    ) -> Json:
+        """A dtype is torch's, or its name."""
+        return self._train(
+            training.UpdateFromDistributed,
+            names=list(names),
+            dtypes=list(map(str, dtypes)),
+            shapes=list(map(list, shapes)),
+            group_name=group_name,
+            **fields,
+        )
+
+    def destroy_weights_update_group(self, group_name: str = training.DEFAULT_GROUP) -> Json:
+        return self._train(training.DestroyGroup, group_name=group_name)
+
+    def get_weight_version(self) -> str:
+        return self._service.updates.version
+
     def shutdown(self) -> None:
         """End the engine's processes. Calls that are still open fail."""
 
@@ -162,6 +217,13 @@ class Engine:
         with _plain_errors():
             return await asyncio.wrap_future(self._submit(work))
 
+    def _train(self, kind: type[training.TrainerCall], **body: Any) -> Json:
+        async def answer() -> Json:
+            training.check_enabled(self._service)
+            return await _parse(body, kind.model_validate).answer(self._service)
+
+        return self._wait(answer())
+
     @contextmanager
     def _stream(self, adapt: Adapt, body: Json) -> Iterator[AsyncGenerator[Json, None]]:
         """A reader that stops early ends the generation."""
@@ -193,15 +255,7 @@ class Engine:
         return await self._await(self._replies(adapt, bodies))
 
     def _adapter(self, adapt: Adapt, body: Json) -> ApiAdapter:
-        """Through JSON, so that Python's callers and HTTP's may send the same things."""
-        try:
-            encoded = msgspec.json.encode(body, enc_hook=_as_builtin)
-        except TypeError as error:
-            raise ApiError(str(error)) from None
-        try:
-            return adapt(self._service, Caller().key, msgspec.json.decode(encoded))
-        except ValidationError as error:
-            raise ApiError.from_validation(error) from None
+        return _parse(body, partial(adapt, self._service, Caller().key))
 
     async def _start(self, adapter: ApiAdapter) -> Generation:
         return await self._service.start(adapter.jobs, adapter.streamed, Caller())
@@ -252,6 +306,18 @@ def _naming(row: int) -> Iterator[None]:
         yield
     except ApiError as error:
         raise ApiError(f"row {row}: {error}", status=error.status) from None
+
+
+def _parse(body: Json, read: Callable[[Any], T]) -> T:
+    """Through JSON, so that Python's callers and HTTP's may send the same things."""
+    try:
+        encoded = msgspec.json.encode(body, enc_hook=_as_builtin)
+    except TypeError as error:
+        raise ApiError(str(error)) from None
+    try:
+        return read(msgspec.json.decode(encoded))
+    except ValidationError as error:
+        raise ApiError.from_validation(error) from None
 
 
 def _as_builtin(value: Any) -> Any:

@@ -14,6 +14,7 @@ from finback.server.grammar.check import GrammarCheck
 from finback.server.jobs import Job, JobFactory
 from finback.server.metrics import Metrics
 from finback.server.text.tokenizer import Tokenizer
+from finback.server.updates import WeightUpdates
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Service:
         self.chat = detect_format(options.tokenizer_folder(), self.tokenizer, options)
         self.jobs = JobFactory(options, self.tokenizer, lambda: self.max_length)
         self.metrics = Metrics(options.metrics_prefix, self.name, engine)
+        self.updates = WeightUpdates(options, engine, self._abort_all)
         self.draining = False
         self.open: dict[Generation, _Owner] = {}
         self._grammar_check = GrammarCheck()
@@ -86,6 +88,11 @@ class Service:
             if caller.key == key:
                 whole = name in (None, caller.request_id)
                 generation.abort([c for c in generation.choices if whole or name in names(c.index)])
+
+    def _abort_all(self) -> None:
+        """Of every API key."""
+        for generation in self.open:
+            generation.abort(generation.choices)
 
     def _forget(self, generation: Generation) -> None:
         request_id = self.open.pop(generation).caller.request_id

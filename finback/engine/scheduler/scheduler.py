@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from llguidance import LLMatcher
 
-from finback.arrays import Array
+from finback.arrays import NOTHING, Array
 from finback.config import PAGE
 from finback.engine.limits import MAX_STEP_DRAFTS, Limits
 from finback.engine.messages import Load, Submit, Update
@@ -45,6 +45,7 @@ class Scheduler:
         host_pages: int = 0,
     ) -> None:
         self.limits = limits
+        self.is_paused = False  # it then plans only empty steps
         self.waiting = WaitingQueue()
         self.table = RequestTable(limits)
         self.kv = KVManager(self.table, limits, pool_pages, prefix_caching, host_pages)
@@ -55,13 +56,16 @@ class Scheduler:
         self._num_retractions = 0
         self._copies_done = 0  # a copy that a step waits for counts as done
         self._stops_some_request = np.zeros(limits.vocab, bool)  # by token
+        self._num_weight_updates = 0
+        self._salt_prefix = ""  # keeps the KV of each set of weights apart
 
     @property
     def idle(self) -> bool:
-        return not self.waiting and not self.table.requests
+        return self.is_paused or (not self.waiting and not self.table.requests)
 
     def submit(self, submit: Submit, matcher: LLMatcher | None = None) -> None:
         request = Request(submit, next(self._arrivals), matcher)
+        request.salt = self._salt_prefix + request.salt
         self.waiting.add(request)
         self._stops_some_request[request.stop_tokens] = True
 
@@ -70,6 +74,27 @@ class Scheduler:
         if request_id in self.table.row_of:
             self._release(self.table.row_of[request_id])
 
+    def retract_all(self) -> None:
+        for row in list(self.table.requests):
+            self.waiting.add(self._release(row))
+
+    def outdate_cache(self) -> None:
+        """The weights have changed. Only requests that are running keep their KV.
+
+        Those go on caching their pages, so all other requests move to new salts.
+        """
+        self.kv.flush()
+        old_prefix = self._salt_prefix
+        self._num_weight_updates += 1
+        self._salt_prefix = f"weights {self._num_weight_updates}/"
+        requests = []
+        while self.waiting:
+            requests.append(self.waiting.first())
+            self.waiting.remove(requests[-1].id)
+        for request in requests:
+            request.salt = self._salt_prefix + request.salt.removeprefix(old_prefix)
+            self.waiting.add(request)
+
     def plan_forward(self, copies_done: int = 0) -> ForwardPlan:
         """Every running decode and its drafts, then as many prompt tokens as the budget allows.
 
@@ -77,7 +102,7 @@ class Scheduler:
         """
         table = self.table
         self._copies_done = max(self._copies_done, copies_done)
-        running = self._grow_or_retract()
+        running = NOTHING if self.is_paused else self._grow_or_retract()
         running = running[self.kv.ready_after[running] <= self._copies_done]
         is_decode = table.num_planned[running] - table.num_computed[running] == 1
         decodes = running[is_decode]
@@ -175,7 +200,7 @@ class Scheduler:
         If the begun ones would fill the step, those that half of it can finish go first.
         """
         chunks: dict[int, int] = {}
-        if not unfinished and not self.waiting:
+        if self.is_paused or (not unfinished and not self.waiting):
             return chunks
         admit = self.admission.admit
         left_of = self._prefill_of

@@ -65,5 +65,5 @@ class BlockAdapter(ApiAdapter):
 def _only_choice(generation: Generation) -> Choice:
     (choice,) = generation.choices
     if choice.finish == "abort":  # these APIs have no such reason to stop
-        raise ApiError("the request was ended through /abort_request")
+        raise ApiError("the request was ended through /abort_request, or by a trainer")
     return choice

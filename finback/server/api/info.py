@@ -33,7 +33,12 @@ def model_info(service: Service) -> Json:
         "is_generation": True,
         "model_type": service.config.model_type,
         "architectures": service.config.architectures,
+        "weight_version": service.updates.version,
     }
+
+
+def weight_version(service: Service) -> Json:
+    return {"weight_version": service.updates.version}
 
 
 def server_info(service: Service) -> Json:

@@ -116,7 +116,7 @@ class Generate(ApiAdapter):
             None: None,
             "length": {"type": "length", "length": choice.count},
             "stop": {"type": "stop", "matched": choice.matched},
-            "abort": {"type": "abort", "message": "ended through /abort_request"},
+            "abort": {"type": "abort", "message": "ended through /abort_request, or by a trainer"},
         }
         meta = {
             "id": self._name(choice.index),
@@ -125,6 +125,7 @@ class Generate(ApiAdapter):
             "cached_tokens": choice.output.cached_tokens,
             "e2e_latency": time.monotonic() - self._start,
             "finish_reason": reasons[choice.finish],
+            "weight_version": choice.output.weight_version,
         }
         if self._request.return_logprob:
             start = self._request.logprob_start_len

@@ -108,7 +108,7 @@ def _parallel_flags(add: Callable[..., Any]) -> None:
     add(
         "--dist-timeout",
         type=number_in(float, 0.1),
-        help="Seconds to wait for the nodes, and for the first all-reduce",
+        help="Seconds to wait for the nodes, for the first all-reduce, and for a trainer",
     )
 
 
@@ -254,6 +254,14 @@ def _speculation_flags(add: Callable[..., Any]) -> None:
     add("--speculative-eagle-topk", type=int, help=argparse.SUPPRESS)
 
 
+def _training_flags(add: Callable[..., Any]) -> None:
+    add(
+        "--enable-weight-updates",
+        action="store_true",
+        help="Let any caller pause the server, and replace its weights from a folder or a trainer",
+    )
+
+
 def default_of(action: argparse.Action) -> str | None:
     """What `Options` has without the flag, if that is a value worth showing."""
     default = getattr(Options, action.dest, None)
@@ -274,3 +282,4 @@ def add_own_flags(parser: argparse.ArgumentParser) -> None:
     _http_flags(parser.add_argument_group("HTTP").add_argument)
     _scheduler_flags(parser.add_argument_group("scheduling and memory").add_argument)
     _speculation_flags(parser.add_argument_group("speculative decoding").add_argument)
+    _training_flags(parser.add_argument_group("training").add_argument)

@@ -21,6 +21,7 @@ from finback.server.api.completions import Completion
 from finback.server.api.responses.reply import Responses
 from finback.server.api.responses.store import STORED_BYTES, Store
 from finback.server.api.sglang import Generate
+from finback.server.api.training import TRAINER_CALLS, TrainerCall, check_enabled
 from finback.server.errors import ApiError
 from finback.server.generation import Caller
 from finback.server.http.body import Bodies
@@ -84,7 +85,7 @@ def _add_inspecting_routes(app: FastAPI, service: Service, bodies: Bodies) -> No
         key = request.scope["caller"].key
         return json_response(await bodies.parse(request, partial(read, service, key)))
 
-    for facts in (info.model_info, info.server_info, info.tokenizer_info):
+    for facts in (info.model_info, info.server_info, info.tokenizer_info, info.weight_version):
         for prefix in ("/", "/get_"):
             app.add_route(prefix + facts.__name__, partial(tell, facts=facts), ["GET"])
     app.add_route("/v1/loads", partial(tell, facts=info.loads), ["GET"])
@@ -123,7 +124,7 @@ def _add_operating_routes(app: FastAPI, service: Service) -> None:
     async def health_generate() -> Response:
         """Only an idle engine is given work. Either way it is judged by its silence alone."""
         await health()
-        if not service.engine.open:
+        if not service.engine.open and not service.updates.is_paused:
             jobs = service.jobs.build([Encoded([0])], [SamplingParams(temperature=0)], 1)
             generation = await service.start(jobs, streamed=False, caller=Caller())
             with closing(generation), suppress(TimeoutError):
@@ -137,11 +138,27 @@ def _add_operating_routes(app: FastAPI, service: Service) -> None:
     @app.api_route("/flush_cache", methods=["GET", "POST"])
     async def flush_cache() -> Response:
         service.check_serving()
-        if service.engine.open:
+        # A trainer flushes in a pause, where requests may wait. Those hold no pages.
+        only_held = service.updates.is_paused and not service.engine.load.running
+        if service.engine.open and not only_held:
             raise ApiError("the cache cannot be flushed while requests run or wait")
         await service.engine.flush()
         service.check_serving()
         return Response("Cache flushed.\n", media_type="text/plain")
+
+
+def _add_training_routes(app: FastAPI, service: Service, bodies: Bodies) -> None:
+    async def answer(request: Request, kind: type[TrainerCall]) -> Response:
+        try:
+            check_enabled(service)
+            call = await bodies.parse(request, kind.model_validate, empty=b"{}")
+            return json_response(await call.answer(service))
+        except ApiError as error:
+            refusal = {"success": False, "message": error.message(kind.route)}  # SGLang's shape
+            return json_response(refusal | error.body(kind.route), error.status)
+
+    for kind in TRAINER_CALLS:
+        app.add_route(kind.route, partial(answer, kind=kind), ["POST"])
 
 
 def build_app(service: Service) -> ASGIApp:
@@ -153,5 +170,6 @@ def build_app(service: Service) -> ASGIApp:
     _add_generating_routes(app, service, bodies)
     _add_inspecting_routes(app, service, bodies)
     _add_operating_routes(app, service)
+    _add_training_routes(app, service, bodies)
     # Around all of it, so that it also sees the 500 for a fault of ours.
     return Gate(app, service.options.api_key, service.metrics)

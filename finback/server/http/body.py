@@ -81,11 +81,13 @@ class Bodies:
         self._arriving: set[_Upload] = set()
         self._huge = ThreadPoolExecutor(1)
 
-    async def parse(self, request: Request, read: Callable[[Any], T], quick: bool = True) -> T:
-        """`quick` says that the work grows only with the body."""
+    async def parse(
+        self, request: Request, read: Callable[[Any], T], quick: bool = True, empty: bytes = b""
+    ) -> T:
+        """`quick` says that the work grows only with the body. `empty` stands in for no body."""
         upload = _Upload()
         try:
-            body = await self._receive(request, upload)
+            body = await self._receive(request, upload) or bytearray(empty)
             if quick and len(body) <= QUICK_BYTES and body.count(b'"') <= QUICK_QUOTES:
                 result = _prepare(body, read)
             else:
