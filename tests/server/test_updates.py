@@ -162,7 +162,7 @@ class TestOneRank:
         started.call("/update_weights_from_disk", model_path=str(folders[0]), weight_version="1")
         return started
 
-    def test_a_pause_aborts_and_holds_and_is_no_hang(self, server, folders):
+    def test_a_pause_aborts_and_holds_and_a_long_update_is_no_hang(self, server, folders):
         first, second = folders
         with in_flight(server, PROMPTS[0], new=1500) as aborted:
             assert server.post("/pause_generation").json()["status"] == "ok"
@@ -175,10 +175,17 @@ class TestOneRank:
             server.post("/abort_request", json={"rid": "dropped"})
             assert dropped.result()["output_ids"] == []
             server.await_metric("num_queue_reqs", 1)
-            server.call("/update_weights_from_disk", model_path=str(second), weight_version="2")
-            time.sleep(5)  # more than --watchdog-timeout
-            for route in ("/health", "/health_generate", "/flush_cache"):
-                assert server.get(route).status_code == 200
+            time.sleep(5)  # in silence, for more than --watchdog-timeout
+            trainer = Trainer(server.call, num_ranks=1)
+            tensors = read_tensors(second)
+            sent = trainer.announce(tensors, weight_version="2")
+            for tensor in tensors.values():
+                time.sleep(9 / len(tensors))  # in all, more than both timeouts together
+                for route in ("/health", "/health_generate", "/flush_cache"):
+                    assert server.get(route).status_code == 200
+                trainer.broadcast([tensor])
+            sent.result()
+            trainer.leave()
             assert not held.done()
             server.call("/continue_generation")
         assert fits(second, PROMPTS[0], held.result()) == [True] * 3
