@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from finback.config import StartupError, model_folder
-from finback.distributed.groups import ALONE, TIMEOUT, Groups, nccl_warning
+from finback.distributed.groups import ALONE, TIMEOUT, Groups, error_line, nccl_warning
 from finback.engine.cluster.launcher import Placement
 from finback.engine.cluster.roll_call import Stage, connection_advice, leave_mark
 
@@ -32,7 +32,7 @@ def _connect(place: Placement, process: int, device: torch.device) -> Groups:
         groups = Groups.connect(options.parallel, rank, device, _open_store(place, replica, rank))
         groups.check_all_reduce(device)
     except RuntimeError as error:
-        cause = " ".join(str(error).partition("Exception raised from")[0].split())
+        cause = error_line(error)
         raise StartupError(
             f"rank {process} cannot reach the others ({cause}): {connection_advice(options)}"
         ) from error
