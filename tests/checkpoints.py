@@ -32,6 +32,11 @@ DEEPSEEK = {
 GLM = {"num_hidden_layers": 3, "head_dim": 32, "moe_intermediate_size": 16, "use_qk_norm": True}
 GLM_FLASH = DEEPSEEK | {"q_lora_rank": 48, "qk_nope_head_dim": 48}
 GPT_OSS = {"num_hidden_layers": 4, "sliding_window": 40, "num_local_experts": 8}
+# With few heads, many scores would be exactly 0, and transformers breaks ties in its own way.
+INDEXER = {"q_lora_rank": 48, "index_topk": 48, "index_n_heads": 24, "index_head_dim": 128}
+V32 = DEEPSEEK | INDEXER
+# Layers 0 and 3 have an indexer, and the others reuse its choice.
+GLM_5 = GLM_FLASH | INDEXER | {"index_topk_freq": 3, "index_skip_topk_offset": 1}
 VISION = {
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
@@ -51,8 +56,10 @@ ARCHITECTURES = {
     "v2-lite": ("DeepSeek-V2-Lite", DEEPSEEK),
     "v2": ("DeepSeek-V2", DEEPSEEK | {"q_lora_rank": 48}),
     "v3": ("DeepSeek-V3", DEEPSEEK | {"q_lora_rank": 48}),
+    "v3.2": ("DeepSeek-V3.2", V32),
     "glm-4.5": ("GLM-4.5-Air", GLM),
     "glm-4.7-flash": ("GLM-4.7-Flash", GLM_FLASH),
+    "glm-5.2": ("GLM-5.2-FP8", GLM_5 | {"num_hidden_layers": 5}),
     "gpt-oss": ("gpt-oss-120b", GPT_OSS),
     "kimi-k2": ("Kimi-K2-Instruct", DEEPSEEK | {"q_lora_rank": 48}),
     "kimi-k2.5": ("Kimi-K2.5", DEEPSEEK | {"q_lora_rank": 48}),
@@ -76,6 +83,8 @@ VARIANTS = {
     "four-layer-v3": ("DeepSeek-V3", WIDE_V3 | {"num_hidden_layers": 4}),
     "four-layer-glm": ("GLM-4.5-Air", GLM | {"num_hidden_layers": 4}),
     "four-layer-glm-flash": ("GLM-4.7-Flash", GLM_FLASH | {"num_hidden_layers": 4}),
+    "four-layer-v3.2": ("DeepSeek-V3.2", V32 | {"num_hidden_layers": 4}),
+    "four-layer-glm-5.2": ("GLM-5.2-FP8", GLM_5 | {"num_hidden_layers": 4}),
     "wide-v3": ("DeepSeek-V3", WIDE_V3),
     "ragged-v3": (
         "DeepSeek-V3",

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from finback.config.partition import Partition
 
+# From here a step's ranks each index a share of its queries, which pays for gathering the choices.
+MIN_SPLIT_INDEX_TOKENS = 64
+
 
 def split_width(width: int) -> tuple[int, int]:
     """A tile's side is a power of two, so 192 is taken as 128 and 64. The second may be 0."""
@@ -24,6 +27,10 @@ class GQAConfig:
     qk_norm: bool = False  # an RMS norm on each head of the queries and the keys, before rope
     window: int | None = None  # a sliding window: the most tokens a query sees, its own included
     has_sinks: bool = False  # a learnt logit for each head, which joins its softmax
+
+    @property
+    def sparse(self) -> None:
+        return None
 
     @property
     def rope_head_dim(self) -> int:
@@ -53,6 +60,22 @@ class GQAConfig:
 
 
 @dataclass(frozen=True)
+class SparseConfig:
+    """DeepSeek sparse attention: an indexer chooses the cached tokens that each query sees."""
+
+    top_k: int  # how many
+    index_heads: int
+    index_head_dim: int
+    rope_interleave: bool  # whether the indexer's rope pairs neighbours, and not halves
+    has_indexer: bool = True  # otherwise the layer takes the choice of the last one that has
+
+    @property
+    def index_pair_flops(self) -> int:
+        """To score one key for one query."""
+        return 2 * self.index_heads * self.index_head_dim if self.has_indexer else 0
+
+
+@dataclass(frozen=True)
 class MLAConfig:
     """Multi-head latent attention. Every rank caches the whole latent, which all heads share."""
 
@@ -62,6 +85,7 @@ class MLAConfig:
     qk_nope_head_dim: int
     rope_head_dim: int  # qk_rope_head_dim in config.json
     v_head_dim: int
+    sparse: SparseConfig | None = None
 
     @property
     def window(self) -> None:
@@ -75,12 +99,17 @@ class MLAConfig:
     def tiled_dims(self) -> tuple[int, ...]:
         nope = self.qk_nope_head_dim
         nope_dims = split_width(nope) if nope.bit_count() == 2 else (nope,)
-        return (self.rope_head_dim, self.kv_lora_rank, *nope_dims, self.v_head_dim)
+        index_dims = (self.sparse.index_head_dim,) if self.sparse else ()
+        return (self.rope_head_dim, self.kv_lora_rank, *nope_dims, self.v_head_dim, *index_dims)
 
     @property
     def pair_flops(self) -> int:
         """Prompts attend to expanded keys and values, not to the latent."""
         return 2 * self.num_heads * (self.qk_head_dim + self.v_head_dim)
+
+    @property
+    def absorbed_pair_flops(self) -> int:
+        return 2 * self.num_heads * (2 * self.kv_lora_rank + self.rope_head_dim)
 
     @property
     def context_flops(self) -> int:

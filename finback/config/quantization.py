@@ -38,6 +38,7 @@ FLAGS: dict[str, tuple[FormatName, ...]] = {
 INT4_GROUPS = (128, 64, 32)
 GPTQ_SKIP = "-:"  # before a regular expression among the keys of `dynamic`
 TEXT_MODEL = "language_model."  # where a multimodal checkpoint keeps it
+NEVER_QUANTIZED = ("eh_proj", "weights_proj")  # MTP's and the indexer's, which exporters don't list
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Quantization:
     def covers(self, module: str) -> bool:
         # Exporters name modules from the whole model, or from its text model.
         inner = module.removeprefix(TEXT_MODEL)
-        patterns = (*self.skipped, "eh_proj")  # no exporter quantises MTP's
+        patterns = (*self.skipped, *NEVER_QUANTIZED)
         return not any(
             _names(pattern, name) for pattern in patterns for name in (inner, TEXT_MODEL + inner)
         )

@@ -16,6 +16,9 @@ its result. Nothing is rebuilt, but each query and key cost 3.4 times the arithm
 
 So decodes and short chunks are absorbed, and long chunks are expanded. `Tiling.short_chunk` is the
 boundary, and one step may hold both.
+
+With sparse attention, each query sees only the tokens that an `Indexer` chose for it. Nothing
+expanded could be shared, so a long chunk is absorbed too, once its context passes `top_k`.
 """
 
 import torch
@@ -29,9 +32,10 @@ from finback.kernels.attention.mla_expand import expand
 from finback.kernels.attention.plan import AttentionPlan
 from finback.kernels.attention.prefill import prefill_attention
 from finback.kernels.attention.rope_cache import rope_and_cache_latent
-from finback.kernels.attention.tiling import Heads
+from finback.kernels.attention.tiling import Heads, Sparsity
 from finback.kernels.quant.fp8 import Activations
 from finback.layers.cache import CacheSpec, LayerCache
+from finback.layers.indexer import Indexer
 from finback.layers.linear import Linear
 from finback.layers.norm import RMSNorm
 from finback.layers.rotary import yarn_mscale
@@ -58,11 +62,19 @@ class MLA:
         self.config = config
         self.angles = angles
         self.scale = config.qk_head_dim**-0.5 * yarn_mscale(rope, rope.mscale_all_dim) ** 2
+        sparsity = None
+        if sparse := config.sparse:
+            group = weights.group
+            max_length = len(angles)
+            sparsity = Sparsity(
+                sparse.top_k, sparse.index_heads, max_length, group.rank, group.size
+            )
         self.heads = Heads(
             query=config.num_heads // weights.group.size,
             kv=1,
             width=rank + config.rope_head_dim,
             expanded=config.qk_nope_head_dim + config.v_head_dim,
+            sparsity=sparsity,
         )
 
         if config.q_lora_rank:
@@ -82,16 +94,32 @@ class MLA:
         self.kv_b = weights.dequantized(kv_b).view(self.heads.query, self.heads.expanded, rank)
         o_size = config.num_heads * config.v_head_dim
         self.o = Linear(weights, weights.row_parallel(f"{name}.o_proj", hidden_size, o_size))
+        self.indexer = None
+        if sparse and sparse.has_indexer:
+            assert config.q_lora_rank
+            self.indexer = Indexer(
+                weights,
+                f"{name}.indexer",
+                hidden_size,
+                config.q_lora_rank,
+                sparse,
+                self.heads,
+                angles,
+            )
 
     def cache_specs(self, dtype: torch.dtype) -> tuple[CacheSpec, ...]:
-        return (CacheSpec("latent", 1, self.heads.width, dtype, replicated=True),)
+        latent = CacheSpec("latent", 1, self.heads.width, dtype, replicated=True)
+        return (latent, self.indexer.cache_spec(dtype)) if self.indexer else (latent,)
 
     def __call__(self, x: Activations, batch: Batch, cache: LayerCache) -> Tensor:
         latent_cache = cache["latent"]
         plan = batch.plans[self.heads]
         q, kv = self.q_kv(x).tensor_split([-self.heads.width], dim=1)
         if self.config.q_lora_rank:
-            q = self.q_b(self.q_norm(q, act_quant_group=self.q_b.act_quant_group))
+            q_latent = self.q_norm(q, act_quant_group=self.q_b.act_quant_group)
+            if self.indexer:
+                batch.selected[self.heads] = self.indexer(x, q_latent, batch, cache)
+            q = self.q_b(q_latent)
         q = q.unflatten(1, (self.heads.query, -1))
         q_nope, q_rope = q.tensor_split([self.config.qk_nope_head_dim], dim=2)
         norm = self.kv_norm
@@ -106,7 +134,8 @@ class MLA:
             latent_cache,
         )
         out = q.new_empty(*q.shape[:2], self.config.v_head_dim)
-        mla_decode(q_nope, q_rope, latent_cache, self.kv_b, out, plan, self.scale)
+        decode_plan = plan.over(batch.selected[self.heads]) if self.heads.sparsity else plan
+        mla_decode(q_nope, q_rope, latent_cache, self.kv_b, out, decode_plan, self.scale)
         if plan.shape.prefill_pages:
             self._attend_expanded(q, latent_cache, out, plan)
         return self.o(out.flatten(1))

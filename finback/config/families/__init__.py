@@ -2,7 +2,9 @@
 
 from finback.config.families.base import Family
 from finback.config.families.deepseek import DeepSeekV2, DeepSeekV3
+from finback.config.families.deepseek_v32 import DeepSeekV32
 from finback.config.families.glm4 import Glm4MoE, Glm4MoELite
+from finback.config.families.glm5 import GlmMoeDsa
 from finback.config.families.gpt_oss import GptOss
 from finback.config.families.kimi import KimiK25
 from finback.config.families.llama import Llama
@@ -18,8 +20,10 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_moe": Qwen3MoE,
     "deepseek_v2": DeepSeekV2,
     "deepseek_v3": DeepSeekV3,
+    "deepseek_v32": DeepSeekV32,
     "glm4_moe": Glm4MoE,
     "glm4_moe_lite": Glm4MoELite,
+    "glm_moe_dsa": GlmMoeDsa,
     "gpt_oss": GptOss,
     "kimi_k2": DeepSeekV3,
     "kimi_k25": KimiK25,

@@ -4,7 +4,7 @@ Kernels read every count from this buffer, so a CUDA graph that was captured for
 serves any step that fits it. Padding follows the step's tokens.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from finback.config import PAGE
 from finback.config.windows import Window, table_order
 from finback.kernels.attention.packing import Arrays, Packing
 from finback.kernels.attention.plan import AttentionPlan, PlanShape, page_counts
+from finback.kernels.attention.sparse_plan import SparsePlanShape
 from finback.kernels.attention.tiling import Heads, Sequences, Tiling
 
 NO_SLOT = -1
@@ -37,6 +38,8 @@ class Batch:
     by_window: dict[Window, TokenPages]
     pages: Tensor  # the sequences' page tables end to end, for each window in turn
     plans: dict[Heads, AttentionPlan]  # one for each kind of attention in the model
+    # For sparse attention, the latest indexer's choice in this pass, which later layers may reuse.
+    selected: dict[Heads, Tensor] = field(default_factory=dict)
 
     @property
     def slots(self) -> Tensor:
@@ -67,7 +70,8 @@ class BatchShape:
         plans = []
         start = self._token_arrays.end
         for tiling in self.tilings:
-            plans.append(PlanShape(self.tokens, self.prefill_pages, tiling, start))
+            kind = SparsePlanShape if tiling.heads.sparsity else PlanShape
+            plans.append(kind(self.tokens, self.prefill_pages, tiling, start))
             start = plans[-1].end
         return plans
 

@@ -11,6 +11,9 @@ byte for each head, so below about 128 heads the time is that of reading the cac
 For MLA `values` is None and a key is a latent followed by its rotary part: the latent is also the
 value, and `q_rope` meets the rest. `scale` multiplies the scores.
 
+With sparse attention the plan's `pages` are the indexer's choice, and each row of a block is
+gathered from its own slot. MLA's rows are over 500 bytes, so little of a cache line is wasted.
+
 An FP8 cache is read as 16-bit words, whose even and odd channels are multiplied apart, in float16.
 """
 
@@ -51,6 +54,18 @@ def gather_pages(cache: Tensor, pages: Tensor, lengths: Tensor) -> Tensor:
     return rows.masked_fill_(unused[:, None, :, None], 0)
 
 
+def _attend_chosen_reference(
+    queries: Tensor, cache: Tensor, out: Tensor, selected: Tensor, scale: float
+) -> None:
+    """For MLA. `selected` is [queries, top_k] slots, with -1 for none."""
+    size = max(REFERENCE_ELEMENTS // (selected.shape[1] * cache.shape[3]), 1)
+    for rows in torch.arange(len(selected), device=out.device).split(size):
+        unused = selected[rows] < 0
+        k = cache.flatten(0, 2)[selected[rows]].float().masked_fill_(unused[..., None], 0)
+        scores = (queries[rows].float() @ k.mT * scale).masked_fill(unused[:, None], -torch.inf)
+        out[rows] = (scores.softmax(-1) @ k[..., : out.shape[2]]).to(out.dtype)
+
+
 def decode_attention_reference(
     q: Tensor, q_rope: Tensor | None, keys: Tensor, values: Tensor | None,
     out: Tensor, plan: AttentionPlan, scale: float,
@@ -60,6 +75,9 @@ def decode_attention_reference(
     queries = q if q_rope is None else torch.cat([q, q_rope], -1)
     lengths = plan.positions[: int(plan.num_decodes)] + 1
     if not len(lengths):
+        return
+    if plan.shape.tiling.heads.sparsity:
+        _attend_chosen_reference(queries, keys, out, plan.pages[: len(lengths)], scale)
         return
     window = plan.shape.tiling.heads.window
     starts = (lengths - window).clamp(min=0) if window else torch.zeros_like(lengths)
@@ -114,11 +132,12 @@ def _attend(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
             page_table: tl.tensor, page: tl.tensor, start: tl.tensor,
             row_starts: tl.tensor, row_ends: tl.tensor,
             SCALE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
-            PAGE: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr
+            PAGE: tl.constexpr, BLOCK: tl.constexpr, SPARSE: tl.constexpr, HOPPER: tl.constexpr
             ) -> tl.tensor:  # fmt: skip
     """Online softmax from token `start`, in `page`, to each row's end.
 
     Gives the weighted sum, and each row's maximum and sum. `row_starts` is None without a window.
+    If SPARSE, `page` is the slots of the first block.
     """
     FP8_PAIRS: tl.constexpr = keys.dtype.element_ty == tl.int16
     WIDTH: tl.constexpr = q.shape[1] // 2 if FP8_PAIRS else q.shape[1]
@@ -132,11 +151,17 @@ def _attend(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
     acc = tl.zeros((q.shape[0], WIDTH), tl.float32)
     odd_acc = acc
     for first in range(start, end, BLOCK):
-        block = page.to(tl.int64) * PAGE_STRIDE + first % PAGE * KV_STRIDE
-        rows = n[:, None] * KV_STRIDE
-        live = (first + n < end)[:, None]
-        # Fetched an iteration ahead, so that the pipeline spends its stages on keys and values.
-        page = tl.load(page_table + (first + BLOCK) // PAGE, first + BLOCK < end, 0)
+        # `page` is fetched an iteration ahead, which leaves the pipeline's stages to the cache.
+        if SPARSE:
+            block = page.to(tl.int64)[:, None] * KV_STRIDE
+            rows = 0
+            live = (page >= 0)[:, None]
+            page = tl.load(page_table + first + BLOCK + n, first + BLOCK + n < end, -1)
+        else:
+            block = page.to(tl.int64) * PAGE_STRIDE + first % PAGE * KV_STRIDE
+            rows = n[:, None] * KV_STRIDE
+            live = (first + n < end)[:, None]
+            page = tl.load(page_table + (first + BLOCK) // PAGE, first + BLOCK < end, 0)
         k = tl.load(keys + block + (rows + d), live, 0.0)
         v = k if values is None else tl.load(values + block + (rows + d), live, 0.0)
         scores = _add_scores(tl.zeros((q.shape[0], BLOCK), tl.float32), qs, k, HOPPER)
@@ -169,7 +194,7 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
             ROPE_HEAD_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
             HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr,
             PAGE: tl.constexpr, BLOCK_H: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-            WINDOW: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+            WINDOW: tl.constexpr, SPARSE: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     """Grid: blocks of heads, then shares of the items. A tile has BLOCK_H rows for each query."""
     PAGE_STRIDE: tl.constexpr = KV_HEADS * PAGE * KV_STRIDE
     row = tl.arange(0, ROWS)
@@ -198,11 +223,16 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
         unsplit = tl.load(partial_starts + query + 1, live, 0) == first_partial
         partial = (first_partial + tl.load(item + ITEM_PARTIAL)) * HEADS + head
         query = query.to(tl.int64)
-        page = tl.load(pages + page_offset + start // PAGE)
-        first_block = page.to(tl.int64) * PAGE_STRIDE + start % PAGE * KV_STRIDE
-        # Or the first keys would queue behind the queries.
-        prefetch(keys + kv_head_offset + first_block, 2 * BLOCK * KV_STRIDE, HOPPER)
-        pdl_launch_and_wait(HOPPER)
+        if SPARSE:
+            pdl_launch_and_wait(HOPPER)  # the choice is no part of the plan
+            chosen = start + tl.arange(0, BLOCK)
+            page = tl.load(pages + page_offset + chosen, chosen < tl.load(item + ITEM_KV_END), -1)
+        else:
+            page = tl.load(pages + page_offset + start // PAGE)
+            first_block = page.to(tl.int64) * PAGE_STRIDE + start % PAGE * KV_STRIDE
+            # Or the first keys would queue behind the queries.
+            prefetch(keys + kv_head_offset + first_block, 2 * BLOCK * KV_STRIDE, HOPPER)
+            pdl_launch_and_wait(HOPPER)
 
         q_tile = tl.load(q + (query * Q_STRIDE + head * WIDTH)[:, None] + d, live[:, None], 0.0)
         rope_tile = q_tile
@@ -211,7 +241,7 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
             rope_tile = tl.load(rope_rows + tl.arange(0, ROPE), live[:, None], 0.0)
         acc, row_max, row_sum = _attend(
             q_tile, rope_tile, keys + kv_head_offset, values, pages + page_offset, page, start,
-            row_starts, row_ends, SCALE, PAGE_STRIDE, KV_STRIDE, PAGE, BLOCK, HOPPER,
+            row_starts, row_ends, SCALE, PAGE_STRIDE, KV_STRIDE, PAGE, BLOCK, SPARSE, HOPPER,
         )  # fmt: skip
         if sinks is not None:
             piece = tl.load(item + ITEM_PARTIAL)
@@ -252,7 +282,7 @@ def attend_split_kv(
         ROPE_HEAD_STRIDE=rope_strides[1], KV_STRIDE=keys.shape[3],
         HEADS=heads, KV_HEADS=keys.shape[1], WIDTH=width, ROPE=rotary_dim, PAGE=PAGE,
         BLOCK_H=tiling.heads, ROWS=tiling.rows, BLOCK=tiling.block,
-        WINDOW=plan.shape.tiling.heads.window,
+        WINDOW=plan.shape.tiling.heads.window, SPARSE=bool(plan.shape.tiling.heads.sparsity),
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return partials

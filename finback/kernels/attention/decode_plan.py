@@ -11,6 +11,8 @@ A sliding window is planned from the first page that it touches, and only one se
 share it.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import triton.language as tl
 
@@ -30,6 +32,46 @@ ITEM_FIELDS = tl.constexpr(6)
 
 ITEM_COST = 1  # starting an item takes about as long as reading this many pages
 MIN_SHARED_PAGES = 4  # sharing fewer does not pay for the merge
+
+
+class Shares(NamedTuple):
+    """Spans of work, cut into items so that all programs have the same amount."""
+
+    num_items: Array  # of each span
+    item_starts: Array  # where each program's items begin
+    # For each item:
+    span: Array
+    piece: Array  # its number within that span
+    start: Array  # the span's units that it covers. Its last item may end past the span
+    end: Array
+
+
+def equal_shares(span_units: Array, programs: int) -> Shares:
+    is_empty = span_units == 0
+    # The spans lie on one line, each after a gap for its cost. Programs share the line.
+    line_ends = np.where(is_empty, 0, span_units + ITEM_COST).cumsum()
+    line_starts = line_ends - span_units
+    share = max(cdiv(line_ends[-1], programs), 1)
+    first_programs = line_starts // share
+    num_items = np.where(is_empty, 0, (line_ends - 1) // share - first_programs + 1)
+
+    span = np.arange(len(span_units)).repeat(num_items)
+    program = ragged_range(first_programs, num_items)
+    start = program * share - line_starts[span]
+    return Shares(
+        num_items=num_items,
+        item_starts=program.searchsorted(np.arange(programs + 1)),
+        span=span,
+        piece=program - first_programs[span],
+        start=np.maximum(start, 0),
+        end=start + share,
+    )
+
+
+def share_unit(span_tokens: Array, tiling: DecodeTiling) -> int:
+    """With few pages to read, the time is that of one program, so each gets a single block."""
+    is_small = span_tokens.sum() <= tiling.programs // 4 * tiling.block
+    return tiling.block if is_small else PAGE
 
 
 def first_pages(lengths: Array, window: int | None) -> Array:
@@ -91,39 +133,26 @@ def plan_decode(
     if reach:
         span_starts = span_starts.clip(first_pages(lengths, reach).repeat(2) * PAGE, span_ends)
     span_tokens = span_ends - span_starts
-
-    # With few pages to read, the time is that of one program, so each gets a single block.
-    is_small = span_tokens.sum() <= tiling.programs // 4 * tiling.block
-    unit = tiling.block if is_small else PAGE
-    span_units = cdiv(span_tokens, unit)
-    is_empty = span_units == 0
-
-    # The spans lie on one line, in units, each after a gap for its cost. Programs share the line.
-    line_ends = np.where(is_empty, 0, span_units + ITEM_COST).cumsum()
-    line_starts = line_ends - span_units
-    share = max(cdiv(line_ends[-1], tiling.programs), 1)
-    first_programs = line_starts // share
-    num_items = np.where(is_empty, 0, (line_ends - 1) // share - first_programs + 1)
+    unit = share_unit(span_tokens, tiling)
+    shares = equal_shares(cdiv(span_tokens, unit), tiling.programs)
+    shared_items = shares.num_items[0::2][is_leader].repeat(group_sizes[is_leader])  # by query
 
     # From here on, for each item.
-    span = np.arange(len(span_units)).repeat(num_items)
-    program = ragged_range(first_programs, num_items)
-    query, is_own = np.divmod(span, 2)
-    share_start = span_starts[span] + (program * share - line_starts[span]) * unit
-    shared_items = num_items[0::2][is_leader].repeat(group_sizes[is_leader])  # by query
+    query, is_own = np.divmod(shares.span, 2)
+    span_start = span_starts[shares.span]
     fields = [
         query,
         np.where(is_own, 1, group_sizes[query]),
         page_offsets[query],
-        np.maximum(share_start, span_starts[span]),
-        np.minimum(share_start + share * unit, span_ends[span]),
-        program - first_programs[span] + np.where(is_own, shared_items[query], 0),
+        span_start + shares.start * unit,
+        np.minimum(span_start + shares.end * unit, span_ends[shares.span]),
+        shares.piece + np.where(is_own, shared_items[query], 0),
     ]
     return {
         "num_decodes": len(lengths),
         "items": np.array(fields).T,
-        "item_starts": program.searchsorted(np.arange(tiling.programs + 1)),
-        **plan_merge("decode", shared_items + num_items[1::2]),
+        "item_starts": shares.item_starts,
+        **plan_merge("decode", shared_items + shares.num_items[1::2]),
     }
 
 

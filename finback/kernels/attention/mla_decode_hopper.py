@@ -50,13 +50,27 @@ def _fetch(tile: gl.tensor, rows: gl.tensor, live: gl.tensor) -> None:
 
 
 @gluon.jit
+def _load_slots(chosen: gl.tensor, first: gl.tensor, length: gl.tensor, PAGE: gl.constexpr
+                ) -> gl.tensor:  # fmt: skip
+    """A page's worth of the indexer's choice, with -1 past `length`."""
+    token = first + gl.arange(0, PAGE, gl.SliceLayout(1, COPY))
+    return gl.load(chosen + token, token < length, -1)
+
+
+@gluon.jit
 def _fetch_page(latents: gl.tensor, k_ropes: gl.tensor, cache: gl.tensor, page: gl.tensor,
-                num_tokens: gl.tensor) -> None:  # fmt: skip
+                num_tokens: gl.tensor, SPARSE: gl.constexpr) -> None:  # fmt: skip
+    """If SPARSE, `page` is from `_load_slots`."""
     STRIDE: gl.constexpr = latents.shape[1] + k_ropes.shape[1]
-    source = cache + page.to(gl.int64) * latents.shape[0] * STRIDE
-    token = gl.arange(0, latents.shape[0], gl.SliceLayout(1, COPY))
-    _fetch(latents, source + token * STRIDE, token < num_tokens)
-    _fetch(k_ropes, source + token * STRIDE + latents.shape[1], token < num_tokens)
+    if SPARSE:
+        rows = cache + page.to(gl.int64) * STRIDE
+        _fetch(latents, rows, page >= 0)
+        _fetch(k_ropes, rows + latents.shape[1], page >= 0)
+    else:
+        source = cache + page.to(gl.int64) * latents.shape[0] * STRIDE
+        token = gl.arange(0, latents.shape[0], gl.SliceLayout(1, COPY))
+        _fetch(latents, source + token * STRIDE, token < num_tokens)
+        _fetch(k_ropes, source + token * STRIDE + latents.shape[1], token < num_tokens)
     async_copy.commit_group()
 
 
@@ -68,8 +82,8 @@ def _tile_from_fp8(tile: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _attend(q: gl.tensor, q_rope: gl.tensor, cache: gl.tensor, page_table: gl.tensor,
-            length: gl.tensor, row_lengths: gl.tensor, SCALE: gl.constexpr, PAGE: gl.constexpr
-            ) -> gl.tensor:  # fmt: skip
+            length: gl.tensor, row_lengths: gl.tensor, SCALE: gl.constexpr, PAGE: gl.constexpr,
+            SPARSE: gl.constexpr) -> gl.tensor:  # fmt: skip
     """Online softmax over `length` tokens, the largest of `row_lengths`. Gives result and lse."""
     ROWS: gl.constexpr = q.shape[0]
     WIDTH: gl.constexpr = q.shape[1]
@@ -78,7 +92,8 @@ def _attend(q: gl.tensor, q_rope: gl.tensor, cache: gl.tensor, page_table: gl.te
     latents = gl.allocate_shared_memory(cache.dtype.element_ty, [2, PAGE, WIDTH], LAYOUT)
     k_ropes = gl.allocate_shared_memory(cache.dtype.element_ty, [2, PAGE, q_rope.shape[1]], LAYOUT)
     probabilities = gl.allocate_shared_memory(q.dtype, [ROWS, PAGE], SHARED)
-    _fetch_page(latents.index(0), k_ropes.index(0), cache, gl.load(page_table), length)
+    first_page = _load_slots(page_table, 0, length, PAGE) if SPARSE else gl.load(page_table)
+    _fetch_page(latents.index(0), k_ropes.index(0), cache, first_page, length, SPARSE)
     n = gl.arange(0, PAGE, gl.SliceLayout(0, SCORES))[None, :]
     row_max = gl.full([ROWS], -1e30, gl.float32, gl.SliceLayout(1, SCORES))
     sums = gl.zeros([ROWS, PAGE], gl.float32, SCORES)  # the warpgroups add them up only at the end
@@ -87,7 +102,10 @@ def _attend(q: gl.tensor, q_rope: gl.tensor, cache: gl.tensor, page_table: gl.te
         remaining = length - i * PAGE
         latent = latents.index(i % 2)
         k_rope = k_ropes.index(i % 2)
-        next_page = gl.load(page_table + i + 1, remaining > PAGE, 0)
+        if SPARSE:
+            next_page = _load_slots(page_table, (i + 1) * PAGE, length, PAGE)
+        else:
+            next_page = gl.load(page_table + i + 1, remaining > PAGE, 0)
         async_copy.wait_group(0)
         fence_async_shared()
         barrier()  # this page has landed, and nobody reads the other any more
@@ -100,7 +118,9 @@ def _attend(q: gl.tensor, q_rope: gl.tensor, cache: gl.tensor, page_table: gl.te
         scores = warpgroup_mma(q, latent.permute((1, 0)), scores, use_acc=False, is_async=True)
         scores = warpgroup_mma(q_rope, k_rope.permute((1, 0)), scores, is_async=True)
         other = 1 - i % 2
-        _fetch_page(latents.index(other), k_ropes.index(other), cache, next_page, remaining - PAGE)
+        _fetch_page(
+            latents.index(other), k_ropes.index(other), cache, next_page, remaining - PAGE, SPARSE
+        )
         visible = n < (row_lengths - i * PAGE)[:, None]
         scores = gl.where(visible, warpgroup_mma_wait(0, deps=[scores]) * SCALE, -float("inf"))
         new_max = gl.maximum(row_max, gl.max(scores, 1))
@@ -144,7 +164,7 @@ def mla_decode_hopper(
     ROPE_HEAD_STRIDE: gl.constexpr, KV_STRIDE: gl.constexpr,
     HEADS: gl.constexpr, KV_HEADS: gl.constexpr, WIDTH: gl.constexpr, ROPE: gl.constexpr,
     PAGE: gl.constexpr, BLOCK_H: gl.constexpr, ROWS: gl.constexpr, BLOCK: gl.constexpr,
-    WINDOW: gl.constexpr, HOPPER: gl.constexpr,
+    WINDOW: gl.constexpr, SPARSE: gl.constexpr, HOPPER: gl.constexpr,
 ) -> None:  # fmt: skip
     gl.static_assert(WINDOW is None and sinks is None and value_scale is None)
     if keys.dtype.element_ty == gl.int16:
@@ -169,9 +189,9 @@ def mla_decode_hopper(
         row_ends = gl.minimum(gl.load(positions + s_query, s_live, -1) + 1, end)
         last = positions + gl.load(item + ITEM_QUERY) + gl.load(item + ITEM_NUM_QUERIES) - 1
         end = gl.minimum(gl.load(last) + 1, end)
-        page_table = pages + page_offset + start // PAGE
+        page_table = pages + page_offset + (start if SPARSE else start // PAGE)
         result, lse = _attend(
-            q_tile, rope_tile, keys, page_table, end - start, row_ends - start, SCALE, PAGE
+            q_tile, rope_tile, keys, page_table, end - start, row_ends - start, SCALE, PAGE, SPARSE
         )
         gl.store(partial_lse + s_partial, lse, s_partial >= 0)
 

@@ -7,13 +7,13 @@ With a sliding window, a page table still has an entry for every page. Those bef
 the sequence's first query may name any page, so neither plans nor kernels look at them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from finback.arrays import Array, cdiv
+from finback.arrays import Array, cdiv, starts_of
 from finback.config import PAGE
 from finback.kernels.attention.decode_plan import ITEM_FIELDS, plan_decode
 from finback.kernels.attention.packing import Packing
@@ -49,14 +49,27 @@ class AttentionPlan:
     prefill_range: Tensor  # the part of `pages` that the tiles use
     prefill_splits: SplitKV
 
+    def over(self, selected: Tensor) -> "AttentionPlan":
+        """For the decode kernel, which takes an indexer's choice as its page tables."""
+        return replace(self, pages=selected)
+
 
 def page_counts(step: Sequences) -> Array:
     return cdiv(step.starts + step.counts, PAGE)
 
 
+def prefill_counts(step: Sequences, tiling: Tiling) -> Array:
+    """How many of each chunk's first tokens go to the prefill kernel."""
+    counts = step.counts
+    if sparsity := tiling.heads.sparsity:  # only those that still see their whole context
+        counts = np.minimum(counts, sparsity.top_k - step.starts)
+    return np.where(counts > tiling.short_chunk, counts, 0)
+
+
 def prefill_pages(step: Sequences, tiling: Tiling) -> int:
-    """How many pages the step's long chunks attend to."""
-    return int(page_counts(step)[step.counts > tiling.short_chunk].sum())
+    """How many pages the prefill kernel attends to."""
+    counts = prefill_counts(step, tiling)
+    return int(cdiv(step.starts + counts, PAGE)[counts > 0].sum())
 
 
 class PlanShape:
@@ -113,7 +126,7 @@ class PlanShape:
             self._packing.write(buffer, arrays)
         if num_short < len(step.counts):
             arrays = plan_prefill(
-                first_query=num_decodes,
+                first_queries=starts_of(step.counts)[num_short:],
                 starts=step.starts[num_short:],
                 counts=step.counts[num_short:],
                 page_offsets=sequence_offsets[num_short:],

@@ -7,7 +7,7 @@ gets a program, and their partial results are merged as decode's are.
 import numpy as np
 import triton.language as tl
 
-from finback.arrays import Array, cdiv, ragged_range, starts_of
+from finback.arrays import Array, cdiv, ragged_range
 from finback.config import PAGE
 from finback.kernels.attention.decode_plan import first_pages, plan_merge
 from finback.kernels.attention.packing import Arrays
@@ -33,7 +33,7 @@ def max_pieces(sms: int, heads: int) -> int:
 
 
 def plan_prefill(
-    first_query: int,
+    first_queries: Array,
     starts: Array,
     counts: Array,
     page_offsets: Array,
@@ -45,7 +45,7 @@ def plan_prefill(
     tiles_per_chunk = cdiv(counts, PREFILL_TILE)
     chunk = np.repeat(np.arange(len(counts)), tiles_per_chunk)
     offset = ragged_range(np.zeros_like(counts), tiles_per_chunk) * PREFILL_TILE
-    query = first_query + starts_of(counts)[chunk] + offset
+    query = first_queries[chunk] + offset
     num_queries = np.minimum(counts[chunk] - offset, PREFILL_TILE)
     position = starts[chunk] + offset
     first_page = first_pages(position + 1, window)
@@ -69,7 +69,8 @@ def plan_prefill(
         piece,
     ]
     longest_first = np.argsort(kv_start - kv_end)  # so that no SM is left with a long one
-    pieces_by_query = np.append(np.zeros(first_query, int), num_pieces.repeat(num_queries))
+    pieces_by_query = np.zeros(first_queries[-1] + counts[-1], int)
+    pieces_by_query[ragged_range(first_queries, counts)] = num_pieces.repeat(num_queries)
     return {
         "tiles": np.stack(fields, 1)[longest_first],
         "num_tiles": len(tile),

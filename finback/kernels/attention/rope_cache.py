@@ -41,14 +41,14 @@ class KVScales(NamedTuple):
     values: Tensor
 
 
-def _rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+def rotate_reference(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
     pair = (a * cos - b * sin, b * cos + a * sin)
     return torch.stack(pair, dim=-1 if interleaved else -2).flatten(-2).to(x.dtype)
 
 
-def _write(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
+def write_reference(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
     live = slots >= 0
     rows = as_bytes(saturate_to_fp8(rows[live])) if cache.dtype == FP8 else rows[live]
     as_bytes(cache)[slots[live] // PAGE, :, slots[live] % PAGE] = rows
@@ -68,13 +68,13 @@ def rope_and_cache_reference(
         for x, weight in zip(qk.tensor_split([-kv_heads], 1), norm.weight.chunk(2), strict=True):
             x.copy_(rms_norm_reference(x.flatten(0, 1), weight, norm.eps).view(x.shape))
     rotated = qk[..., : angles.shape[1]]
-    rotated.copy_(_rotate(rotated, angles[positions], interleaved=False))
+    rotated.copy_(rotate_reference(rotated, angles[positions], interleaved=False))
     if scales:
         qk[:, :-kv_heads] *= scales.keys
         qk[:, -kv_heads:] /= scales.keys
         qkv[:, -kv_heads:] /= scales.values
-    _write(keys, slots, qk[:, -kv_heads:])
-    _write(values, slots, qkv[:, -kv_heads:])
+    write_reference(keys, slots, qk[:, -kv_heads:])
+    write_reference(values, slots, qkv[:, -kv_heads:])
 
 
 def rope_and_cache_latent_reference(
@@ -83,10 +83,10 @@ def rope_and_cache_latent_reference(
 ) -> None:  # fmt: skip
     """DeepSeek's form, which pairs neighbours. `kv` is the latent, to be normed, then the key."""
     rank = len(norm_weight)
-    q_rope.copy_(_rotate(q_rope, angles[positions], interleaved=True))
+    q_rope.copy_(rotate_reference(q_rope, angles[positions], interleaved=True))
     latent = rms_norm_reference(kv[:, :rank], norm_weight, eps)
-    k_rope = _rotate(kv[:, None, rank:], angles[positions], interleaved=True)
-    _write(cache, slots, torch.cat([latent[:, None], k_rope], -1))
+    k_rope = rotate_reference(kv[:, None, rank:], angles[positions], interleaved=True)
+    write_reference(cache, slots, torch.cat([latent[:, None], k_rope], -1))
 
 
 @triton.jit

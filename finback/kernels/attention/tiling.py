@@ -5,8 +5,9 @@ from typing import NamedTuple, Protocol
 import triton
 from torch import Tensor
 
-from finback.arrays import Array
+from finback.arrays import Array, cdiv
 from finback.config import PAGE
+from finback.config.attention import MIN_SPLIT_INDEX_TOKENS
 from finback.kernels import device
 from finback.kernels.gemm.tiling import Tile
 
@@ -17,6 +18,7 @@ HOPPER_LATENT_WIDTH = 576  # the one width that this kernel is laid out for
 MAX_EXPANDED_ELEMENTS = 2**28  # of MLA's keys and values that exist at one time
 # Of tokens times heads. Several programs merge each head's parts, which pays only while SMs idle.
 MAX_FUSED_MERGE_HEADS = 32
+MAX_INDEX_SCORES = 2**27  # that exist at one time, in float32
 
 
 class Sequences(Protocol):
@@ -41,6 +43,32 @@ class DecodeLibrary(Protocol):
     ) -> None: ...
 
 
+class Sparsity(NamedTuple):
+    """What a step's plan must know of an indexer, and of the ranks that share its work."""
+
+    top_k: int
+    index_heads: int
+    max_length: int  # of a context
+    rank: int = 0
+    ranks: int = 1
+
+    def share(self, tokens: int) -> range:
+        """The tokens of a step that this rank chooses for. Taking turns evens out the work."""
+        if tokens < max(MIN_SPLIT_INDEX_TOKENS, self.ranks):
+            return range(tokens)
+        return range(self.rank, tokens, self.ranks)
+
+    @property
+    def score_columns(self) -> int:
+        """A graph cannot know its contexts, so each query has room for the longest."""
+        return cdiv(self.max_length, PAGE) * PAGE
+
+    @property
+    def round_queries(self) -> int:
+        """How many are scored at one time."""
+        return max(MAX_INDEX_SCORES // self.score_columns, 1)
+
+
 class Heads(NamedTuple):
     """One rank's share of a kind of attention. Layers with equal `Heads` share a step's plan."""
 
@@ -50,6 +78,7 @@ class Heads(NamedTuple):
     expanded: int = 0  # MLA: the width of a head's key and value together, once they are rebuilt
     window: int | None = None  # the most tokens that a query sees, its own included
     has_sinks: bool = False
+    sparsity: Sparsity | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -106,6 +135,14 @@ class Tiling(NamedTuple):
         return min(max(MAX_EXPANDED_ELEMENTS // elements_per_head, 1), self.heads.query)
 
 
+class IndexTile(NamedTuple):
+    programs: int
+    queries: int  # of one sequence, that are scored from one read of its keys
+    heads: int  # columns for each query
+    warps: int
+    stages: int
+
+
 class PrefillTile(NamedTuple):
     values: int  # of a value's columns that one program takes; each computes the scores anew
     stages: int
@@ -156,7 +193,8 @@ def _choose_short_chunk(heads: Heads) -> int:
 
 def choose_tiling(heads: Heads, queries: int = 1, item_bytes: int = 2) -> Tiling:
     """A decoding sequence brings up to `queries` tokens. A cached value takes `item_bytes`."""
-    decode = _choose_decode(heads, queries, item_bytes)
+    # Each sparse query sees tokens of its own, so a sequence's queries cannot share a tile.
+    decode = _choose_decode(heads, 1 if heads.sparsity else queries, item_bytes)
     return Tiling(heads, decode, _choose_short_chunk(heads), device.card().sms, queries - 1)
 
 
@@ -164,11 +202,20 @@ def with_backend(
     tiling: Tiling, backend: str, scale: float, like: Tensor, max_tokens: int, sequence_pages: int
 ) -> Tiling:
     """Apply `--attention-backend` to steps of up to `max_tokens`. `like` is as the queries are."""
-    if backend == "triton" or not tiling.heads.is_plain:
+    if backend == "triton" or not tiling.heads.is_plain or tiling.heads.sparsity:
         return tiling
     from finback.kernels.attention.flashinfer import FlashInfer
 
     return tiling._replace(library=FlashInfer(tiling, scale, like, max_tokens, sequence_pages))
+
+
+def choose_index_tile(index_heads: int) -> IndexTile:
+    """Two programs on each SM, so that one sums over heads while the other multiplies."""
+    card = device.card()
+    heads = max(triton.next_power_of_2(index_heads), MIN_ROWS)
+    # Before Hopper the queries pass through registers, and leave room for fewer results.
+    columns = 256 if card.hopper else 64
+    return IndexTile(2 * card.sms, max(columns // heads, 1), heads, warps=4, stages=2)
 
 
 def choose_merge_tile(tokens: int) -> MergeTile:

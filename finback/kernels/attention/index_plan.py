@@ -1,0 +1,74 @@
+"""How the indexer's scores are divided: into rounds of queries, and those among the SMs.
+
+A row is one of the queries that this rank chooses for. Only a round's rows have scores at one
+time, which bounds their memory. Within a round, neighbouring rows of one sequence form a tile, and
+the tiles' pages are cut into equal shares, as decode's are.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import triton.language as tl
+from torch import Tensor
+
+from finback.arrays import Array, cdiv, ragged_range
+from finback.config import PAGE
+from finback.kernels.attention.decode_plan import equal_shares
+from finback.kernels.attention.packing import Arrays
+from finback.kernels.attention.tiling import IndexTile, Sparsity
+
+# The fields of an item.
+INDEX_ROW = tl.constexpr(0)  # its first, counted within the round
+INDEX_NUM_ROWS = tl.constexpr(1)
+INDEX_PAGE_OFFSET = tl.constexpr(2)
+INDEX_FIRST_PAGE = tl.constexpr(3)
+INDEX_END_PAGE = tl.constexpr(4)
+INDEX_FIELDS = tl.constexpr(5)
+
+
+class IndexRound(NamedTuple):
+    """What the indexer's kernels read of a step, for some of its rows."""
+
+    rows: slice
+    tokens: range  # the same, as the batch numbers them
+    # The batch's own:
+    positions: Tensor
+    page_offsets: Tensor
+    pages: Tensor
+
+    items: Tensor
+    item_starts: Tensor  # where each program's items begin
+
+
+def round_rows(num_rows: int, sparsity: Sparsity) -> list[slice]:
+    size = sparsity.round_queries
+    return [slice(first, first + size) for first in range(0, num_rows, size)]
+
+
+def _tiles(page_offsets: Array, lengths: Array, top_k: int, max_size: int) -> tuple[Array, Array]:
+    """The first row and the size of each. A row that sees its whole context needs no scores."""
+    scored = np.flatnonzero(lengths > top_k)
+    sequence_starts = np.flatnonzero(np.diff(page_offsets[scored], prepend=-1))
+    sequence_rows = np.diff(sequence_starts, append=len(scored))
+    place = ragged_range(np.zeros_like(sequence_rows), sequence_rows)
+    leaders = np.flatnonzero(place % max_size == 0)
+    return scored[leaders], np.diff(leaders, append=len(scored))
+
+
+def plan_index(page_offsets: Array, lengths: Array, sparsity: Sparsity, tile: IndexTile) -> Arrays:
+    """Plan for rows whose contexts are `lengths` tokens. Rounds past them are left as they are."""
+    items = [np.zeros((0, INDEX_FIELDS.value), int)]
+    item_starts = []
+    for rows in round_rows(len(lengths), sparsity):
+        first_rows, sizes = _tiles(page_offsets[rows], lengths[rows], sparsity.top_k, tile.queries)
+        if not len(sizes):
+            item_starts.append(np.zeros(tile.programs + 1, int))
+            continue
+        num_pages = cdiv(lengths[rows][first_rows + sizes - 1], PAGE)
+        shares = equal_shares(num_pages, tile.programs)
+        row = first_rows[shares.span]
+        end_page = np.minimum(shares.end, num_pages[shares.span])
+        fields = [row, sizes[shares.span], page_offsets[rows][row], shares.start, end_page]
+        item_starts.append(sum(map(len, items)) + shares.item_starts)
+        items.append(np.stack(fields, 1))
+    return {"items": np.concatenate(items), "item_starts": np.array(item_starts)}
