@@ -1,6 +1,6 @@
 """Time the kernels on a GPU.
 
-    python -m benchmarks.kernels [mla gqa prefill routing experts quantised gpt-oss int4]
+    python -m benchmarks.kernels [mla gqa prefill routing experts quantised gpt-oss int4 sparse]
 
 Calls are replayed from a CUDA graph, over enough inputs that none stays in L2. Attention reads
 shuffled pages, and its planning on the host is not timed.
@@ -9,6 +9,7 @@ shuffled pages, and its planning on the host is not timed.
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -22,10 +23,14 @@ from finback.config.mlp import ClampedSwiGLU
 from finback.engine.step import ForwardStep
 from finback.kernels.attention.batch import BatchShape
 from finback.kernels.attention.decode import decode_attention
+from finback.kernels.attention.index_plan import IndexRound
+from finback.kernels.attention.index_scores import index_scores
 from finback.kernels.attention.mla_expand import expand
 from finback.kernels.attention.plan import AttentionPlan, prefill_pages
 from finback.kernels.attention.prefill import prefill_attention
-from finback.kernels.attention.tiling import Heads, choose_tiling
+from finback.kernels.attention.tiling import Heads, Sparsity, choose_tiling
+from finback.kernels.attention.top_k import choose_top_k
+from finback.kernels.device import card
 from finback.kernels.gemm.linear import linear
 from finback.kernels.moe.combine import combine
 from finback.kernels.moe.experts import NO_BIASES, experts
@@ -50,6 +55,8 @@ EXPERTS = {  # format, experts, hidden size, channels, experts a token
 GPT_OSS_ACTIVATION = ClampedSwiGLU(limit=7.0, alpha=1.702)
 V3_DENSE = [(2112, 7168), (24576, 1536), (7168, 16384), (36864, 7168), (7168, 18432)]
 COLD_BYTES = 200e6
+TOP_K = 2048
+INDEXED = [(1, 4096, 1), (1, 131_000, 1), (64, 32768, 1), (1, 30720, 2048)]  # as in PREFILLS
 V3 = Routing(
     256,
     8,
@@ -106,7 +113,7 @@ def shuffled_plan(
     return shape.view(torch.tensor(buffer)).plans[heads]
 
 
-def cold_caches(plan: AttentionPlan, heads: int, width: int) -> torch.Tensor:
+def cold_caches(plan: AttentionPlan | IndexRound, heads: int, width: int) -> torch.Tensor:
     shape = (len(plan.pages), heads, PAGE, width)
     return randn(1 + int(COLD_BYTES / (2 * np.prod(shape))), *shape)
 
@@ -239,6 +246,52 @@ def quantised_cases() -> Iterator[Case]:
     yield from (mla_case(heads, 128, 4096, FP8) for heads in (16, 128))
 
 
+def sparse_heads(heads: int, length: int) -> Heads:
+    return Heads(heads, 1, 576, 256, sparsity=Sparsity(TOP_K, 64, length))
+
+
+def chosen_rows_case(heads: int, dtype: torch.dtype, count: int = 128, length: int = 32768) -> Case:
+    """To be compared with dense decode over TOP_K tokens."""
+    plan = shuffled_plan(count, length - 1, 1, sparse_heads(heads, length), dtype.itemsize)
+    (indexed,) = plan.index_rounds
+    cache = randn(len(indexed.pages), 1, PAGE, 576).to(dtype)
+    q, rope, out = (randn(count, heads, width) for width in (512, 64, 512))
+    calls = []
+    for selected in torch.empty(4, count, TOP_K, dtype=torch.int32):
+        choose_top_k(torch.randn(count, length), selected, indexed)
+        calls.append(partial(decode_attention, q, rope, cache, None, out, plan.over(selected), 0.1))
+    name = f"Sparse MLA, {heads} heads, {count} x {TOP_K}" + ", FP8" * (dtype == FP8)
+    rows = count * TOP_K
+    return Case(name, calls, rows * 576 * dtype.itemsize, rows * heads * 2176)
+
+
+def indexer_cases(count: int, cached: int, new: int) -> Iterator[Case]:
+    """V3.2's 64 heads. Only Hopper multiplies in FP8."""
+    heads = sparse_heads(16, cached + new)
+    (indexed,) = shuffled_plan(count, cached, new, heads).index_rounds
+    rows = count * new
+    size = f"{count} x {cached}+{new}"
+    weights = torch.randn(rows, 64)
+    scores = torch.randn(rows, heads.sparsity.score_columns)
+    pairs = pairs_of(count, cached, new)
+    for dtype in (torch.bfloat16, FP8):
+        q = randn(rows, 64, 128).to(dtype if card().multiplies_fp8 else torch.bfloat16)
+        caches = cold_caches(indexed, 1, 128).to(dtype)
+        calls = [partial(index_scores, q, weights, keys, scores, indexed) for keys in caches]
+        name = f"Index scores, {size}" + ", FP8" * (dtype == FP8)
+        yield Case(name, calls, caches[0].nbytes, pairs * 64 * 256)
+    selected = torch.empty(rows, TOP_K, dtype=torch.int32)
+    yield Case(f"Top-k, {size}", [partial(choose_top_k, scores, selected, indexed)], 4 * pairs)
+
+
+def sparse_cases() -> Iterator[Case]:
+    for heads, dtype in product((16, 128), (torch.bfloat16, FP8)):
+        yield mla_case(heads, 128, TOP_K, dtype)
+        yield chosen_rows_case(heads, dtype)
+    for size in INDEXED:
+        yield from indexer_cases(*size)
+
+
 SECTIONS: dict[str, Callable[[], Iterator[Case]]] = {
     "mla": lambda: (mla_case(heads, *size) for heads in (16, 128) for size in DECODES),
     "gqa": lambda: (gqa_case(*size) for size in DECODES),
@@ -248,6 +301,7 @@ SECTIONS: dict[str, Callable[[], Iterator[Case]]] = {
     "quantised": quantised_cases,
     "gpt-oss": lambda: experts_cases("gpt-oss", GPT_OSS_ACTIVATION),
     "int4": lambda: experts_cases("Kimi-K2.5"),
+    "sparse": sparse_cases,
 }
 
 if __name__ == "__main__":

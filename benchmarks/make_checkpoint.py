@@ -23,7 +23,7 @@ ROUTING_BIAS = "e_score_correction_bias"
 QUERY_GAIN = 3  # peaked attention, so that a wrong mask or a missed page shows in the logits
 MODEL_TYPES = (
     "llama", "mistral", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3", "glm4_moe",
-    "glm4_moe_lite", "kimi_k2", "kimi_k25", "gpt_oss",
+    "glm4_moe_lite", "kimi_k2", "kimi_k25", "gpt_oss", "deepseek_v32", "glm_moe_dsa",
 )  # fmt: skip
 
 
@@ -81,12 +81,31 @@ def latent_attention(c: dict) -> Shapes:
     yield "o_proj", (hidden, heads * c["v_head_dim"])
 
 
+def indexer(c: dict, index: int) -> Shapes:
+    """Nothing, in a layer that reuses an earlier one's choice."""
+    if "indexer_types" in c:
+        is_shared = c["indexer_types"][index] == "shared"
+    else:
+        past_offset = max(index + 1 - c.get("index_skip_topk_offset", 2), 0)
+        is_shared = past_offset % c.get("index_topk_freq", 1)
+    if is_shared:
+        return
+    width = c["index_head_dim"]
+    yield "wq_b", (c["index_n_heads"] * width, c["q_lora_rank"])
+    yield "wk", (width, c["hidden_size"])
+    yield "k_norm", (width,)
+    yield "k_norm.bias", (width,)
+    yield "weights_proj", (c["index_n_heads"], c["hidden_size"])
+
+
 def layer(c: dict, index: int) -> Shapes:
     hidden = c["hidden_size"]
     yield "input_layernorm", (hidden,)
     yield "post_attention_layernorm", (hidden,)
     attention = latent_attention if "kv_lora_rank" in c else grouped_attention
     yield from ((f"self_attn.{name}", shape) for name, shape in attention(c))
+    if "index_topk" in c:
+        yield from ((f"self_attn.indexer.{name}", shape) for name, shape in indexer(c, index))
     if c["model_type"] == "gpt_oss":
         yield from stacked_experts(c)
         return
@@ -96,7 +115,7 @@ def layer(c: dict, index: int) -> Shapes:
         return
     inner = c["moe_intermediate_size"]
     yield "mlp.gate", (experts, hidden)
-    if c.get("topk_method") == "noaux_tc" or c["model_type"].startswith("glm4"):
+    if c.get("topk_method") == "noaux_tc" or c["model_type"].startswith("glm"):
         yield f"mlp.gate.{ROUTING_BIAS}", (experts,)
     if shared := c.get("n_shared_experts"):
         yield from mlp("mlp.shared_experts", hidden, inner * shared)

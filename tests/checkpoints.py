@@ -1,6 +1,7 @@
 """Small random checkpoints in the published layout, with the real routing and rope settings."""
 
 import json
+import re
 import shutil
 from copy import deepcopy
 from functools import cache
@@ -83,8 +84,8 @@ VARIANTS = {
     "four-layer-v3": ("DeepSeek-V3", WIDE_V3 | {"num_hidden_layers": 4}),
     "four-layer-glm": ("GLM-4.5-Air", GLM | {"num_hidden_layers": 4}),
     "four-layer-glm-flash": ("GLM-4.7-Flash", GLM_FLASH | {"num_hidden_layers": 4}),
-    "four-layer-v3.2": ("DeepSeek-V3.2", V32 | {"num_hidden_layers": 4}),
     "four-layer-glm-5.2": ("GLM-5.2-FP8", GLM_5 | {"num_hidden_layers": 4}),
+    "wide-glm-5.2": ("GLM-5.2-FP8", GLM_5 | WIDE_V3),
     "wide-v3": ("DeepSeek-V3", WIDE_V3),
     "ragged-v3": (
         "DeepSeek-V3",
@@ -172,7 +173,8 @@ def write_quantised(source, folder, packer, settings, skipped=()):
     torch.manual_seed(0)
     stored, values = {}, read_tensors(source)
     for name, tensor in sorted(values.items()):
-        if "_proj" in name and tensor.ndim == 2 and not any(part in name for part in skipped):
+        is_projection = re.search(r"(?<!weights)_proj|indexer\.w[qk]", name) and tensor.ndim == 2
+        if is_projection and not any(part in name for part in skipped):
             packed, values[name] = packer(tensor)
             stored |= {name.removesuffix("weight") + suffix: t for suffix, t in packed.items()}
         else:

@@ -1,5 +1,7 @@
 """Checkpoints with an MTP layer, and a plain reference for it: transformers has none."""
 
+from copy import deepcopy
+
 import torch
 
 from finback.engine.messages import Sampling, Submit
@@ -23,9 +25,17 @@ def write_with_mtp(source, folder):
     return write_copy(source, folder, tensors, {"num_hidden_layers": 3})
 
 
+def only_the_last_layer(source):
+    """Inside transformers' model, which makes the mask and the angles in its family's own form."""
+    model = deepcopy(oracle(source).model)
+    model.layers = model.layers[-1:]
+    model.norm = torch.nn.Identity()
+    return model
+
+
 @torch.no_grad()
 def reference_draft_logits(folder, layer, prompt):
-    """The MTP layer written out, around transformers' decoder layer."""
+    """The MTP layer written out, around `layer`, which is from `only_the_last_layer`."""
     model, weights = oracle(folder), read_tensors(folder)
 
     def norm(x, name):
@@ -40,12 +50,8 @@ def reference_draft_logits(folder, layer, prompt):
             torch.cat([norm(embedded, "enorm"), norm(hidden, "hnorm")], 1)
             @ weights[f"{MTP}.eh_proj.weight"].T
         )
-        angles = model.model.rotary_emb(x, torch.arange(len(x))[None])
-        mask = torch.full((1, 1, len(x), len(x)), -torch.inf).triu(1)
-        last = norm(
-            layer(x[None], attention_mask=mask, position_embeddings=angles)[0, -1:],
-            "shared_head.norm",
-        )
+        outputs = layer(inputs_embeds=x[None], use_cache=False).last_hidden_state
+        last = norm(outputs[0, -1:], "shared_head.norm")
         yield (logits := model.lm_head(last)[0])
         hidden, tokens = torch.cat([hidden, last]), [*tokens, int(logits.argmax())]
 
@@ -69,7 +75,7 @@ def check_draft_logits(source, folder):
         return plan_drafts(rows, most)[0], NUM_DRAFTS
 
     runner.drafter._write_drafts, pipeline.scheduler._plan_drafts = recording, all_drafts
-    layer = oracle(source).model.layers[3]
+    layer = only_the_last_layer(source)
     for cached in (0, 128):
         found.clear()
         result = run(pipeline, {0: [Submit(0, prompt, Sampling(NEW))]})[0]

@@ -48,6 +48,10 @@ class GQAConfig:
         return 2 * self.num_heads * 2 * self.head_dim
 
     @property
+    def decode_pair_flops(self) -> int:
+        return self.pair_flops
+
+    @property
     def context_flops(self) -> int:
         """For each cached token that a chunk attends to, however many queries it has."""
         return 0
@@ -72,7 +76,7 @@ class SparseConfig:
     @property
     def index_pair_flops(self) -> int:
         """To score one key for one query."""
-        return 2 * self.index_heads * self.index_head_dim if self.has_indexer else 0
+        return 2 * self.index_heads * self.index_head_dim
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,8 @@ class MLAConfig:
         return 2 * self.num_heads * (self.qk_head_dim + self.v_head_dim)
 
     @property
-    def absorbed_pair_flops(self) -> int:
+    def decode_pair_flops(self) -> int:
+        """Decodes attend to the latent itself, and so does sparse attention."""
         return 2 * self.num_heads * (2 * self.kv_lora_rank + self.rope_head_dim)
 
     @property

@@ -59,6 +59,12 @@ class ModelConfig:
         return indices
 
     @property
+    def index_top_k(self) -> int:
+        """How many tokens sparse attention chooses for a query, or 0 in a dense model."""
+        sparse = (layer.attention.sparse for layer in self.distinct_layers)
+        return max((each.top_k for each in sparse if each), default=0)
+
+    @property
     def routings(self) -> list[Routing]:
         """Of the distinct layers that have experts. A dense model has none."""
         mlps = (layer.mlp for layer in self.distinct_layers)

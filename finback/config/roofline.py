@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from finback.config.attention import MIN_SPLIT_INDEX_TOKENS
+
 GIB = 2**30
 
 
@@ -45,6 +47,13 @@ class Costs:
     window_pair_flops: float = 0
     window_kv_bytes: float = 0
     window: int = 0  # the widest
+    # With sparse attention, the first two hold only within a prompt's first `top_k` tokens. Then:
+    top_k: int = 0
+    chosen_pair_flops: float = 0  # for each query and each key that was chosen for it
+    index_pair_flops: float = 0  # to score a key for a query, on the one rank that does
+    index_fp8_pair_flops: float = 0
+    index_kv_bytes: float = 0  # the indexers' part of `full_kv_bytes`
+    index_ranks: int = 0  # that split a large step's queries
     expert_share: float = 0  # of the routed experts, that one token uses
 
     @property
@@ -58,14 +67,40 @@ class Costs:
 
     def _reading_kv(self, gpu: Gpu, context: int, sequences: int = 1) -> float:
         in_windows = min(context, sequences * self.window)
-        kv_bytes = context * self.full_kv_bytes + in_windows * self.window_kv_bytes
+        kv_bytes = in_windows * self.window_kv_bytes
+        if not self.top_k:
+            kv_bytes += context * self.full_kv_bytes
+        elif context <= sequences * self.top_k:
+            kv_bytes += context * self._attended_kv_bytes
+        else:
+            kv_bytes += sequences * self.top_k * self._attended_kv_bytes
+            kv_bytes += context * self.index_kv_bytes / self._indexing_ranks(sequences)
         return kv_bytes / gpu.bytes_per_second
 
-    def _attention_flops(self, length: int) -> float:
+    @property
+    def _attended_kv_bytes(self) -> float:
+        return self.full_kv_bytes - self.index_kv_bytes
+
+    def _indexing_ranks(self, tokens: int) -> int:
+        return self.index_ranks if tokens >= MIN_SPLIT_INDEX_TOKENS else 1
+
+    def _attention_seconds(self, gpu: Gpu, length: int) -> float:
         """Of a whole prompt."""
+        if 0 < self.top_k < length:
+            return self._attention_seconds(gpu, self.top_k) + self._sparse_seconds(gpu, length)
         pairs = length**2 / 2
         beyond_window = max(length - self.window, 0) ** 2 / 2
-        return pairs * self.pair_flops + (pairs - beyond_window) * self.window_pair_flops
+        flops = pairs * self.pair_flops + (pairs - beyond_window) * self.window_pair_flops
+        return flops / gpu.flops
+
+    def _sparse_seconds(self, gpu: Gpu, length: int) -> float:
+        """Of a prompt's tokens past `top_k`. Each reads its own rows, which bounds few heads."""
+        reading = self._attended_kv_bytes / gpu.bytes_per_second
+        chosen_pair = max(self.chosen_pair_flops / gpu.flops, reading)
+        index_pair = self.index_pair_flops / gpu.flops + self.index_fp8_pair_flops / gpu.fp8_flops
+        chosen_pairs = (length - self.top_k) * self.top_k
+        index_pairs = (length**2 - self.top_k**2) / 2
+        return chosen_pairs * chosen_pair + index_pairs * index_pair / self.index_ranks
 
     def _arithmetic(self, gpu: Gpu, tokens: float) -> float:
         return tokens * (self.token_flops / gpu.flops + self.token_fp8_flops / gpu.fp8_flops)
@@ -87,14 +122,15 @@ class Costs:
         return max(self.times(gpu, tokens, hit)) + self._reading_kv(gpu, context, tokens)
 
     def prefill_seconds(self, gpu: Gpu, length: int, prompts: int = 1) -> float:
-        attention = prompts * self._attention_flops(length) / gpu.flops
+        attention = prompts * self._attention_seconds(gpu, length)
         return self._arithmetic(gpu, prompts * length) + attention
 
     def chunk_seconds(self, gpu: Gpu, start: int, count: int) -> float:
         """What `count` tokens of a prompt add to a step, after `start` cached ones."""
-        attention = self._attention_flops(start + count) - self._attention_flops(start)
-        flops = attention + start * self.context_flops
-        return self._arithmetic(gpu, count) + flops / gpu.flops + self._reading_kv(gpu, start)
+        seconds = self._attention_seconds(gpu, start + count) - self._attention_seconds(gpu, start)
+        if not 0 < self.top_k <= start:
+            seconds += start * self.context_flops / gpu.flops
+        return self._arithmetic(gpu, count) + seconds + self._reading_kv(gpu, start)
 
     def first_token_seconds(self, gpu: Gpu, length: int, prompts: int = 1) -> float:
         """A step of prompts alone must also read the weights."""

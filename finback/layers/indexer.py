@@ -91,7 +91,9 @@ class Indexer:
 
         # The ranks' shares may differ by a row, but must be gathered at one size.
         selected = batch.slots.new_empty(cdiv(tokens, share.step), self._config.top_k)
-        scores = weights.new_empty(len(plan.index_rounds[0].tokens), self._sparsity.score_columns)
+        # Sized by the step and not by the share, so that the largest step needs the most memory.
+        score_rows = min(tokens, self._sparsity.round_queries)
+        scores = weights.new_empty(score_rows, self._sparsity.score_columns)
         for each in plan.index_rounds:
             round_scores = scores[: len(each.tokens)]
             index_scores(q[each.rows], weights[each.rows], keys, round_scores, each)

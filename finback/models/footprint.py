@@ -129,7 +129,8 @@ class _Footprint:
         kv_bytes = sum(spec.bytes_per_token for spec in specs)
         if layer.attention.window:
             return Costs(window_pair_flops=pair_flops, window_kv_bytes=kv_bytes)
-        return Costs(
+        return replace(
+            self._sparse_costs(layer),
             pair_flops=pair_flops,
             context_flops=layer.attention.context_flops / attn_tp_size,
             full_kv_bytes=kv_bytes,
@@ -137,6 +138,19 @@ class _Footprint:
                 spec.bytes_per_token / (attn_tp_size if spec.replicated else 1) for spec in specs
             ),
         )
+
+    def _sparse_costs(self, layer: LayerConfig) -> Costs:
+        attention = layer.attention
+        sparse = attention.sparse
+        if not sparse:
+            return Costs()
+        costs = Costs(chosen_pair_flops=attention.decode_pair_flops / self._parallel.attn_tp_size)
+        if not sparse.has_indexer:
+            return costs
+        costs = replace(costs, index_kv_bytes=sparse.index_head_dim * self._cache_dtype.itemsize)
+        if self._cache_dtype == FP8:
+            return replace(costs, index_fp8_pair_flops=sparse.index_pair_flops)
+        return replace(costs, index_pair_flops=sparse.index_pair_flops)
 
 
 def rank_costs(
@@ -151,4 +165,10 @@ def rank_costs(
     active_fraction = max((routing.active_fraction for routing in config.routings), default=0)
     expert_share = 1 - (1 - active_fraction) ** parallel.attn_dp_size
     window = max(layer.attention.window or 0 for layer in config.distinct_layers)
-    return replace(total, expert_share=expert_share, window=window)
+    return replace(
+        total,
+        expert_share=expert_share,
+        window=window,
+        top_k=config.index_top_k,
+        index_ranks=parallel.attn_tp_size,
+    )

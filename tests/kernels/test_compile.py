@@ -18,6 +18,7 @@ MODELS = {
         "Qwen2-72B-Instruct-AWQ:awq",
         "GLM-4.7-Flash:attention",
         "Mistral-7B-v0.1:attention",
+        "DeepSeek-V3.2:attention:cache",
     ],
     "A100": [
         "DeepSeek-V3:nvfp4:tp8:ngram",
@@ -25,6 +26,7 @@ MODELS = {
         "Meta-Llama-3-8B:fp8:cache",
         "GLM-4.5-Air:attention",
         "Qwen3-32B:attention",
+        "DeepSeek-V3.2:attention:tp8:ngram",
         "gpt-oss-120b:mxfp4:tp8",
     ],
     "A40": ["DeepSeek-V3:fp8_blocks:tp8:ngram", "SmolLM2-135M-Instruct", "GLM-4.7-Flash:attention"],
@@ -35,6 +37,7 @@ KERNELS = {
     "_scan", "_pick", "_apply_token_bitmask", "_ngram", "_combine", "_gemv", "_pair_gemv",
     "_merge_and_project", "_apply_penalties",
 }  # fmt: skip
+INDEXERS = {"_index_rope_and_cache", "_index_scores", "_top_k"}
 HOPPERS = {"mla_decode_hopper", "_grouped_gemm_hopper", "_prefill_hopper", "_quantize"}
 
 
@@ -48,12 +51,12 @@ def test_kernels_compile_and_fit(card):
     kernels = [json.loads(line) for line in output.splitlines()]
     names = {k["name"] for k in kernels}
     assert names >= KERNELS and names & HOPPERS == (HOPPERS if card == "H100" else set())
+    assert (names >= INDEXERS) == any("V3.2" in model for model in MODELS[card])
     assert ("_token_down" in names) == any("ep8" in model for model in MODELS[card])
     assert [k for k in kernels if k["shared"] > CARDS[card].shared_bytes] == []
     assert [k for k in kernels if k["stack"] > 128] == [], "registers spill"
     # Gluon waits where it is told to, and that kernel waits in every iteration.
     assert {k["name"] for k in kernels if k["overlaps_registers"]} <= {"_prefill_hopper"}
     if card == "H100":
-        assert all(
-            k["wgmma"] for k in kernels if k["name"] in ("_grouped_gemm", "_prefill", "_expand")
-        )
+        multipliers = ("_grouped_gemm", "_prefill", "_expand", "_index_scores")
+        assert all(k["wgmma"] for k in kernels if k["name"] in multipliers)

@@ -39,16 +39,20 @@ SMALL_GLM = {
 }  # fmt: skip
 SMALL_GPT_OSS = {"num_hidden_layers": 4, "num_local_experts": 16, "num_attention_heads": 32,
                  "num_key_value_heads": 4}  # fmt: skip
+# The fourth of GLM-5.2's layers reuses the third's choice. The oracle holds all index scores too.
+SMALL_SPARSE = SMALL_V3 | {"num_hidden_layers": 4, "n_routed_experts": 32}
 CASES = {
     "smollm2-bf16": ("SmolLM2-135M-Instruct", {}, "bfloat16"),
     "smollm2-fp16": ("SmolLM2-135M-Instruct", {}, "float16"),
     "v3": ("DeepSeek-V3", SMALL_V3, "bfloat16"),
+    "v3.2": ("DeepSeek-V3.2", SMALL_SPARSE, "bfloat16"),
     "llama-3-8b": ("Meta-Llama-3-8B", {}, "bfloat16"),
     "mistral": ("Mistral-7B-v0.1", {"num_hidden_layers": 4}, "bfloat16"),
     "qwen3": ("Qwen3-32B", {"num_hidden_layers": 4}, "bfloat16"),
     "qwen3-moe": ("Qwen3-30B-A3B", {"num_hidden_layers": 4}, "bfloat16"),
     "glm-4.5": ("GLM-4.5-Air", SMALL_GLM, "bfloat16"),
     "glm-4.7-flash": ("GLM-4.7-Flash", {"num_hidden_layers": 4}, "bfloat16"),
+    "glm-5.2": ("GLM-5.2-FP8", SMALL_SPARSE, "bfloat16"),
     "gpt-oss": ("gpt-oss-120b", SMALL_GPT_OSS, "bfloat16"),
     "kimi-k2": ("Kimi-K2-Instruct", SMALL_V3, "bfloat16"),
     "v2-lite": ("DeepSeek-V2-Lite", {}, "bfloat16"),
@@ -150,7 +154,7 @@ def test_logprobs_agree_with_transformers(case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ["smollm2-bf16", "v3"])
+@pytest.mark.parametrize("case", ["smollm2-bf16", "v3", "v3.2"])
 def test_pages_from_the_host_tier(case):
     name, overrides, dtype = CASES[case]
     prompts = [random_prompt(length, vocab=32000) for length in LENGTHS]

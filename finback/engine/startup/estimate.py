@@ -15,6 +15,7 @@ from finback.config.roofline import GIB, Costs
 from finback.engine.startup.defaults import cache_dtype, choose_dtype, choose_limits
 from finback.engine.startup.host_memory import PROCESS_BYTES, host_memory
 from finback.engine.startup.memory import kept_for_steps
+from finback.kernels.attention.tiling import MAX_INDEX_SCORES
 from finback.models.footprint import rank_costs
 
 CONTEXT_BYTES = 0.8 * GIB  # CUDA's own, as measured
@@ -45,6 +46,8 @@ def estimate_fit(options: Options, config: ModelConfig, memory: float) -> Fit:
     width = max(_activation_width(config.hidden_size, mlp, parallel.tp_size) for mlp in mlps)
     activations = limits.step_tokens * parallel.attn_dp_size * width * dtype.itemsize
     reserve = kept_for_steps(max(logits, activations) + activations // 4) + CONTEXT_BYTES
+    if config.index_top_k:  # the indexer's scores, in a large step and again in the graphs
+        reserve += 2 * MAX_INDEX_SCORES * torch.float32.itemsize
     if parallel.tp_size > 1:
         reserve += NCCL_BYTES
     reserve += limits.running * config.vocab_size * torch.int16.itemsize  # the penalties' table

@@ -71,7 +71,7 @@ def decode_attention_reference(
     out: Tensor, plan: AttentionPlan, scale: float,
     sinks: Tensor | None = None, value_scale: Tensor | None = None,
 ) -> None:  # fmt: skip
-    """Fill the first `plan.num_decodes` rows of `out`."""
+    """Fill the first `plan.num_decodes` rows of `out`. See `SparsePlan` for an exception."""
     queries = q if q_rope is None else torch.cat([q, q_rope], -1)
     lengths = plan.positions[: int(plan.num_decodes)] + 1
     if not len(lengths):

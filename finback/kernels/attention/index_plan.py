@@ -31,6 +31,7 @@ class IndexRound(NamedTuple):
 
     rows: slice
     tokens: range  # the same, as the batch numbers them
+    top_k: int  # a row with no more context than this needs no scores
     # The batch's own:
     positions: Tensor
     page_offsets: Tensor
@@ -46,7 +47,7 @@ def round_rows(num_rows: int, sparsity: Sparsity) -> list[slice]:
 
 
 def _tiles(page_offsets: Array, lengths: Array, top_k: int, max_size: int) -> tuple[Array, Array]:
-    """The first row and the size of each. A row that sees its whole context needs no scores."""
+    """The first row and the size of each."""
     scored = np.flatnonzero(lengths > top_k)
     sequence_starts = np.flatnonzero(np.diff(page_offsets[scored], prepend=-1))
     sequence_rows = np.diff(sequence_starts, append=len(scored))

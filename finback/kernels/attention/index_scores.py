@@ -5,7 +5,7 @@
     weights  [rows, heads] in float32
     keys     [pages, 1, PAGE, width]
 
-Only the rows of `index_plan`'s items are written, and past a row's context they hold anything.
+Only rows of more than `top_k` tokens are scored. Past a row's context it may hold anything.
 
 A tile has a page's keys as its rows, and the heads of a few queries as its columns. So the sum over
 heads stays nearly within a thread, and a key that is not in use spoils only its own score.
@@ -40,10 +40,9 @@ from finback.kernels.quant.weight import FP8
 def index_scores_reference(
     q: Tensor, weights: Tensor, keys: Tensor, scores: Tensor, plan: IndexRound
 ) -> None:
-    """It scores every row, also those that see their whole context."""
     lengths = plan.positions[plan.tokens] + 1
     page_offsets = plan.page_offsets[plan.tokens]
-    for offset in page_offsets.unique().tolist():
+    for offset in page_offsets[lengths > plan.top_k].unique().tolist():
         sequence_rows = torch.nonzero(page_offsets == offset)[:, 0]
         length = int(lengths[sequence_rows].max())
         pages = plan.pages[offset : offset + (length - 1) // PAGE + 1]

@@ -123,7 +123,14 @@ class SparsePlanShape(PlanShape):
         arrays = self._own_packing.view(buffer)
         rounds = [
             IndexRound(
-                rows, self._share[rows], positions, page_offsets, pages, arrays["items"], starts
+                rows=rows,
+                tokens=self._share[rows],
+                top_k=self._sparsity.top_k,
+                positions=positions,
+                page_offsets=page_offsets,
+                pages=pages,
+                items=arrays["items"],
+                item_starts=starts,
             )
             for rows, starts in zip(self._rounds, arrays["item_starts"], strict=True)
         ]

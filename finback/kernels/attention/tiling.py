@@ -18,7 +18,7 @@ HOPPER_LATENT_WIDTH = 576  # the one width that this kernel is laid out for
 MAX_EXPANDED_ELEMENTS = 2**28  # of MLA's keys and values that exist at one time
 # Of tokens times heads. Several programs merge each head's parts, which pays only while SMs idle.
 MAX_FUSED_MERGE_HEADS = 32
-MAX_INDEX_SCORES = 2**27  # that exist at one time, in float32
+MAX_INDEX_SCORES = 2**27  # that exist at one time, in float32, rounded up to a whole row
 
 
 class Sequences(Protocol):
@@ -66,7 +66,7 @@ class Sparsity(NamedTuple):
     @property
     def round_queries(self) -> int:
         """How many are scored at one time."""
-        return max(MAX_INDEX_SCORES // self.score_columns, 1)
+        return cdiv(MAX_INDEX_SCORES, self.score_columns)
 
 
 class Heads(NamedTuple):
@@ -143,6 +143,11 @@ class IndexTile(NamedTuple):
     stages: int
 
 
+class TopKTile(NamedTuple):
+    lanes: int
+    warps: int
+
+
 class PrefillTile(NamedTuple):
     values: int  # of a value's columns that one program takes; each computes the scores anew
     stages: int
@@ -214,8 +219,15 @@ def choose_index_tile(index_heads: int) -> IndexTile:
     card = device.card()
     heads = max(triton.next_power_of_2(index_heads), MIN_ROWS)
     # Before Hopper the queries pass through registers, and leave room for fewer results.
-    columns = 256 if card.hopper else 64
-    return IndexTile(2 * card.sms, max(columns // heads, 1), heads, warps=4, stages=2)
+    columns = 256 if card.hopper else 128
+    # With more than four, the sums would crowd the second program out of shared memory.
+    queries = min(max(columns // heads, 1), 4)
+    return IndexTile(2 * card.sms, queries, heads, warps=4, stages=3)
+
+
+def choose_top_k_tile(top_k: int) -> TopKTile:
+    lanes = 2 * triton.next_power_of_2(top_k)
+    return TopKTile(lanes, warps=min(max(lanes // 256, 1), 32))
 
 
 def choose_merge_tile(tokens: int) -> MergeTile:

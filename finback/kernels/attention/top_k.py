@@ -1,19 +1,20 @@
 """An exact top-k of each row of index scores, as the cache slots of the chosen tokens.
 
     scores  [rows, columns] in float32. A row is as long as its token's context
-    out     [rows, top_k] in int32: slots in the order of their positions, then -1
+    out     [rows, top_k] in int32: the slots, unsorted, then -1
 
 Of equal scores the earlier tokens win, so all ranks that see the same scores choose alike. A row
 of no more than `top_k` takes all of its tokens, and its scores are not read.
 
-A program takes a row, and reads it twice with no sort and no atomics:
+A program takes a row, and reads it twice, with no sort and no atomics:
 
-1. It folds the row into 2 * top_k maxima. The k-th largest of those is a floor for the k-th score.
+1. It folds the row into 2 * top_k lanes. The k-th largest of their maxima is a floor for the k-th
+   score.
 2. It lists the tokens that reach the floor. For scores in random order that is 1.4 * top_k.
-3. It finds the k-th score among those, in registers, one bit at a time.
+3. It finds the k-th among those, in registers, one bit at a time.
 
 If the list overflows, further passes raise the floor until it fits. A long row is bound by the
-prefix sums of step 2, and a short one by the barriers of the two searches.
+instructions of step 2, and a short one by the barriers of the two searches.
 """
 
 import torch
@@ -24,11 +25,12 @@ from torch import Tensor
 from finback.config import PAGE
 from finback.kernels import device
 from finback.kernels.attention.index_plan import IndexRound
+from finback.kernels.attention.tiling import choose_top_k_tile
 from finback.kernels.device import pdl_launch_and_wait
 
 NO_TOKEN = tl.constexpr(-1)
-LOWEST = tl.constexpr(-(2**31))  # a key below every score's
-COUNT_BITS = tl.constexpr(16)  # two counts share one prefix sum, so a block has fewer than 2^15
+INT32_MAX = tl.constexpr(2**31 - 1)
+WORD_BITS = tl.constexpr(32)
 
 
 def choose_top_k_reference(scores: Tensor, out: Tensor, plan: IndexRound) -> None:
@@ -43,33 +45,37 @@ def choose_top_k_reference(scores: Tensor, out: Tensor, plan: IndexRound) -> Non
 
 
 @triton.jit
-def _keys(scores: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """Integers in the order of the scores. Adding zero makes -0 equal to 0."""
-    bits = (scores + 0.0).to(tl.int32, bitcast=True)
-    return tl.where(live, bits ^ ((bits >> 31) & 0x7FFFFFFF), LOWEST)
+def _keys(scores: tl.tensor, positions: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Integers that order tokens by score, and then the earlier first. So no two are equal."""
+    bits = (scores + 0.0).to(tl.int32, bitcast=True)  # adding zero makes -0 equal to 0
+    ordered = tl.where(live, bits ^ ((bits >> 31) & INT32_MAX), -INT32_MAX - 1)
+    return (ordered.to(tl.int64) << 32) | (positions ^ INT32_MAX).to(tl.uint32).to(tl.int64)
 
 
 @triton.jit
-def _load_keys(row: tl.tensor, first: tl.tensor, length: tl.tensor, PAGE: tl.constexpr,
-               BLOCK: tl.constexpr) -> tl.tensor:  # fmt: skip
-    n = first + tl.arange(0, BLOCK)
+def _load_block(row: tl.tensor, first: tl.tensor, length: tl.tensor, PAGE: tl.constexpr,
+                BLOCK: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """The arguments of `_keys`, for BLOCK scores."""
+    positions = first + tl.arange(0, BLOCK)
     # Masked by whole pages, or each load would take a single score.
-    return _keys(tl.load(row + n, n < tl.cdiv(length, PAGE) * PAGE), n < length)
+    scores = tl.load(row + positions, positions < tl.cdiv(length, PAGE) * PAGE)
+    return scores, positions, positions < length
 
 
 @triton.jit
-def _count(holds: tl.tensor) -> tl.tensor:
-    return tl.sum(holds.to(tl.int32))
+def _start_search() -> tl.tensor:
+    """The lowest key, and its sign bit. Flipping any bit from there down raises it."""
+    bit = tl.full((), 63, tl.int64)
+    return tl.full((), 1, tl.int64) << bit, bit
 
 
 @triton.jit
 def _threshold(keys: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """The k-th largest key, or a lower value that only K keys reach."""
-    threshold = tl.full((), LOWEST, tl.int32)
-    bit = tl.full((), 31, tl.int32)
+    """A value that K of the keys reach. More do only if they are equal."""
+    threshold, bit = _start_search()
     while bit >= 0:
-        trial = threshold ^ (1 << bit)  # the sign is cleared, and the other bits are set
-        count = _count(keys >= trial)
+        trial = threshold ^ (tl.full((), 1, tl.int64) << bit)
+        count = tl.sum((keys >= trial).to(tl.int32))
         threshold = tl.where(count >= K, trial, threshold)
         bit = tl.where(count == K, -1, bit - 1)
     return threshold
@@ -78,14 +84,13 @@ def _threshold(keys: tl.tensor, K: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _row_floor(row: tl.tensor, length: tl.tensor, K: tl.constexpr, PAGE: tl.constexpr,
                BLOCK: tl.constexpr) -> tl.tensor:  # fmt: skip
-    """As `_threshold`, with a pass over the row for each bit. It ends once BLOCK keys are left."""
-    floor = tl.full((), LOWEST, tl.int32)
-    bit = tl.full((), 31, tl.int32)
+    """A value that from K to BLOCK of the row's keys reach. It takes a pass for each bit."""
+    floor, bit = _start_search()
     while bit >= 0:
-        trial = floor ^ (1 << bit)
+        trial = floor ^ (tl.full((), 1, tl.int64) << bit)
         counts = tl.zeros((BLOCK,), tl.int32)
         for first in range(0, length, BLOCK):
-            counts += (_load_keys(row, first, length, PAGE, BLOCK) >= trial).to(tl.int32)
+            counts += (_keys(*_load_block(row, first, length, PAGE, BLOCK)) >= trial).to(tl.int32)
         count = tl.sum(counts)
         floor = tl.where(count >= K, trial, floor)
         bit = tl.where((count >= K) & (count <= BLOCK), -1, bit - 1)
@@ -93,36 +98,33 @@ def _row_floor(row: tl.tensor, length: tl.tensor, K: tl.constexpr, PAGE: tl.cons
 
 
 @triton.jit
-def _compact(keys: tl.tensor, threshold: tl.tensor, max_ties: tl.tensor,
-             num_above: tl.tensor, num_ties: tl.tensor) -> tl.tensor:  # fmt: skip
-    """Keep the keys above the threshold, and the first `max_ties` that equal it.
-
-    The counts are of earlier blocks. Gives what is kept, its places, and the new counts.
-    """
-    marks = tl.where(keys == threshold, 1 << COUNT_BITS, (keys > threshold).to(tl.int32))
-    so_far = tl.cumsum(marks, 0)
-    above = num_above + (so_far & (1 << COUNT_BITS) - 1)
-    ties = num_ties + (so_far >> COUNT_BITS)
-    kept = (keys > threshold) | ((keys == threshold) & (ties <= max_ties))
-    total = tl.sum(marks)
-    num_above += total & (1 << COUNT_BITS) - 1
-    num_ties += total >> COUNT_BITS
-    return kept, above + tl.minimum(ties, max_ties) - 1, num_above, num_ties
-
-
-@triton.jit
 def _list_candidates(row: tl.tensor, length: tl.tensor, floor: tl.tensor, candidates: tl.tensor,
-                     K: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr
-                     ) -> tl.tensor:  # fmt: skip
-    """Store the first BLOCK positions that reach the floor, and count them all. K ties suffice."""
-    num_above = 0
-    num_ties = 0
-    for first in tl.range(0, length, BLOCK, num_stages=2):
-        keys = _load_keys(row, first, length, PAGE, BLOCK)
-        kept, places, num_above, num_ties = _compact(keys, floor, K, num_above, num_ties)
-        tl.store(candidates + places, first + tl.arange(0, BLOCK), kept & (places < BLOCK))
+                     PAGE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """Count the tokens whose keys reach the floor, and store the positions of BLOCK of them.
+
+    Prefix sums are costly. So a lane first notes 32 blocks in one word.
+    """
+    lanes = tl.arange(0, BLOCK)
+    total = 0
+    for start in range(0, length, WORD_BITS * BLOCK):
+        words = tl.zeros((BLOCK,), tl.int32)
+        counts = tl.zeros((BLOCK,), tl.int32)
+        end = tl.minimum(start + WORD_BITS * BLOCK, length)
+        for first in tl.range(start, end, BLOCK, num_stages=3):
+            reaches = (_keys(*_load_block(row, first, length, PAGE, BLOCK)) >= floor).to(tl.int32)
+            words |= reaches << (first - start) // BLOCK
+            counts += reaches
+        places = total + tl.cumsum(counts, 0) - counts
+        total += tl.sum(counts)
+        for _ in range(tl.max(counts)):
+            lowest_bit = words & -words
+            exponent = (lowest_bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127
+            positions = start + exponent * BLOCK + lanes
+            tl.store(candidates + places, positions, (words != 0) & (places < BLOCK))
+            words ^= lowest_bit
+            places += 1
     tl.debug_barrier()  # other threads read them
-    return num_above + tl.minimum(num_ties, K)
+    return total
 
 
 @triton.jit
@@ -144,36 +146,37 @@ def _top_k(scores: tl.tensor, out: tl.tensor, candidates: tl.tensor,
     row = scores + tl.program_id(0) * COLUMNS
     out += tl.program_id(0) * K
     candidates += tl.program_id(0) * BLOCK
-    i = tl.arange(0, BLOCK)
+    lanes = tl.arange(0, BLOCK)
     pdl_launch_and_wait(HOPPER)
     if length <= K:
-        tl.store(out + i, _slots(page_table, i, i < length, PAGE), i < K)
+        tl.store(out + lanes, _slots(page_table, lanes, lanes < length, PAGE), lanes < K)
     else:
-        # Neighbours, whose scores are alike, go to different maxima. That keeps the floor high.
-        maxima = tl.full((BLOCK,), LOWEST, tl.int32)
+        # Neighbours, whose scores are alike, go to different lanes. That keeps the floor high.
+        maxima = tl.full((BLOCK,), -float("inf"), tl.float32)
         for first in tl.range(0, length, BLOCK, num_stages=3):
-            maxima = tl.maximum(maxima, _load_keys(row, first, length, PAGE, BLOCK))
-        count = _list_candidates(row, length, _threshold(maxima, K), candidates, K, PAGE, BLOCK)
-        if count > BLOCK:
+            block, _positions, live = _load_block(row, first, length, PAGE, BLOCK)
+            maxima = tl.where(live & (block > maxima), block, maxima)
+        last = tl.full((BLOCK,), INT32_MAX, tl.int32)  # so that every equal score reaches the floor
+        floor = _threshold(_keys(maxima, last, lanes < length), K)
+        count = _list_candidates(row, length, floor, candidates, PAGE, BLOCK)
+        if (count > BLOCK) | (count < K):  # too few only among NaNs, which the maxima pass over
             floor = _row_floor(row, length, K, PAGE, BLOCK)
-            count = _list_candidates(row, length, floor, candidates, K, PAGE, BLOCK)
+            count = _list_candidates(row, length, floor, candidates, PAGE, BLOCK)
 
-        listed = tl.load(candidates + i, i < count, 0)
-        keys = _keys(tl.load(row + listed), i < count)
-        threshold = _threshold(keys, K)
-        kept, places, _, _ = _compact(keys, threshold, K - _count(keys > threshold), 0, 0)
+        listed = tl.load(candidates + lanes, lanes < count, 0)
+        keys = _keys(tl.load(row + listed), listed, lanes < count)
+        kept = (keys >= _threshold(keys, K)) & (lanes < count)
+        places = tl.cumsum(kept.to(tl.int32), 0) - 1
         tl.store(out + places, _slots(page_table, listed, kept, PAGE), kept)
 
 
 def choose_top_k_triton(scores: Tensor, out: Tensor, plan: IndexRound) -> None:
     rows, top_k = out.shape
-    # Above the exact k-th score lie fewer than top_k, and top_k ties are listed with them.
-    block = 2 * triton.next_power_of_2(top_k)
+    tile = choose_top_k_tile(top_k)
     device.launch(
-        _top_k, (rows,), scores, out, out.new_empty(rows, block),
+        _top_k, (rows,), scores, out, out.new_empty(rows, tile.lanes),
         plan.positions, plan.page_offsets, plan.pages, plan.tokens.start, plan.tokens.step,
-        COLUMNS=scores.stride(0), K=top_k, PAGE=PAGE, BLOCK=block,
-        num_warps=min(max(block // 512, 1), 32),
+        COLUMNS=scores.stride(0), K=top_k, PAGE=PAGE, BLOCK=tile.lanes, num_warps=tile.warps,
     )  # fmt: skip
 
 
