@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from finback.arrays import cdiv
+from finback.config.attention import MIN_SPLIT_INDEX_TOKENS
 from finback.config.model import ModelConfig
 from finback.config.options import Options
 
@@ -67,6 +68,10 @@ def collective_seconds(options: Options, config: ModelConfig, links: Links, toke
         seconds += num_sums * _all_reduce_seconds(timings, hidden_bytes, group_nodes)
         seconds += gather(tokens * config.vocab_size * 4, group_nodes)  # the logits
         seconds += gather(tokens * 4, group_nodes)  # the samples
+        if tokens >= MIN_SPLIT_INDEX_TOKENS:  # each indexer's choice
+            for layer in config.layers:
+                if (sparse := layer.attention.sparse) and sparse.has_indexer:
+                    seconds += gather(tokens * sparse.top_k * 4, group_nodes)
     if parallel.attn_dp_size > 1:
         dp_nodes = min(nodes, parallel.attn_dp_size)
         seconds += 2 * num_layers * gather(parallel.attn_dp_size * hidden_bytes, dp_nodes)

@@ -10,11 +10,11 @@ A program takes a row, and reads it twice, with no sort and no atomics:
 
 1. It folds the row into 2 * top_k lanes. The k-th largest of their maxima is a floor for the k-th
    score.
-2. It lists the tokens that reach the floor. For scores in random order that is 1.4 * top_k.
+2. It lists the tokens that reach the floor. For scores in random order that is about 1.5 * top_k.
 3. It finds the k-th among those, in registers, one bit at a time.
 
-If the list overflows, further passes raise the floor until it fits. A long row is bound by the
-instructions of step 2, and a short one by the barriers of the two searches.
+If the list overflows, further passes raise the floor until it fits. A long row is bound by what
+one SM can read and compare, and a short one by the barriers of the two searches.
 """
 
 import torch
@@ -31,6 +31,7 @@ from finback.kernels.device import pdl_launch_and_wait
 NO_TOKEN = tl.constexpr(-1)
 INT32_MAX = tl.constexpr(2**31 - 1)
 WORD_BITS = tl.constexpr(32)
+STAGES = tl.constexpr(4)  # of a pass over a row, which only its own SM's loads can hide
 
 
 def choose_top_k_reference(scores: Tensor, out: Tensor, plan: IndexRound) -> None:
@@ -56,10 +57,10 @@ def _keys(scores: tl.tensor, positions: tl.tensor, live: tl.tensor) -> tl.tensor
 def _load_block(row: tl.tensor, first: tl.tensor, length: tl.tensor, PAGE: tl.constexpr,
                 BLOCK: tl.constexpr) -> tl.tensor:  # fmt: skip
     """The arguments of `_keys`, for BLOCK scores."""
-    positions = first + tl.arange(0, BLOCK)
+    lanes = tl.arange(0, BLOCK)
     # Masked by whole pages, or each load would take a single score.
-    scores = tl.load(row + positions, positions < tl.cdiv(length, PAGE) * PAGE)
-    return scores, positions, positions < length
+    scores = tl.load(row + first + lanes, lanes < tl.cdiv(length - first, PAGE) * PAGE)
+    return scores, first + lanes, lanes < length - first
 
 
 @triton.jit
@@ -70,21 +71,21 @@ def _start_search() -> tl.tensor:
 
 
 @triton.jit
-def _threshold(keys: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """A value that K of the keys reach. More do only if they are equal."""
+def _threshold(keys: tl.tensor, K: tl.constexpr, MOST: tl.constexpr) -> tl.tensor:
+    """A value that from K to MOST of the keys reach."""
     threshold, bit = _start_search()
     while bit >= 0:
         trial = threshold ^ (tl.full((), 1, tl.int64) << bit)
         count = tl.sum((keys >= trial).to(tl.int32))
         threshold = tl.where(count >= K, trial, threshold)
-        bit = tl.where(count == K, -1, bit - 1)
+        bit = tl.where((count >= K) & (count <= MOST), -1, bit - 1)
     return threshold
 
 
 @triton.jit
 def _row_floor(row: tl.tensor, length: tl.tensor, K: tl.constexpr, PAGE: tl.constexpr,
                BLOCK: tl.constexpr) -> tl.tensor:  # fmt: skip
-    """A value that from K to BLOCK of the row's keys reach. It takes a pass for each bit."""
+    """As `_threshold` with a MOST of BLOCK, for a whole row. It takes a pass for each bit."""
     floor, bit = _start_search()
     while bit >= 0:
         trial = floor ^ (tl.full((), 1, tl.int64) << bit)
@@ -100,7 +101,7 @@ def _row_floor(row: tl.tensor, length: tl.tensor, K: tl.constexpr, PAGE: tl.cons
 @triton.jit
 def _list_candidates(row: tl.tensor, length: tl.tensor, floor: tl.tensor, candidates: tl.tensor,
                      PAGE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:  # fmt: skip
-    """Count the tokens whose keys reach the floor, and store the positions of BLOCK of them.
+    """Count the tokens that reach a score or a key, and store the positions of BLOCK of them.
 
     Prefix sums are costly. So a lane first notes 32 blocks in one word.
     """
@@ -109,18 +110,22 @@ def _list_candidates(row: tl.tensor, length: tl.tensor, floor: tl.tensor, candid
     for start in range(0, length, WORD_BITS * BLOCK):
         words = tl.zeros((BLOCK,), tl.int32)
         counts = tl.zeros((BLOCK,), tl.int32)
+        block_bit = tl.full((), 1, tl.int32)
         end = tl.minimum(start + WORD_BITS * BLOCK, length)
-        for first in tl.range(start, end, BLOCK, num_stages=3):
-            reaches = (_keys(*_load_block(row, first, length, PAGE, BLOCK)) >= floor).to(tl.int32)
-            words |= reaches << (first - start) // BLOCK
-            counts += reaches
+        for first in tl.range(start, end, BLOCK, num_stages=STAGES):
+            scores, positions, live = _load_block(row, first, length, PAGE, BLOCK)
+            values = scores if floor.dtype == tl.float32 else _keys(scores, positions, live)
+            reaches = live & (values >= floor)
+            words = tl.where(reaches, words | block_bit, words)
+            counts = tl.where(reaches, counts + 1, counts)
+            block_bit <<= 1
         places = total + tl.cumsum(counts, 0) - counts
         total += tl.sum(counts)
         for _ in range(tl.max(counts)):
             lowest_bit = words & -words
             exponent = (lowest_bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127
-            positions = start + exponent * BLOCK + lanes
-            tl.store(candidates + places, positions, (words != 0) & (places < BLOCK))
+            listed = start + exponent * BLOCK + lanes
+            tl.store(candidates + places, listed, (words != 0) & (places < BLOCK))
             words ^= lowest_bit
             places += 1
     tl.debug_barrier()  # other threads read them
@@ -153,19 +158,20 @@ def _top_k(scores: tl.tensor, out: tl.tensor, candidates: tl.tensor,
     else:
         # Neighbours, whose scores are alike, go to different lanes. That keeps the floor high.
         maxima = tl.full((BLOCK,), -float("inf"), tl.float32)
-        for first in tl.range(0, length, BLOCK, num_stages=3):
+        for first in tl.range(0, length, BLOCK, num_stages=STAGES):
             block, _positions, live = _load_block(row, first, length, PAGE, BLOCK)
             maxima = tl.where(live & (block > maxima), block, maxima)
-        last = tl.full((BLOCK,), INT32_MAX, tl.int32)  # so that every equal score reaches the floor
-        floor = _threshold(_keys(maxima, last, lanes < length), K)
+        keys = _keys(maxima, lanes, lanes < length)
+        is_high = keys >= _threshold(keys, K, K + K // 16)  # the slack saves about eight rounds
+        floor = tl.min(tl.where(is_high, maxima, float("inf")))
         count = _list_candidates(row, length, floor, candidates, PAGE, BLOCK)
-        if (count > BLOCK) | (count < K):  # too few only among NaNs, which the maxima pass over
-            floor = _row_floor(row, length, K, PAGE, BLOCK)
-            count = _list_candidates(row, length, floor, candidates, PAGE, BLOCK)
+        if (count > BLOCK) | (count < K):  # too few only among NaNs, which reach no score
+            floor_key = _row_floor(row, length, K, PAGE, BLOCK)
+            count = _list_candidates(row, length, floor_key, candidates, PAGE, BLOCK)
 
         listed = tl.load(candidates + lanes, lanes < count, 0)
         keys = _keys(tl.load(row + listed), listed, lanes < count)
-        kept = (keys >= _threshold(keys, K)) & (lanes < count)
+        kept = (keys >= _threshold(keys, K, K)) & (lanes < count)
         places = tl.cumsum(kept.to(tl.int32), 0) - 1
         tl.store(out + places, _slots(page_table, listed, kept, PAGE), kept)
 
