@@ -128,6 +128,13 @@ def _add_scores(scores: tl.tensor, qs: tl.tensor, k: tl.tensor, HOPPER: tl.const
 
 
 @triton.jit
+def _load_slots(chosen: tl.tensor, first: tl.tensor, end: tl.tensor, BLOCK: tl.constexpr
+                ) -> tl.tensor:  # fmt: skip
+    """A block of the indexer's choice. Past `end` it repeats the last, so rows need no mask."""
+    return tl.load(chosen + tl.minimum(first + tl.arange(0, BLOCK), end - 1))
+
+
+@triton.jit
 def _attend(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
             page_table: tl.tensor, page: tl.tensor, start: tl.tensor,
             row_starts: tl.tensor, row_ends: tl.tensor,
@@ -153,10 +160,11 @@ def _attend(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
     for first in range(start, end, BLOCK):
         # `page` is fetched an iteration ahead, which leaves the pipeline's stages to the cache.
         if SPARSE:
-            block = page.to(tl.int64)[:, None] * KV_STRIDE
+            # A benchmark's rank has no peers, and finds -1 in the choices that they would make.
+            block = tl.maximum(page, 0).to(tl.int64)[:, None] * KV_STRIDE
             rows = 0
-            live = (page >= 0)[:, None]
-            page = tl.load(page_table + first + BLOCK + n, first + BLOCK + n < end, -1)
+            live = True
+            page = _load_slots(page_table, first + BLOCK, end, BLOCK)
         else:
             block = page.to(tl.int64) * PAGE_STRIDE + first % PAGE * KV_STRIDE
             rows = n[:, None] * KV_STRIDE
@@ -225,8 +233,7 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
         query = query.to(tl.int64)
         if SPARSE:
             pdl_launch_and_wait(HOPPER)  # the choice is no part of the plan
-            chosen = start + tl.arange(0, BLOCK)
-            page = tl.load(pages + page_offset + chosen, chosen < tl.load(item + ITEM_KV_END), -1)
+            page = _load_slots(pages + page_offset, start, tl.max(row_ends), BLOCK)
         else:
             page = tl.load(pages + page_offset + start // PAGE)
             first_block = page.to(tl.int64) * PAGE_STRIDE + start % PAGE * KV_STRIDE

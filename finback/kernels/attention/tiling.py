@@ -177,7 +177,8 @@ def _choose_decode(heads: Heads, queries: int, item_bytes: int) -> DecodeTiling:
     is_mla = heads.expanded > 0
     rows = triton.next_power_of_2(min(group, MIN_ROWS) * queries)
     rows = min(max(rows, MIN_ROWS), 32 if is_mla else 64)
-    block = 32 if is_mla and item_bytes == 2 else PAGE
+    # A whole page of gathered FP8 rows spills registers under Triton 3.8.
+    block = 32 if is_mla and (item_bytes == 2 or heads.sparsity) else PAGE
     # Two programs on each SM hide each other's stalls. Each keeps up to three blocks in flight.
     block_heads, programs = _heads_and_programs(heads, MIN_ROWS, programs_per_sm=2)
     query_bytes = 2 * rows * heads.width
