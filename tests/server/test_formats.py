@@ -31,7 +31,7 @@ def chat(server, streamed):
     """Yields the reasoning, the text and the arguments. Then it sends the result."""
     api = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").chat.completions
     tools = [{"type": "function", "function": {"name": "sky", "parameters": SCHEMA}}]
-    asked = {"model": "any", "tools": tools}
+    asked = {"model": "any", "tools": tools, "reasoning_effort": "high"}
     if streamed:
         with api.stream(messages=[QUESTION], **asked) as stream:
             (choice,) = stream.get_final_completion().choices
@@ -48,6 +48,7 @@ def chat(server, streamed):
 def responses(server, streamed):
     api = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").responses
     asked = {"model": "any", "tools": [{"type": "function", "name": "sky", "parameters": SCHEMA}]}
+    asked["reasoning"] = {"effort": "high"}
     if streamed:
         with api.stream(input=[QUESTION], **asked) as stream:
             reply = stream.get_final_response()
@@ -63,6 +64,7 @@ def responses(server, streamed):
 def messages(server, streamed):
     api = anthropic.Anthropic(base_url=server.url, api_key="none").messages
     asked = {"model": "any", "max_tokens": 500, "tools": [{"name": "sky", "input_schema": SCHEMA}]}
+    asked["thinking"] = {"type": "adaptive"}
     if streamed:
         with api.stream(messages=[QUESTION], **asked) as stream:
             reply = stream.get_final_message()
@@ -88,7 +90,8 @@ def test_a_call_comes_back_and_its_result_goes_in(server, loop, streamed):
 def test_stop_strings_see_only_the_answer_and_reasoning_is_counted(server):
     output = thought(server.family, "a STOP b", "c STOP d")
     server.say(output)
-    reply = server.call("/v1/chat/completions", messages=[QUESTION], stop=["STOP", "assistant"])
+    asked = {"messages": [QUESTION], "stop": ["STOP", "assistant"], "thinking": True}
+    reply = server.call("/v1/chat/completions", **asked)
     message = reply["choices"][0]["message"]
     assert (message["reasoning_content"], message["content"]) == ("a STOP b", "c ")
     tokenizer = server.service.tokenizer

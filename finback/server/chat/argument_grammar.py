@@ -8,7 +8,7 @@ from finback.server.chat.argument_types import ArgumentTypes, as_object
 from finback.server.chat.conversation import Tool
 from finback.server.chat.formats.base import CallSyntax
 from finback.server.chat.formats.tagged import TaggedSyntax
-from finback.server.chat.lark import ANY_TEXT, Lark, quoted
+from finback.server.chat.lark import ANY_TEXT, TAG, Lark, quoted
 from finback.server.chat.strict import NO_PARAMETERS
 from finback.server.errors import ApiError
 from finback.server.grammar.build import JSON_STYLE, check_size, schema_grammar
@@ -20,7 +20,6 @@ ANY_OBJECT = {"json_schema": {"type": "object"}}
 UNENFORCEABLE = re.compile(r"\(\?<?[=!]|\\[1-9k]")
 
 # For tagged arguments. llguidance reads a schema only as a grammar of JSON, which these are not.
-ANY_KEY = r"/[^<>\n]{1,128}/"
 LOGIC = {"$ref", "allOf", "anyOf", "oneOf", "not", "if"}
 OBJECT_LIMITS = LOGIC | {
     "enum", "minProperties", "maxProperties", "patternProperties", "propertyNames",
@@ -77,11 +76,14 @@ def _below_defs(schema: Json) -> Json:
     return schema
 
 
+def _in_rust(pattern: str) -> str:
+    return re.sub(r"(?s)\\.|[/\n]", lambda found: IN_RUST.get(found[0], found[0]), pattern)
+
+
 def _searched(pattern: str) -> str:
     """A schema's pattern may match anywhere in the string, and a lexeme's matches all of it."""
     ends = re.search(r"(?<!\\)(\\\\)*\$\Z", pattern)
-    inner = (pattern[:-1] if ends else pattern).removeprefix("^")
-    inner = re.sub(r"(?s)\\.|[/\n]", lambda found: IN_RUST.get(found[0], found[0]), inner)
+    inner = _in_rust((pattern[:-1] if ends else pattern).removeprefix("^"))
     before = "" if pattern.startswith("^") else "(?s:.*)"
     return f"/{before}(?:{inner}){'' if ends else '(?s:.*)'}/"
 
@@ -96,8 +98,11 @@ class _TaggedArguments:
         self._schema = schema
         self._types = ArgumentTypes(schema)
         self._size = 0  # of the values' schemas, each of which may repeat the tool's
-        markup = re.split("KEY|VALUE", syntax.argument)
-        self._before_key, self._after_key, self._after_value = markup
+        before_key, self._before_string, self._after_value = syntax.markup(is_string=True)
+        _, self._before_json, _ = syntax.markup(is_string=False)
+        # The text between a tag and the key is one lexeme with the key, declared or not.
+        self._key_lead = re.split(TAG, before_key)[-1]
+        self._key_tag = lark.literal(before_key.removesuffix(self._key_lead))
 
     def rule(self) -> str:
         lark = self._lark
@@ -109,7 +114,6 @@ class _TaggedArguments:
             raise ApiError(f"tools: {cause}: leave it out, or strict", "tools")
 
     def _object(self, schema: Json) -> str:
-        lark = self._lark
         for keyword in sorted(OBJECT_LIMITS.intersection(schema)):
             self._cannot_enforce(keyword)
         given = schema.get("required")
@@ -119,36 +123,37 @@ class _TaggedArguments:
         properties = declared | {key: further for key in required if key not in declared}
         items = []
         for key, value in properties.items():
-            if re.search("[<>\n]", key):
+            if set(key).intersection(self._syntax.key_breaks):
                 self._cannot_enforce(f"the name {key!r}")
             elif value is not False:
-                head = lark.literal(self._before_key + key + self._after_key)
+                head = f"{self._key_tag} {quoted(self._key_lead + key)}"
                 items.append(f"({head} {self._value(value)}){'' if key in required else '?'}")
         if further is not False:
             items.append(f"({self._key_other_than(list(properties))} {self._value(further)})*")
-        return " ".join(items) or '""'
+        arguments = " ".join(items) or '""'
+        return arguments if required else f"{arguments} | {quoted(self._syntax.no_arguments)}"
 
     def _key_other_than(self, keys: list[str]) -> str:
-        lark = self._lark
-        key = f"{ANY_KEY} & ~({' | '.join(map(quoted, keys))})" if keys else ANY_KEY
-        if lark.is_token(self._before_key):
-            head = f"{lark.literal(self._before_key)} {lark.lexeme(key)}"
-        else:  # one lexeme, as the declared keys are
-            head = lark.lexeme(f"{quoted(self._before_key)} ({key})")
-        return f"{head} {lark.literal(self._after_key)}"
+        key = f"/[^{_in_rust(self._syntax.key_breaks)}]{{1,128}}/"
+        if keys:
+            key += f" & ~({' | '.join(map(quoted, keys))})"
+        return f"{self._key_tag} {self._lark.lexeme(f'{quoted(self._key_lead)} ({key})')}"
 
     def _value(self, schema: Any) -> str:
-        """With the markup that ends it."""
+        """With the markup on both sides."""
         lark = self._lark
         alternatives = self._types.alternatives(schema)
         for each in alternatives:
             self._count(each)
         bare = [each for each in alternatives if self._is_bare(each)]
         others = [each for each in alternatives if not self._is_bare(each)]
-        values = [self._string(each) for each in bare]
+        if self._syntax.declares_strings:  # so a string cannot pass for a value of any type
+            others += [each for each in bare if "type" not in each]
+        values = [f"{lark.literal(self._before_string)} {self._string(each)}" for each in bare]
         if others:
             grammar = self._json({"anyOf": others} if bare else as_object(schema))
-            values.append(f"{lark.part(grammar)} {lark.literal(self._after_value)}")
+            before = lark.literal(self._before_json)
+            values.append(f"{before} {lark.part(grammar)} {lark.literal(self._after_value)}")
         return f"({' | '.join(values)})"
 
     @staticmethod
@@ -172,7 +177,7 @@ class _TaggedArguments:
         lark = self._lark
         breaks = " | ".join(map(quoted, self._syntax.breaks))
         limits = " & ".join([*self._string_limits(schema), f"~({ANY_TEXT} ({breaks}) {ANY_TEXT})"])
-        gap, tag, rest = re.split("(<.*>)", self._after_value)
+        gap, tag, rest = re.split(f"({TAG})", self._after_value)
         if lark.is_token(tag):
             return f"{lark.lexeme(f'({limits}) {quoted(gap)}')} {lark.literal(tag + rest)}"
         return f"{lark.lazy(f'{lark.lexeme(limits)} {quoted(gap + tag)}')} {lark.literal(rest)}"

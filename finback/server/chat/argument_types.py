@@ -40,6 +40,15 @@ def _is_a(value: Any, type_name: Any) -> bool:
     return type(value) in TYPES.get(str(type_name), ())
 
 
+def read_value(text: str) -> tuple[str, Any]:
+    """The text as JSON, and its value. Text that is no JSON is a string."""
+    written = PYTHON_WORDS.get(text.strip(), text.strip())
+    try:
+        return written, msgspec.json.decode(written)
+    except (msgspec.MsgspecError, RecursionError):
+        return json.dumps(text, ensure_ascii=False), text
+
+
 def _by_type(schema: Json) -> Iterator[Json]:
     """A schema for each type that this one allows."""
     named = schema.get("type")
@@ -84,15 +93,11 @@ class ArgumentTypes:
 
     def as_json(self, key: str, text: str) -> str:
         """The text is a string unless it is other JSON, of a type that suits the argument."""
-        string = json.dumps(text, ensure_ascii=False)
         names = [each.get("type") for each in self.alternatives(self.schema_of(key))]
-        written = PYTHON_WORDS.get(text.strip(), text.strip())
-        try:
-            value = msgspec.json.decode(written)
-        except (msgspec.MsgspecError, RecursionError):
-            return string
+        written, value = read_value(text)
         suits = "string" not in names or any(_is_a(value, name) for name in names)
-        return written if suits and not isinstance(value, str) else string
+        is_other = suits and not isinstance(value, str)
+        return written if is_other else json.dumps(text, ensure_ascii=False)
 
     def _branches(self, schema: Json) -> list[Json]:
         """What a reference or a union stands for, each with the keywords beside it."""

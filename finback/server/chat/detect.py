@@ -34,7 +34,7 @@ def detect_format(folder: Path, tokenizer: Tokenizer, options: Options) -> ChatF
     name = "gpt-oss" if options.reasoning_parser == "gpt-oss" else options.tool_call_parser
     syntax = for_tools.call_syntax(TOOL_FORMATS.get(name))
     found = _reasoning_tags(options.reasoning_parser, plain, tokenizer)
-    tags = found or THINK
+    tags = plain.spaced_as_written(found or THINK)
     findings = Findings(
         syntax,
         tags,

@@ -149,11 +149,12 @@ class ChatFormat:
 
     def _as_generated(self, conversation: Conversation, begun: str) -> str:
         """Templates drop past reasoning, so write a turn that has some as the model would have."""
-        opening, closing, _ = self.tags
         head = self._before_last(conversation)
-        before, tag, after = head.rpartition(opening)
-        reopened = tag and after.strip() in ("", closing) and begun.startswith(opening)
-        return (before if reopened else head) + begun
+        if begun.startswith(self.tags.opening):  # in place of the tags that the prompt ends with
+            for tag in (self.tags.closing, self.tags.opening):
+                if head.rstrip().endswith(tag):
+                    head = head.rpartition(tag)[0]
+        return head + begun
 
     def _before_last(self, conversation: Conversation) -> str:
         """The prompt from which the model would have written the last message."""

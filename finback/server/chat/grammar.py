@@ -114,8 +114,8 @@ class TagGrammarWriter(GrammarWriter):
     def _call(self, lead: str, opened: bool = False) -> str:
         literal = self._lark.literal
         before, _, after = (lead + self._syntax.call).partition("ARGUMENTS")
-        if opened:
-            before = before.removeprefix(self._syntax.trigger or "")
+        if opened and self._syntax.trigger:
+            before = before.split(self._syntax.trigger, 1)[1]
         calls = []
         for tool, arguments in self._callable:
             head = (literal(piece.replace("NAME", tool.name)) for piece in before.split("NUMBER"))

@@ -9,13 +9,16 @@ import re
 from collections.abc import Collection
 from itertools import groupby
 
+from finback.server.chat.formats.dsml import DSML
 from finback.server.grammar.build import Grammars
 from finback.server.schemas import Json
 from finback.server.text.tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
+# What a tokenizer may hold as one token. Of a DSML tag that is only a part.
+TAG = rf"{DSML}|<(?!/?{DSML})[^<>]*>|\[[^\[\]]*\]"
 # Tags, and where a JSON answer that begins alike would be cut, since the lexer cannot back up.
-CUTS = re.compile(r"(<[^<>]*>|\[[^\[\]]*\]|\{|: |, )")
+CUTS = re.compile(rf"({TAG}|\{{|: |, )")
 
 
 def quoted(text: str) -> str:

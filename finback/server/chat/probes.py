@@ -23,6 +23,7 @@ FORMS: tuple[ArgumentsForm, ...] = ("object", "string")
 WORD = re.compile(r"probe\d+word")
 NAME = "look_up"
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates differ
+THINKING_KEYS = ("thinking", "enable_thinking")  # and so do their switches
 ROUNDS = 2  # of calls and results: DeepSeek-R1's template writes only the first one whole
 
 
@@ -99,7 +100,7 @@ class Probes:
         question, answer, follow_up = self._chat("user", "assistant", "user")
         thought = answer | {"reasoning_content": next(self._words)}
         for on in (True, False):
-            variables = {"thinking": on, "enable_thinking": on}
+            variables = dict.fromkeys(THINKING_KEYS, on)
             for messages in ([question], [question, thought]):
                 prompt = self._render(messages, variables=variables)
                 if tags.opening in prompt or tags.closing in prompt:
@@ -110,6 +111,15 @@ class Probes:
         return self._keeps([question, answer, follow_up]) and not self._keeps(
             [question, tagged, follow_up]
         )
+
+    def spaced_as_written(self, tags: ReasoningTags) -> ReasoningTags:
+        """Without their line breaks, if the template writes past reasoning with none."""
+        tight = tags._replace(line_break="")
+        question, answer = self._chat("user", "assistant")
+        word = next(self._words)
+        messages = [question, answer | {"reasoning_content": word}]
+        prompt = self._render(messages, variables=dict.fromkeys(THINKING_KEYS, True))
+        return tight if tight.write(word, answer["content"]) in prompt else tags
 
     def _reasons_only_in_content(self, tags: ReasoningTags) -> bool:
         """As Mistral's first templates for reasoning do."""

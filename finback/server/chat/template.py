@@ -13,12 +13,14 @@ import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from finback.config import StartupError, read_text
+from finback.server.chat.formats.dsml import DSML
 from finback.server.schemas import Json
 from finback.server.text.tokenizer import Tokenizer
 
 BUILT_IN = {
     "chatml": "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
+    "deepseek-v32": read_text(Path(__file__).with_name("deepseek_v32.jinja")),
     "llama-3": "<|begin_of_text|>{% for m in messages %}<|start_header_id|>{{ m.role }}"
     "<|end_header_id|>\n\n{{ m.content }}<|eot_id|>{% endfor %}{% if add_generation_prompt %}"
     "<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}",
@@ -66,6 +68,8 @@ def find_sources(folder: Path, tokenizer: Tokenizer, flag: str | None) -> dict[s
         )
     except msgspec.ValidationError as error:
         raise StartupError(f"tokenizer_config.json has a bad chat_template: {error}") from error
+    if not source and DSML in tokenizer.added:
+        return {"default": BUILT_IN["deepseek-v32"]}
     if isinstance(source, str):
         return {"default": source}
     return {each.get("name", ""): each.get("template", "") for each in source}

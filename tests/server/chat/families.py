@@ -158,6 +158,7 @@ HARMONY = (
 )
 
 FAMILIES = {
+    "deepseekv32": "",  # it is published without one
     "qwen3_coder": QWEN3_CODER,
     "glm": glm(""),
     "glm in lines": glm(LINE),

@@ -139,7 +139,13 @@ def test_kimis_calls_are_bound_where_they_end_the_reasoning(judges, tags):
 
 
 @pytest.fixture(
-    params=[("qwen3_coder", "added"), ("glm", "added"), ("glm in lines", "text")], ids=str
+    params=[
+        ("qwen3_coder", "added"),
+        ("glm", "added"),
+        ("glm in lines", "text"),
+        ("deepseekv32", "added"),
+    ],
+    ids=str,
 )
 def tagged(request, judges):
     return judges(*request.param)
@@ -153,7 +159,7 @@ def allows(judge, schema, arguments, strict=True):
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
-        ({"type": "string"}, ["", "a\n<b> é\n"], ["a\n</parameter></arg_value>"]),
+        ({"type": "string"}, ["", "a\n<b> é</b>\n</"], ["a\n</parameter></arg_value>｜DSML｜"]),
         ({"type": "string", "minLength": 2, "maxLength": 3}, ["é\n", "abc"], ["é", "abcd"]),
         ({"type": "string", "pattern": r"^a/\/\d$"}, ["a//1"], ["a//1x", "xa//1", "a//\u096b"]),
         ({"type": "string", "pattern": r"b\$"}, ["ab$c"], ["ab"]),
@@ -172,6 +178,17 @@ def test_a_tagged_value_is_bound_by_its_schema(tagged, schema, good, bad):
     whole = {"properties": {"a": schema}, "$defs": {"city": CITY}}
     for value in good + bad:
         assert allows(tagged, whole, {"a": value}) == (value in good), value
+
+
+@pytest.mark.parametrize("tags", KINDS_OF_TAG)
+def test_a_dsml_tag_must_declare_the_type_of_its_value(judges, tags):
+    judge = judges("deepseekv32", tags)
+    schema = {"properties": {"a": {"type": "string"}}, "additionalProperties": {"type": "integer"}}
+    asked = {"tools": [tool("go", schema, strict=True)]}
+    good = judge.write(("go", '{"a": "1", "b": 1}'))
+    assert judge.accepts(good, **asked)
+    assert not judge.accepts(good.replace("true", "false"), **asked)
+    assert not judge.accepts(good.replace("false", "true"), **asked)
 
 
 def test_tagged_keys_are_bound_by_the_schema(tagged):

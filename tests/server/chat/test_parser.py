@@ -26,6 +26,13 @@ WRITTEN = {
     "deepseekv31": (
         f"{CALLS_BEGIN}{BEGIN}sky{SEPARATOR}{FIRST}{END}{BEGIN}now{SEPARATOR}{{}}{END}{CALLS_END}"
     ),
+    "deepseekv32": (
+        '\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name="sky">\n'
+        '<｜DSML｜parameter name="city" string="true">O}s"lo</｜DSML｜parameter>\n'
+        '<｜DSML｜parameter name="at" string="false">{"day": [1]}</｜DSML｜parameter>\n'
+        '</｜DSML｜invoke>\n<｜DSML｜invoke name="now">\n\n</｜DSML｜invoke>\n'
+        "</｜DSML｜function_calls>"
+    ),
     "llama3": f'{{"name": "sky", "parameters": {FIRST}}}\n{{"name": "now", "parameters": {{}}}}',
     "hermes": (
         f'<tool_call>\n{{"name": "sky", "arguments": {FIRST}}}\n</tool_call>\n'
@@ -120,6 +127,10 @@ def tagged(call):
     return f"<tool_call>\n{call}\n</tool_call>"
 
 
+def invoked(arguments):
+    return f'<｜DSML｜invoke name="sky">\n{arguments}</｜DSML｜invoke>'
+
+
 @every_format
 def test_calls_are_read_and_written(name):
     output = thought(name, "Hm.", "Let me see.") + WRITTEN[name] + "\n" * (name != "gpt-oss")
@@ -166,6 +177,8 @@ def test_reasoning(output, start, wanted):
         ("deepseekv3", write("deepseekv3", ("sky", '"{\\"a\\": 1}"')), '{"a": 1}'),
         ("deepseekv31", f"{CALLS_BEGIN}{BEGIN}sky{SEPARATOR}{END}{CALLS_END}", "{}"),
         ("deepseekv31", write("deepseekv31", ("sky", '"{}"')), "{}"),
+        ("deepseekv32", invoked(""), "{}"),
+        ("deepseekv32", invoked('{"a": 1}\n'), '{"a": 1}'),
         ("kimi_k2", "<|tool_call_begin|> sky:12 <|tool_call_end|>", "{}"),
         ("kimi_k2", write("kimi_k2", ("sky", '"{\\"a\\": 1}"')), '{"a": 1}'),
         ("mistral", "[TOOL_CALLS]sky[ARGS]", "{}"),
@@ -209,6 +222,9 @@ def test_a_broken_call_is_text_and_the_next_one_is_still_read(name, arguments):
         ("llama3", '{"name": "Ada", "age": 36} '),
         ("llama3", '{"name": "unknown", "parameters": {}}'),
         ("hermes", tagged('{"name": "sky", "colour": "red"}')),
+        ("deepseekv32", invoked("Oslo")),
+        ("deepseekv32", invoked('{"a": 1} and more')),
+        ("deepseekv32", invoked('<｜DSML｜parameter name="a" string="true">1')),
         ("glm", "<tool_call>sky<arg_key>a</arg_key>1</tool_call>"),
         ("glm", "<tool_call>sky<arg_key>a</arg_key><arg_value>1</tool_call>"),
         ("qwen3_coder", "<tool_call>\n<function=sky>\nOslo\n</function>\n</tool_call>"),
@@ -305,13 +321,24 @@ def test_a_strict_call_that_breaks_its_schema_is_text(name):
 def test_a_tagged_argument_has_its_schemas_type(name, schema, written, value):
     defined = {"code": {"type": "string"}, "loop": {"anyOf": [{"$ref": "#/$defs/loop"}] * 2}}
     tools = [Tool("sky", {"properties": {"a": schema}, "$defs": defined}, False, {})]
-    ((_, arguments),) = parse(write(name, ("sky", json.dumps({"a": written}))), name, tools=tools)
-    assert arguments == json.dumps({"a": value})
+    undeclared = write(name, ("sky", json.dumps({"a": written}))).replace(' string="true"', "")
+    assert parse(undeclared, name, tools=tools) == [("sky", json.dumps({"a": value}))]
+
+
+@pytest.mark.parametrize(
+    ("is_string", "written", "value"),
+    [("true", "1", "1"), ("false", "1", 1), ("false", '"a"', "a"), ("false", "many", "many")],
+)
+@pytest.mark.parametrize("key", ["text", "unknown"])
+def test_a_dsml_argument_has_the_type_that_its_tag_declares(key, is_string, written, value):
+    argument = f'<｜DSML｜parameter name="{key}" string="{is_string}">{written}</｜DSML｜parameter>'
+    assert parse(invoked(argument), "deepseekv32") == [("sky", json.dumps({key: value}))]
 
 
 @every_tagged_format
 def test_a_tagged_string_may_spell_closing_tags(name):
-    arguments = json.dumps({"text": "<b></parameter>\n</b>\n</function></arg_value>.</tool_call>"})
+    text = "<b></parameter>\n</b>\n</function></arg_value>.</tool_call></｜DSML｜parameter>."
+    arguments = json.dumps({"text": text}, ensure_ascii=False)
     assert parse(write(name, ("sky", arguments)), name) == [("sky", arguments)]
 
 

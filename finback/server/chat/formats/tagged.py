@@ -1,19 +1,19 @@
-"""Calls in which each argument has tags of its own: Qwen3-Coder's and GLM's.
+"""Calls in which each argument has tags of its own, such as Qwen3-Coder's and GLM's.
 
-A string is written bare and any other value as JSON, so only the tool's schema tells "1" from 1.
+A string is written bare and any other value as JSON. Unless the tags say which it is, only the
+tool's schema tells "1" from 1.
 """
 
 import json
+from functools import cached_property
 
 import msgspec
 import regex
 
-from finback.server.chat.argument_types import ArgumentTypes
+from finback.server.chat.argument_types import ArgumentTypes, read_value
 from finback.server.chat.conversation import Call
 from finback.server.chat.formats.base import NAME, CallSyntax, Mark, PartialCall
 from finback.server.chat.reader import SPACE, Pattern, Reader, Reading
-
-AFTER_KEY = regex.compile(r"(?=[<>\n])")
 
 
 def _escaped(text: str) -> str:
@@ -24,20 +24,37 @@ def _escaped(text: str) -> str:
 class TaggedSyntax(CallSyntax):
     """The arguments become JSON while they are read."""
 
-    argument: str  # as the model writes one, with KEY and VALUE to be filled in
+    argument: str  # as the model writes one, with KEY, VALUE and any IS_STRING to be filled in
+    no_arguments = ""  # what it writes in their place
+    key_breaks = "<>\n"  # characters that end a key
     breaks: tuple[str, ...]  # text that could end a value, which a grammar keeps out of one
     head: Pattern  # from the opening to the arguments; its group is the name
     key_start: Pattern
-    key_end: Pattern  # and all up to the value
+    key_end: Pattern  # and all up to the value, with the group `is_string` if the tags say so
     value_end: Pattern  # only where more of the call follows, since a value may spell the tag
     end: Pattern
     arguments_form = "each in tags of its own, a string as it is and any other value as JSON"
     example = Call("", "NAME", '{"KEY": "VALUE"}')
 
+    @property
+    def declares_strings(self) -> bool:
+        return "IS_STRING" in self.argument
+
+    @cached_property
+    def _after_key(self) -> Pattern:
+        return regex.compile(f"(?=[{self.key_breaks}])")
+
+    def markup(self, is_string: bool) -> list[str]:
+        """What stands before an argument's key, before its value and after it."""
+        return regex.split("KEY|VALUE", self.argument.replace("IS_STRING", json.dumps(is_string)))
+
     def read(self, reader: Reader, partial: PartialCall) -> Reading[bool]:
         if not (found := (yield from reader.match(self.head))):
             return False
         partial.name = found[1]
+        return (yield from self._read_arguments(reader, partial))
+
+    def _read_arguments(self, reader: Reader, partial: PartialCall) -> Reading[bool]:
         types = ArgumentTypes(partial.tool.parameters if partial.tool else None)
         partial.begun = "{"
         separator = ""
@@ -60,12 +77,13 @@ class TaggedSyntax(CallSyntax):
 
         start = reader.position
         partial.begun += '"'
-        yield from reader.past(AFTER_KEY, stream)
+        yield from reader.past(self._after_key, stream)
         key = reader.text[start : reader.position]
-        if not (yield from reader.match(self.key_end)):
+        if not (found := (yield from reader.match(self.key_end))):
             return False
         partial.begun += '": '
-        if types.is_string(key):
+        declared = found.groupdict().get("is_string")
+        if declared == "true" or (not declared and types.is_string(key)):
             partial.begun += '"'
             whole = yield from reader.past(self.value_end, stream)
             partial.begun += '"' if whole else ""
@@ -74,24 +92,28 @@ class TaggedSyntax(CallSyntax):
         pieces: list[str] = []
         whole = yield from reader.past(self.value_end, pieces.append)
         value = "".join(pieces)
-        partial.begun += types.as_json(key, value) if whole else '"' + _escaped(value)
+        if whole:
+            partial.begun += read_value(value)[0] if declared else types.as_json(key, value)
+        else:
+            partial.begun += '"' + _escaped(value)
         return whole
 
     def _write_arguments(self, arguments: str, mark: Mark) -> str:
         """Strings are marked once they are decoded, as an escape could spell a token."""
         try:
             raw = msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
-            values = {key: _bare(bytes(value).decode()) for key, value in raw.items()}
+            values = {key: bytes(value).decode() for key, value in raw.items()}
+            written = [self._write_argument(key, value, mark) for key, value in values.items()]
         except (ValueError, RecursionError):
             return mark(arguments)
-        before, _, after = self.argument.partition("VALUE")
-        return "".join(
-            before.replace("KEY", mark(key)) + mark(value) + after for key, value in values.items()
-        )
+        return "".join(written) or self.no_arguments
 
-
-def _bare(value: str) -> str:
-    return msgspec.json.decode(value, type=str) if value.startswith('"') else value
+    def _write_argument(self, key: str, value: str, mark: Mark) -> str:
+        """`value` is JSON."""
+        is_string = value.startswith('"')
+        before_key, before_value, after_value = self.markup(is_string)
+        bare = msgspec.json.decode(value, type=str) if is_string else value
+        return before_key + mark(key) + before_value + mark(bare) + after_value
 
 
 class Qwen3Coder(TaggedSyntax):
