@@ -32,6 +32,15 @@ def _generation_config(text: str) -> Fields:
     return {"sampling_defaults": "model" if text == "auto" else "openai"}
 
 
+def _tokenizer_mode(text: str) -> Fields:
+    if text not in ("auto", "hf", "deepseek_v32"):
+        raise argparse.ArgumentTypeError(
+            f"{text} is not supported, as the vocabulary is read as it is: "
+            "give auto, hf or deepseek_v32"
+        )
+    return {"chat_template": "deepseek-v32"} if text == "deepseek_v32" else {}
+
+
 def _speculative_config(text: str) -> Fields:
     config = json_object(text)
     method = str(config.get("method"))
@@ -51,6 +60,7 @@ def _speculative_config(text: str) -> Fields:
 # An alias is another name for a flag, or a switch that sets fields, or reads fields from a value.
 ALIASES: dict[str, str | Fields | Callable[[str], Fields]] = {
     "--tokenizer": "--tokenizer-path",
+    "--tokenizer-mode": _tokenizer_mode,
     "--hf-overrides": "--json-model-override-args",
     "--rope-scaling": lambda text: {"rope_scaling": json_object(text)},
     "--rope-theta": lambda text: {"rope_theta": number_in(float, 1)(text)},

@@ -33,6 +33,8 @@ SGLANG_IDLE = Idle(
         "--disable-shared-experts-fusion", "--disable-chunked-prefix-cache",
         "--triton-attention-reduce-in-fp32", "--enable-flashinfer-cutlass-moe",
         "--enable-flashinfer-trtllm-moe",
+        # Sparse attention, which SGLang first called NSA.
+        "--enable-nsa-prefill-context-parallel", "--enable-dsa-prefill-context-parallel",
         # Collectives, and where experts are placed.
         "--enable-dp-lm-head", "--enable-deepep-moe", "--enable-eplb", "--enable-p2p-check",
         "--enable-two-batch-overlap", "--enable-single-batch-overlap", "--enable-mscclpp",
@@ -53,6 +55,10 @@ SGLANG_IDLE = Idle(
         "--fp4-gemm-backend", "--prefill-attention-backend", "--decode-attention-backend",
         "--triton-attention-num-kv-splits", "--speculative-attention-mode",
         "--speculative-moe-runner-backend", "--page-size",
+        # Sparse attention. --nsa-prefill and --nsa-decode are older names, not abbreviations.
+        "--nsa-prefill", "--nsa-decode", "--nsa-prefill-backend", "--nsa-decode-backend",
+        "--nsa-prefill-cp-mode", "--dsa-prefill-backend", "--dsa-decode-backend",
+        "--dsa-prefill-cp-mode", "--dsa-topk-backend", "--dsa-paged-mqa-logits-backend",
         # Collectives, and where experts are placed.
         "--moe-dense-tp-size", "--moe-a2a-backend", "--deepep-mode", "--deepep-config",
         "--ep-num-redundant-experts", "--ep-dispatch-algorithm", "--init-expert-location",
@@ -121,7 +127,6 @@ NEUTRAL = [
     Neutral(["--task", "--runner"], ["auto", "generate"], ONLY_GENERATES),
     Neutral(["--cpu-offload-gb"], ["0"], ALL_ON_GPU),
     Neutral(["--gpu-id-step"], ["1"], "choose the GPUs with CUDA_VISIBLE_DEVICES"),
-    Neutral(["--tokenizer-mode"], ["auto", "hf"], "the vocabulary is read as it is"),
     Neutral(["--model-impl"], ["auto", "sglang", "vllm"], "finback runs only its own models"),
     Neutral(["--max-logprobs"], [str(MAX_TOP_LOGPROBS)], f"the bound is {MAX_TOP_LOGPROBS}"),
     Neutral(["--scheduling-policy"], ["fcfs"], "here a higher priority always goes first"),
