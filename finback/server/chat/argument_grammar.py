@@ -147,7 +147,7 @@ class _TaggedArguments:
             self._count(each)
         bare = [each for each in alternatives if self._is_bare(each)]
         others = [each for each in alternatives if not self._is_bare(each)]
-        if self._syntax.declares_strings:  # so a string cannot pass for a value of any type
+        if self._syntax.declares_strings:  # then a value of any type needs both forms of the tag
             others += [each for each in bare if "type" not in each]
         values = [f"{lark.literal(self._before_string)} {self._string(each)}" for each in bare]
         if others:
