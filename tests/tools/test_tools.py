@@ -17,6 +17,7 @@ from finback.tools.evals.datasets import Question, read_questions
 from finback.tools.evals.scores import sign_test, wilson_interval
 from tests.checkpoints import CONFIGS
 from tests.scripted import scripted
+from tests.server.chat.vocabularies import write_vocabulary
 from tests.servers import EXACT, serve
 
 GSM8K = [{"question": f"What is {n} + 1000?", "answer": f"Add.\n#### 1,00{n}"} for n in range(8)]
@@ -89,6 +90,22 @@ def test_sglangs_client_commands(checkpoint, tmp_path):
     assert re.search(
         r"CUDA available: \w+.*PyTorch: 2.*ulimit soft: \d+", command("check_env", tmp_path), re.S
     )
+
+
+def test_gpqa_runs_in_deepseek_v32s_thinking_mode(checkpoint, tmp_path):
+    write_vocabulary(tmp_path, template="", tags="special")
+    flags = ("--tokenizer-path", tmp_path, "--context-length", 1024)
+    with serve("--model-path", checkpoint("v3.2"), *EXACT, *flags) as server:
+        command(
+            "test.run_eval --eval-name gpqa --thinking-mode deepseek-v3 --max-tokens 4",
+            tmp_path,
+            *("--port", server.base_url.port),
+            *("--data-path", write_table(tmp_path / "gpqa.csv", GPQA)),
+        )
+    answers = [json.loads(line) for line in next(tmp_path.glob("gpqa_*.jsonl")).open()]
+    # What it writes is all reasoning, which is no answer.
+    assert [answer["text"] for answer in answers] == ["", ""]
+    assert max(answer["tokens"] for answer in answers) == 4
 
 
 def test_bench_one_batch(checkpoint, tmp_path):
