@@ -78,6 +78,9 @@ def test_a_flag_may_be_abbreviated_or_have_underscores(short, full):
         ("--generation-config vllm", "--sampling-defaults openai"),
         ("--tool-call-parser deepseek_v3", "--tool-call-parser deepseekv3"),
         ("--tool-call-parser deepseek_v31", "--tool-call-parser deepseekv31"),
+        ("--tool-call-parser deepseek_v32", "--tool-call-parser deepseekv32"),
+        ("--tokenizer-mode deepseek_v32", "--chat-template deepseek-v32"),
+        ("--tokenizer-mode auto", ""),
         ("--tool-call-parser llama3_json", "--tool-call-parser llama3"),
         ("--tool-call-parser glm45", "--tool-call-parser glm"),
         ("--tool-call-parser glm47", "--tool-call-parser glm"),
@@ -121,7 +124,8 @@ def test_a_model_is_required(capsys):
         "--enable-torch-compile --disable-shared-experts-fusion --enable-dp-lm-head",
         "--moe-dense-tp-size 1 --deepep-mode auto --moe-a2a-backend deepep --enable-eplb",
         "--ep-num-redundant-experts 32 --enable-two-batch-overlap --async-scheduling",
-        "--cuda-graph-bs 1 2 4 --pp-size 1 --tokenizer-mode auto",
+        "--cuda-graph-bs 1 2 4 --pp-size 1",
+        "--nsa-prefill-backend flashmla_sparse --nsa-decode fa3 --dsa-topk-backend torch",
     ],
 )
 def test_another_engines_internals_are_accepted_with_one_line(flags, capsys):

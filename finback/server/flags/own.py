@@ -26,6 +26,7 @@ LOAD_FORMATS = {"fastsafetensors": "safetensors", "runai_streamer": "safetensors
 TOOL_PARSERS = {
     "deepseek_v3": "deepseekv3",
     "deepseek_v31": "deepseekv31",
+    "deepseek_v32": "deepseekv32",
     "glm45": "glm",
     "glm47": "glm",
     "llama3_json": "llama3",
@@ -121,7 +122,10 @@ def _http_flags(add: Callable[..., Any]) -> None:
         metavar="NAME",
         help="The name in /v1/models, if not the model path",
     )
-    add("--chat-template", help="A Jinja file, chatml or llama-3, in place of the tokenizer's")
+    add(
+        "--chat-template",
+        help="A Jinja file, chatml, deepseek-v32 or llama-3, in place of the tokenizer's",
+    )
     tools = {"type": renamed(TOOL_PARSERS), "choices": ["auto", *TOOL_FORMATS]}
     add("--tool-call-parser", **tools, help="auto follows the chat template")
     add(
