@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 import msgspec
 import zmq
-import zmq.asyncio
 
 from finback.engine.cluster import network
 from finback.engine.cluster.launcher import WATCH_SECONDS, Ranks
@@ -108,7 +107,8 @@ class EngineClient:
         self._controls: dict[int, asyncio.Future[None]] = {}  # those that are not yet answered
         self._reports: dict[int, asyncio.Queue[RankReport]] = {}  # by the id of an open `update`
         self._weight_version = FIRST_WEIGHT_VERSION
-        self._context = zmq.asyncio.Context()
+        self._wake = asyncio.Event()  # `run` may have a message, or a failure
+        self._context = zmq.Context()
         self._updates = self._context.socket(zmq.PULL)
         network.bind(self._updates, ranks.placement.updates)
         if ranks.head:
@@ -128,7 +128,7 @@ class EngineClient:
         return max((link.silence() for link in self._links.values()), default=0.0)
 
     def submit(self, requests: list[tuple[Submit, Output]]) -> None:
-        batches = defaultdict[int, ToEngine](list)
+        batches: dict[int, ToEngine] = defaultdict(list)
         links = [self._links[index] for index in range(len(self._links))]
         # A stalled scheduler looks idle once its callers have given up.
         handicaps = [STALLED_LOAD if link.silence() >= STALL_SECONDS else 0 for link in links]
@@ -144,7 +144,7 @@ class EngineClient:
         self._send(batches)
 
     def abort(self, ids: list[int]) -> None:
-        batches = defaultdict[int, ToEngine](list)
+        batches: dict[int, ToEngine] = defaultdict(list)
         for request_id in ids:
             if output := self._close(request_id):
                 batches[output.scheduler].append(Abort(request_id))
@@ -196,7 +196,7 @@ class EngineClient:
     def fail(self, cause: str) -> None:
         """End the engine."""
         self.failure = self.failure or cause
-        self._updates.close()  # cancels the wait in `run`
+        self._wake.set()
 
     def control(self, command: Command, schedulers: Iterable[int]) -> asyncio.Future[None]:
         """Send a command at once, in order with the requests. The result need not be awaited.
@@ -237,7 +237,7 @@ class EngineClient:
         return output
 
     def _connect(self, ready: Ready) -> None:
-        socket = zmq.Socket[bytes](self._context, zmq.PUSH)
+        socket = self._context.socket(zmq.PUSH)
         socket.sndhwm = 0  # sending never blocks the event loop
         network.connect(socket, ready.inbox)
         self._links[ready.scheduler] = Link(socket, ready)
@@ -255,12 +255,18 @@ class EngineClient:
         """Deliver results until the engine fails."""
         decode = msgspec.msgpack.Decoder(FromEngine).decode
         watcher = asyncio.create_task(self._watch())
+        # zmq.asyncio would add over 0.1 ms to each token's way to its stream.
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._updates.fileno(), self._wake.set)
         delivering = 0.0  # seconds since the loop was last given a turn
         try:
             while not self.failure:
-                data = await self._updates.recv()
+                if not network.has_message(self._updates):
+                    self._wake.clear()
+                    await self._wake.wait()
+                    continue
                 start = time.monotonic()
-                message = decode(data)
+                message = decode(self._updates.recv())
                 if isinstance(message, Failed):
                     self.failure = message.cause
                 elif isinstance(message, Ready):
@@ -284,6 +290,7 @@ class EngineClient:
                         delivering = 0.0
                         await asyncio.sleep(0)
         finally:
+            loop.remove_reader(self._updates.fileno())
             watcher.cancel()
             self.failure = self.failure or "the engine has stopped"
             for output in self.open.values():
@@ -293,8 +300,6 @@ class EngineClient:
                 self._finish_control(control_id)
             for control_id, reports in self._reports.items():
                 reports.put_nowait(RankReport(control_id, done=False, error=self.failure))
-            for link in self._links.values():
-                link.socket.close(linger=0)
             self._context.destroy(linger=0)
 
     async def _watch(self) -> None:

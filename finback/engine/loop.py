@@ -1,6 +1,7 @@
 """What a rank does. The first of each attention group schedules, and the others follow it."""
 
 import gc
+from collections.abc import Iterator
 from functools import partial
 from typing import assert_never
 
@@ -160,13 +161,10 @@ class Leader:
 
     def serve(self, inbox: zmq.Socket) -> None:
         while True:
-            if self._loop.idle:
-                must_look = self._in_lockstep or self._compiler.pending
-                inbox.poll(IDLE_MILLISECONDS if must_look else None)
             has_news = not self.scheduler.idle or self._pausing is not None
-            while inbox.poll(0):
+            for data in self._arrivals(inbox):
                 has_news = True
-                self._receive(decode_batch(inbox.recv()))
+                self._receive(decode_batch(data))
             failed = self._submit_compiled()
             update = self._loop.advance()
             if has_news or failed or not self.scheduler.idle:
@@ -182,6 +180,16 @@ class Leader:
             if self._pausing is not None and self._loop.idle and not self._compiler.pending:
                 self._reply(self._pausing)
                 self._pausing = None
+
+    def _arrivals(self, inbox: zmq.Socket) -> Iterator[bytes]:
+        """With no step to run, it waits for the first."""
+        if self._loop.idle:
+            if self._in_lockstep or self._compiler.pending:
+                inbox.poll(IDLE_MILLISECONDS)
+            else:
+                yield inbox.recv()
+        while network.has_message(inbox):
+            yield inbox.recv()
 
     def _receive(self, messages: ToEngine) -> None:
         for message in messages:

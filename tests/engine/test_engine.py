@@ -214,7 +214,7 @@ def test_requests_count_as_waiting_while_their_grammar_compiles(checkpoint, tmp_
     grammar = Grammar(LLMatcher.grammar_from_regex("a+"), (1,))
     submits = [Submit(n, [3] * n, Sampling(1), grammar=grammar) for n in (5, 7, 9)]
     batches = [encode_batch([*submits, Abort(7)])]
-    inbox = SimpleNamespace(poll=lambda _: bool(batches), recv=batches.pop)
+    inbox = SimpleNamespace(poll=lambda _: None, get=lambda _: len(batches), recv=batches.pop)
     updates = []
     finished = set()
 

@@ -83,3 +83,11 @@ def bind(sock: zmq.Socket, address: str) -> str:
     except zmq.ZMQError as error:
         raise StartupError(f"cannot listen on {address}: {error.strerror}") from error
     return sock.getsockopt_string(zmq.LAST_ENDPOINT)
+
+
+def has_message(inbox: zmq.Socket) -> bool:
+    """For a PULL socket, whose only event that is. It takes a fraction of the time of `poll`.
+
+    A socket's descriptor signals again only after this has said no.
+    """
+    return inbox.get(zmq.EVENTS) != 0
