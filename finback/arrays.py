@@ -15,7 +15,14 @@ def starts_of(lengths: Array) -> Array:
     return lengths.cumsum() - lengths
 
 
-def ragged_range(firsts: Array, lengths: Array) -> Array:
+def running_totals(values: Array) -> Array:
+    """0, and then the sum up to and with each value."""
+    totals = np.zeros(len(values) + 1, int)
+    values.cumsum(out=totals[1:])
+    return totals
+
+
+def ragged_range(firsts: Array | int, lengths: Array) -> Array:
     """range(first, first + length) for each run."""
     offsets = (firsts - starts_of(lengths)).repeat(lengths)
     return offsets + np.arange(len(offsets))

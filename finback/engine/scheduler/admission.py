@@ -30,7 +30,7 @@ class Admission:
         self, waiting: WaitingQueue, table: RequestTable, kv: KVManager, conservativeness: float
     ) -> None:
         self.steps_since_retraction = 0
-        self.cached_tokens: dict[int, int] = {}  # by id, of those admitted since the last update
+        self._cached_tokens: dict[int, int] = {}
         self._waiting = waiting
         self._table = table
         self._kv = kv
@@ -66,6 +66,12 @@ class Admission:
             return self._add(shortest, prefix)
         return None
 
+    def take_cached_tokens(self) -> dict[int, int]:
+        """By id, of the requests that were admitted since the last call."""
+        taken = self._cached_tokens
+        self._cached_tokens = {}
+        return taken
+
     def _shortfall(self, request: Request, prefix: CachedPrefix) -> int:
         expected_output = self._expected_output(request.max_length - len(request.tokens))
         return self._kv.shortfall(request, prefix, expected_output) + self._reserved_tokens
@@ -81,7 +87,7 @@ class Admission:
         self._waiting.remove(request.id)
         if not request.admitted:
             request.begin()
-            self.cached_tokens[request.id] = prefix.num_tokens
+            self._cached_tokens[request.id] = prefix.num_tokens
         row = self._table.add(request, num_computed=prefix.num_tokens)
         self._kv.admit(row, prefix)
         if self._waiting:

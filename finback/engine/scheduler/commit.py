@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from finback.arrays import Array, ragged_range, starts_of
+from finback.arrays import Array, ragged_range, running_totals, starts_of
 from finback.engine.messages import Finish, Logprob, Update
 from finback.engine.scheduler.draft_length import record_acceptance
 from finback.engine.scheduler.request import Request
@@ -81,7 +81,7 @@ def commit_tokens(
     counts = _commit_drafts(table, plan, output, live, first_samples) + 1
 
     num_confirmed = table.num_confirmed[rows]
-    stops_before = np.append(0, (may_stop[output.tokens] | (output.tokens < 0)).cumsum())
+    stops_before = running_totals(may_stop[output.tokens] | (output.tokens < 0))
     has_stop = stops_before[first_samples + counts] > stops_before[first_samples]
     at_max_length = num_confirmed + counts == table.max_length[rows]
     for index in np.flatnonzero(has_stop | at_max_length | table.has_grammar[rows]):

@@ -39,8 +39,9 @@ def _input_tokens(
     tokens = table.tokens[rows, positions]
     # As in `FutureTokens`, a row's newest token is at column 0, and its drafts follow.
     columns = positions - (num_planned - 1)
-    drafts = np.flatnonzero(columns > 0)
-    tokens[drafts] = table.drafts[rows[drafts], columns[drafts] - 1]
+    if limits.drafts:
+        drafts = np.flatnonzero(columns > 0)
+        tokens[drafts] = table.drafts[rows[drafts], columns[drafts] - 1]
     # While a row's previous step is in flight, only the device has that token and those drafts.
     on_device = (num_planned > num_confirmed) & (columns >= 0)
     return np.where(on_device, limits.placeholder(rows, columns), tokens)

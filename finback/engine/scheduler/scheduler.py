@@ -121,7 +121,7 @@ class Scheduler:
             self.limits,
             rows=np.concatenate([decodes, list(chunks)]).astype(int),
             counts=np.concatenate([decode_counts, list(chunks.values())]).astype(int),
-            num_drafts=np.append(num_drafts, np.zeros(len(chunks), int)),
+            num_drafts=np.concatenate([num_drafts, np.zeros(len(chunks), int)]),
             num_next_drafts=num_next_drafts,
         )
         table.num_planned[plan.rows] += plan.num_samples
@@ -139,7 +139,7 @@ class Scheduler:
 
     def commit(self, plan: SamplePlan, output: StepOutput) -> Update:
         """Take in a step's results, end the requests that they finish, and say what is new."""
-        update = self.report()
+        update = Update(Load(), self.admission.take_cached_tokens())
         update.prefill_tokens = plan.forward.prefill_tokens
         commit_prompt_logprobs(self.table, plan, output, update)
         commit_tokens(self.table, plan, output, self._stops_some_request, update)
@@ -152,9 +152,7 @@ class Scheduler:
 
     def report(self) -> Update:
         """An update with no tokens."""
-        update = Update(self._load(), self.admission.cached_tokens)
-        self.admission.cached_tokens = {}
-        return update
+        return Update(self._load(), self.admission.take_cached_tokens())
 
     def _grow_or_retract(self) -> Array:
         """Make room for each decode, retracting requests while the pool has none.
@@ -162,7 +160,7 @@ class Scheduler:
         Returns the rows that have tokens to run. The others only wait for their last step.
         """
         table = self.table
-        while True:
+        while table.requests:
             rows = table.running()
             rows = rows[table.num_planned[rows] < table.max_length[rows]]
             if self.kv.grow(rows):
@@ -172,6 +170,7 @@ class Scheduler:
             self.waiting.add(self._release(victim))
             self.admission.steps_since_retraction = 0
             self._num_retractions += 1
+        return NOTHING
 
     def _next_awaited_copy(self) -> int | None:
         awaited = self.kv.ready_after[self.table.running()]
@@ -185,7 +184,7 @@ class Scheduler:
     def _plan_drafts(self, rows: Array, budget: int) -> tuple[Array, int]:
         """How many drafts each row verifies in this step, and how many to make for the next."""
         if not self.limits.drafts:
-            return np.zeros_like(rows), 0
+            return np.zeros(len(rows), int), 0
         table = self.table
         worthwhile = choose_num_drafts(table, rows, budget, self._step_seconds)
         room = table.max_length[rows] - table.num_planned[rows] - 1

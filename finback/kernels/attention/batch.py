@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from finback.arrays import Array, ragged_range, starts_of
@@ -93,7 +92,7 @@ class BatchShape:
 
         sequence_offsets = starts_of(page_counts(step))
         for window in self._windows:
-            page_offsets = np.repeat(sequence_offsets, step.counts)
+            page_offsets = sequence_offsets.repeat(step.counts)
             slots = step.pages[page_offsets + positions // PAGE] * PAGE + positions % PAGE
             arrays: Arrays = {f"page_offsets {window}": page_offsets, f"slots {window}": slots}
             packing.write(buffer, arrays)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import triton.language as tl
 
-from finback.arrays import Array, cdiv, ragged_range, starts_of
+from finback.arrays import Array, cdiv, ragged_range, running_totals, starts_of
 from finback.config import PAGE
 from finback.kernels.attention.packing import Arrays
 from finback.kernels.attention.tiling import DecodeTiling
@@ -76,7 +76,7 @@ def share_unit(span_tokens: Array, tiling: DecodeTiling) -> int:
 
 def first_pages(lengths: Array, window: int | None) -> Array:
     """The first page that a query sees, by the length of its context."""
-    return np.maximum(lengths - window, 0) // PAGE if window else np.zeros_like(lengths)
+    return np.maximum(lengths - window, 0) // PAGE if window else np.zeros(len(lengths), int)
 
 
 def _group_queries(
@@ -161,7 +161,7 @@ def plan_merge(kernel: str, num_pieces: Array) -> Arrays:
     is_split = num_pieces > 1
     queries = np.flatnonzero(is_split)
     return {
-        f"{kernel}_starts": np.append(0, np.where(is_split, num_pieces, 0).cumsum()),
+        f"{kernel}_starts": running_totals(np.where(is_split, num_pieces, 0)),
         f"{kernel}_queries": queries,
         f"{kernel}_num_queries": len(queries),
     }

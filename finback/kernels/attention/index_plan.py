@@ -51,7 +51,7 @@ def _tiles(page_offsets: Array, lengths: Array, top_k: int, max_size: int) -> tu
     scored = np.flatnonzero(lengths > top_k)
     sequence_starts = np.flatnonzero(np.diff(page_offsets[scored], prepend=-1))
     sequence_rows = np.diff(sequence_starts, append=len(scored))
-    place = ragged_range(np.zeros_like(sequence_rows), sequence_rows)
+    place = ragged_range(0, sequence_rows)
     leaders = np.flatnonzero(place % max_size == 0)
     return scored[leaders], np.diff(leaders, append=len(scored))
 

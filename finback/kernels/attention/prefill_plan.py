@@ -43,8 +43,8 @@ def plan_prefill(
     """Plan for chunks of `counts` tokens after `starts` cached ones, at `pages[page_offsets:]`."""
     # For each tile:
     tiles_per_chunk = cdiv(counts, PREFILL_TILE)
-    chunk = np.repeat(np.arange(len(counts)), tiles_per_chunk)
-    offset = ragged_range(np.zeros_like(counts), tiles_per_chunk) * PREFILL_TILE
+    chunk = np.arange(len(counts)).repeat(tiles_per_chunk)
+    offset = ragged_range(0, tiles_per_chunk) * PREFILL_TILE
     query = first_queries[chunk] + offset
     num_queries = np.minimum(counts[chunk] - offset, PREFILL_TILE)
     position = starts[chunk] + offset
@@ -55,7 +55,7 @@ def plan_prefill(
 
     # For each piece:
     tile = np.arange(len(num_pieces)).repeat(num_pieces)
-    piece = ragged_range(np.zeros_like(num_pieces), num_pieces)
+    piece = ragged_range(0, num_pieces)
     kv_start = (first_page[tile] + earlier_pages[tile] * piece // num_pieces[tile]) * PAGE
     kv_end = (first_page[tile] + earlier_pages[tile] * (piece + 1) // num_pieces[tile]) * PAGE
     kv_end[num_pieces.cumsum() - 1] = position + num_queries  # a tile's last takes the diagonal
@@ -68,11 +68,11 @@ def plan_prefill(
         kv_end,
         piece,
     ]
-    longest_first = np.argsort(kv_start - kv_end)  # so that no SM is left with a long one
+    longest_first = (kv_start - kv_end).argsort()  # so that no SM is left with a long one
     pieces_by_query = np.zeros(first_queries[-1] + counts[-1], int)
     pieces_by_query[ragged_range(first_queries, counts)] = num_pieces.repeat(num_queries)
     return {
-        "tiles": np.stack(fields, 1)[longest_first],
+        "tiles": np.array(fields).T[longest_first],
         "num_tiles": len(tile),
         **plan_merge("prefill", pieces_by_query),
     }

@@ -52,9 +52,8 @@ class GenerateRequest(Parameters):
 
     def params(self, prompts: int) -> list[SamplingParams]:
         """A set for each prompt. Prompts that share a set get the same object."""
-        outer = self.model_dump(
-            include={"cache_salt", "extra_key", "priority"}, exclude_defaults=True
-        )
+        names = ("cache_salt", "extra_key", "priority")
+        outer = {name: value for name in names if (value := getattr(self, name))}
         given = self.sampling_params
         if not isinstance(given, list):
             return [given.model_copy(update=outer) if outer else given] * prompts

@@ -2,13 +2,15 @@
 
 import codecs
 
+Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
 
 class Detokenizer:
     """Holds back half characters."""
 
     def __init__(self, strip_space: bool = False) -> None:
         """`strip_space` drops the space that SentencePiece puts before the first word."""
-        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._decode = Utf8Decoder("replace").decode
         self._strip_space = strip_space
         self.length = 0  # characters so far
 
