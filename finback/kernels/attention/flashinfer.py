@@ -12,7 +12,7 @@ from flashinfer import BatchDecodeWithPagedKVCacheWrapper
 from flashinfer.mla import BatchMLAPagedAttentionWrapper
 from torch import Tensor
 
-from finback.arrays import Array, ragged_range, starts_of
+from finback.arrays import Array, ragged_range, running_totals, starts_of
 from finback.config import PAGE
 from finback.kernels.attention.plan import page_counts
 from finback.kernels.attention.tiling import Heads, Sequences, Tiling
@@ -100,4 +100,4 @@ class FlashInfer:
         positions[: counts.sum()] = ragged_range(step.starts[is_short], counts)
         num_pages = positions // PAGE + 1
         pages = np.append(step.pages, 0)[ragged_range(page_offsets, num_pages)]
-        return np.append(0, num_pages.cumsum()), pages, positions + 1
+        return running_totals(num_pages), pages, positions + 1

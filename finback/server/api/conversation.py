@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from finback.server.chat.conversation import Conversation, Tool, ToolChoice
+from finback.server.chat.conversation import THINKING_KEYS, Conversation, Tool, ToolChoice
 from finback.server.chat.formats.base import NAME
 from finback.server.chat.parser import ParserOptions
 from finback.server.errors import ApiError
@@ -46,8 +46,7 @@ class ConversationRequest(GenerationRequest):
         """For the template. Each hint does whatever the template makes of it."""
         if thinking is None and effort is not None:
             thinking = effort != "none"
-        # DeepSeek's name for the switch, and Qwen's
-        asked = {"thinking": thinking, "enable_thinking": thinking, "reasoning_effort": effort}
+        asked = dict.fromkeys(THINKING_KEYS, thinking) | {"reasoning_effort": effort}
         given = {name: value for name, value in (asked | hints).items() if value is not None}
         return given | self.chat_template_kwargs
 

@@ -9,6 +9,8 @@ from finback.server.schemas import Json
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 # What follows the messages: a new assistant turn, more of the last message, or nothing.
 Ending = Literal["new turn", "continue", "none"]
+# The template variable that turns thinking on: DeepSeek's name for it, and Qwen's.
+THINKING_KEYS = ("thinking", "enable_thinking")
 
 
 class Call(Struct):

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from finback.server.chat.conversation import Call, Tool, ToolChoice
+from finback.server.chat.conversation import THINKING_KEYS, Call, Tool, ToolChoice
 from finback.server.chat.formats import TOOL_FORMATS
 from finback.server.chat.formats.base import CallSyntax
 from finback.server.chat.parser import OutputParser, ParserOptions
@@ -23,7 +23,6 @@ FORMS: tuple[ArgumentsForm, ...] = ("object", "string")
 WORD = re.compile(r"probe\d+word")
 NAME = "look_up"
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates differ
-THINKING_KEYS = ("thinking", "enable_thinking")  # and so do their switches
 ROUNDS = 2  # of calls and results: DeepSeek-R1's template writes only the first one whole
 
 
