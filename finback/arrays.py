@@ -16,7 +16,7 @@ def starts_of(lengths: Array) -> Array:
 
 
 def running_totals(values: Array) -> Array:
-    """0, and then the sum up to and with each value."""
+    """The prefix sums of integers, from 0 to their total: one more than there are values."""
     totals = np.zeros(len(values) + 1, int)
     values.cumsum(out=totals[1:])
     return totals

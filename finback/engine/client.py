@@ -107,7 +107,7 @@ class EngineClient:
         self._controls: dict[int, asyncio.Future[None]] = {}  # those that are not yet answered
         self._reports: dict[int, asyncio.Queue[RankReport]] = {}  # by the id of an open `update`
         self._weight_version = FIRST_WEIGHT_VERSION
-        self._wake = asyncio.Event()  # `run` may have a message, or a failure
+        self._wake = asyncio.Event()  # wakes `run`, for a message or a failure
         self._context = zmq.Context()
         self._updates = self._context.socket(zmq.PULL)
         network.bind(self._updates, ranks.placement.updates)

@@ -162,7 +162,7 @@ class Leader:
     def serve(self, inbox: zmq.Socket) -> None:
         while True:
             has_news = not self.scheduler.idle or self._pausing is not None
-            for data in self._arrivals(inbox):
+            for data in self._read_inbox(inbox):
                 has_news = True
                 self._receive(decode_batch(data))
             failed = self._submit_compiled()
@@ -181,8 +181,8 @@ class Leader:
                 self._reply(self._pausing)
                 self._pausing = None
 
-    def _arrivals(self, inbox: zmq.Socket) -> Iterator[bytes]:
-        """With no step to run, it waits for the first."""
+    def _read_inbox(self, inbox: zmq.Socket) -> Iterator[bytes]:
+        """Every batch of messages that has arrived. An idle scheduler first waits for one."""
         if self._loop.idle:
             if self._in_lockstep or self._compiler.pending:
                 inbox.poll(IDLE_MILLISECONDS)

@@ -86,8 +86,8 @@ def bind(sock: zmq.Socket, address: str) -> str:
 
 
 def has_message(inbox: zmq.Socket) -> bool:
-    """For a PULL socket, whose only event that is. It takes a fraction of the time of `poll`.
+    """Whether `recv` on a PULL socket would return at once. This is cheaper than `poll(0)`.
 
-    A socket's descriptor signals again only after this has said no.
+    ZMQ's descriptor is edge-triggered, so wait on it only after this has returned False.
     """
-    return inbox.get(zmq.EVENTS) != 0
+    return inbox.get(zmq.EVENTS) != 0  # a PULL socket's only event is POLLIN

@@ -62,7 +62,8 @@ class KVCache:
         self.num_pages = num_pages
         layers = _places(specs)
         places = list(dict.fromkeys(place for layer in layers for place in layer))
-        places.sort(key=lambda place: place.spec.bytes_per_token)  # one bank for each size
+        # Only neighbouring tensors of one size can form a `Bank`.
+        places.sort(key=lambda place: place.spec.bytes_per_token)
         page_bytes = [PAGE * place.spec.bytes_per_token for place in places]
         self.bytes_per_page = sum(page_bytes)
         memory = torch.empty(self.nbytes, dtype=torch.uint8, device=device)

@@ -139,6 +139,7 @@ class Scheduler:
 
     def commit(self, plan: SamplePlan, output: StepOutput) -> Update:
         """Take in a step's results, end the requests that they finish, and say what is new."""
+        # Its load is filled in last, once the finished requests have given up their pages.
         update = Update(Load(), self.admission.take_cached_tokens())
         update.prefill_tokens = plan.forward.prefill_tokens
         commit_prompt_logprobs(self.table, plan, output, update)

@@ -15,7 +15,7 @@ from finback.server.schemas import Json
 from finback.server.text.tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
-# What a tokenizer may hold as one token. Of a DSML tag that is only a part.
+# What a tokenizer may hold as one token: a whole tag, or only the marker inside a DSML tag.
 TAG = rf"{DSML}|<(?!/?{DSML})[^<>]*>|\[[^\[\]]*\]"
 # Tags, and where a JSON answer that begins alike would be cut, since the lexer cannot back up.
 CUTS = re.compile(rf"({TAG}|\{{|: |, )")

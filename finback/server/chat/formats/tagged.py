@@ -25,7 +25,7 @@ class TaggedSyntax(CallSyntax):
     """The arguments become JSON while they are read."""
 
     argument: str  # as the model writes one, with KEY, VALUE and any IS_STRING to be filled in
-    no_arguments = ""  # what it writes in their place
+    no_arguments = ""  # what the model writes in a call that has none
     key_breaks = "<>\n"  # characters that end a key
     breaks: tuple[str, ...]  # text that could end a value, which a grammar keeps out of one
     head: Pattern  # from the opening to the arguments; its group is the name
