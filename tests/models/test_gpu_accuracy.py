@@ -107,7 +107,8 @@ def with_a_wrong_expert(runner, run):
 
     def faulty(*arguments):
         ids, weights = route(*arguments)
-        chosen = ids[:, :, None] == torch.arange(ids.shape[1], device=ids.device)
+        # One more than it chose, as a token's experts must differ.
+        chosen = ids[:, :, None] == torch.arange(ids.shape[1] + 1, device=ids.device)
         ids[:, 0] = chosen.any(1).int().argmin(1)
         return ids, weights
 
@@ -148,8 +149,9 @@ def test_logprobs_agree_with_transformers(case):
     prompts = [random_prompt(length, vocab=32000) for length in LENGTHS]
     with full_size(name, overrides) as folder:
         runs = finback_runs(folder, dtype, prompts, SEED_ALONE)
-        outputs = [[result.tokens for result in results] for results in runs.values()]
-        assert all(each == outputs[0] for each in outputs)
+        for label, results in runs.items():
+            for result, first in zip(results, runs["finback"], strict=True):
+                assert (result.finish, result.tokens) == ("length", first.tokens), label
         assert_only_faults_err(case, folder, dtype, prompts, runs)
 
 
