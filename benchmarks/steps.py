@@ -56,7 +56,7 @@ def start(options: Options) -> Runner:
     alone = choose_device(Options(options.model_path), 0)
     with mock.patch.multiple(startup, Decoder=builder, choose_device=lambda *_: alone):
         runner = startup.start_rank(options, 0, lambda _: Groups.unconnected(options.parallel))
-    # Real values sample_step more power than zeros, which lowers the clock.
+    # Real values draw more power than zeros, which lowers the clock.
     for tensor in runner.cache.tensors:
         for piece in tensor.view(-1).split(2**27):
             piece.copy_(torch.empty_like(piece, dtype=runner.dtype).normal_(std=0.5))
@@ -192,7 +192,8 @@ if __name__ == "__main__":
     parser.add_argument("--profile", action="store_true", help="list the costliest kernels")
     parser.add_argument("--penalised", action="store_true", help="add a repetition penalty")
     args, flags = parser.parse_known_args()
-    options = parse_options(["--model-path", args.model, "--load-format", "dummy", *flags])
+    fixed = ["--load-format", "dummy", "--disable-hierarchical-cache"]
+    options = parse_options(["--model-path", args.model, *fixed, *flags])
     runner = start(options)
     print(f"KV pool: {runner.cache.num_pages * PAGE} tokens")
     sampling = Sampling(100, repetition_penalty=1.05 if args.penalised else 1.0)

@@ -72,7 +72,7 @@ class Options:
     max_queued_requests: PerNode[int | None] = 65_536  # None: no bound
     schedule_conservativeness: float = 1.0
     disable_radix_cache: bool = False
-    enable_hierarchical_cache: bool = False
+    enable_hierarchical_cache: bool | None = None  # None: on a GPU
     hicache_ratio: float | None = None
     hicache_size: float = 0.0
     disable_cuda_graph: bool = False

@@ -45,7 +45,8 @@ def _report(options: Options, config: ModelConfig, name: str) -> bool:
         "KV for a token": f"{costs.kv_bytes / 1024:.1f} KiB on each GPU",
         "KV pool": f"{pool:,} tokens{pools}",
     }
-    if host_tokens := PAGE * asked_host_pages(options, pool // PAGE, PAGE * costs.host_kv_bytes):
+    host_pages = asked_host_pages(options, pool // PAGE, PAGE * costs.host_kv_bytes, on_gpu=True)
+    if host_tokens := PAGE * host_pages:
         size = host_tokens * costs.host_kv_bytes / GIB
         lines["Host tier, if memory allows"] = (
             f"{host_tokens:,} tokens{pools}, {size:.1f} GiB a GPU"

@@ -12,6 +12,7 @@ from finback.engine.messages import Sampling, Submit
 from finback.engine.runner import host_cache
 from finback.engine.startup import host_tier
 from finback.engine.step import PageCopy
+from finback.server.flags import parse_options
 from tests.checkpoints import oracle_logprobs, random_prompt
 from tests.engine.pretend import alone, engine, prompt_of
 from tests.offline import run, start_runner
@@ -189,6 +190,16 @@ def test_its_size(checkpoint, monkeypatch, options, free_pages, pages):
         checkpoint("llama-3"), device="cpu", enable_hierarchical_cache=True, **SMALL, **options
     )
     assert runner.host_cache.num_pages == pages
+
+
+@pytest.mark.parametrize(
+    ("flags", "on_cpu", "on_gpu"),
+    [([], 0, 30), (["--enable-hierarchical-cache"], 30, 30), (["--disable-hierarchical"], 0, 0)],
+)
+def test_it_is_the_default_on_a_gpu(flags, on_cpu, on_gpu):
+    options = parse_options(["--model-path", "any", *flags])
+    assert host_tier.asked_host_pages(options, 10, 1, on_gpu=False) == on_cpu
+    assert host_tier.asked_host_pages(options, 10, 1, on_gpu=True) == on_gpu
 
 
 def test_a_size_that_the_machine_lacks_is_refused(checkpoint, monkeypatch):

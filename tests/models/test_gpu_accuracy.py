@@ -162,9 +162,7 @@ def test_pages_from_the_host_tier(case):
     prompts = [random_prompt(length, vocab=32000) for length in LENGTHS]
     with full_size(name, overrides) as folder:
         free_gpu_memory()
-        runner = start_runner(
-            folder, dtype=dtype, max_total_tokens=16384, enable_hierarchical_cache=True
-        )
+        runner = start_runner(folder, dtype=dtype, max_total_tokens=16384)
         results = with_restored_pages(runner, partial(generate, runner, prompts, SEED_ALONE))
         assert_only_faults_err(case, folder, dtype, prompts, {"finback, restored": results})
 

@@ -207,7 +207,7 @@ def test_plan_says_what_fits(capsys):
 
 
 def test_plan_keeps_a_latent_cache_once_on_the_host(capsys):
-    flags = ["--tp", "16", "--max-total-tokens", "65536", "--enable-hierarchical-cache"]
+    flags = ["--tp", "16", "--max-total-tokens", "65536"]
     run("plan", ["--model-path", str(CONFIGS / "DeepSeek-V3"), *flags])
     size = 3 * 65536 * 61 * 576 * 2 / 16 / 2**30
     assert f"196,608 tokens, {size:.1f} GiB a GPU" in capsys.readouterr().out

@@ -1,10 +1,11 @@
 """The KV pages in host memory, and the copies to and from them, which run beside the steps."""
 
+import mmap
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,9 @@ from finback.engine.runner.transfer import upload
 from finback.engine.step import PageCopy
 
 STAGED_BYTES = 64 * 2**20  # of pages that are on their way at one time, and take GPU memory
-SLAB_BYTES = 256 * 2**20  # that are pinned at one time
+# That are pinned at one time. No kernel can be launched meanwhile, so it must take less than the
+# step that is already queued: 1.3 ms in huge pages, and 2.4 without.
+SLAB_BYTES = 32 * 2**20
 
 
 class _Shards(NamedTuple):
@@ -44,7 +47,10 @@ def host_page_bytes(banks: Sequence[Bank], group: Group) -> int:
 
 
 def _new_slab(pages: int, page_words: int, device: torch.device) -> Tensor:
-    slab = torch.empty(pages, page_words, dtype=torch.int64)
+    memory = mmap.mmap(-1, pages * page_words * torch.int64.itemsize, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # from a kernel without huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    slab = torch.frombuffer(memory, dtype=torch.int64).view(pages, page_words)
     if device.type == "cuda":  # torch's own pinned allocator would round up to a power of two
         torch.cuda.set_device(device)  # or this thread would open a context on GPU 0
         slab.zero_()  # so that the page faults do not come while the driver holds its lock

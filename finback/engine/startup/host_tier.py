@@ -18,9 +18,11 @@ DEFAULT_SHARE = 0.5  # of the free memory, the most that the node's tiers take u
 NODE_GPUS = Path("/proc/driver/nvidia/gpus")  # it lists also those hidden from this process
 
 
-def asked_host_pages(options: Options, pool_pages: int, page_bytes: float) -> int:
+def asked_host_pages(options: Options, pool_pages: int, page_bytes: float, on_gpu: bool) -> int:
     """What the flags ask for, whether or not the machine has the memory."""
-    if not options.enable_hierarchical_cache or options.disable_radix_cache:
+    asked = options.enable_hierarchical_cache
+    is_enabled = on_gpu if asked is None else asked
+    if not is_enabled or options.disable_radix_cache:
         return 0
     if options.hicache_size:
         return int(options.hicache_size * 1e9 // page_bytes)
@@ -38,7 +40,8 @@ def host_pool_pages(runner: Runner, options: Options) -> int:
     """The least that any rank has room for."""
     groups = runner.model.groups
     page_bytes = host_page_bytes(runner.banks, groups.attn_tp)
-    pages = asked_host_pages(options, runner.cache.num_pages, page_bytes)
+    on_gpu = runner.device.type == "cuda"
+    pages = asked_host_pages(options, runner.cache.num_pages, page_bytes, on_gpu)
     if not pages:
         return 0
     free = free_host_memory()

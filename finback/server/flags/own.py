@@ -218,7 +218,13 @@ def _scheduler_flags(add: Callable[..., Any]) -> None:
     add(
         "--enable-hierarchical-cache",
         action="store_true",
-        help="Keep prefixes in host memory too, and restore them from there",
+        help="Keep prefixes in a host tier on a CPU too. On a GPU that is the default",
+    )
+    add(
+        "--disable-hierarchical-cache",
+        dest="enable_hierarchical_cache",
+        action="store_false",
+        help="Keep no prefixes in host memory",
     )
     add(
         "--hicache-ratio",

@@ -167,7 +167,7 @@ REFUSED = [
     ),
     Refusal(
         ["--hicache-storage-*", "--enable-lmcache", "--kv-offloading-*"],
-        "KV goes no further than host memory: give --enable-hierarchical-cache",
+        "KV goes no further than host memory, which --hicache-size sizes",
     ),
     Refusal(["--offload-*", "--kt-*"], ALL_ON_GPU),
     Refusal(
