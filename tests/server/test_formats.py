@@ -9,6 +9,7 @@ import pytest
 from tests.scripted import scripted
 from tests.server.chat.families import FAMILIES, write
 from tests.server.chat.test_parser import thought
+from tests.server.chat.test_result_order import SHOW_IDS
 from tests.server.chat.vocabularies import write_vocabulary
 
 pytestmark = pytest.mark.xdist_group("formats")
@@ -97,3 +98,33 @@ def test_stop_strings_see_only_the_answer_and_reasoning_is_counted(server):
     tokenizer = server.service.tokenizer
     counted = tokenizer.decode(server.engine.tokens[: reply["usage"]["reasoning_tokens"]])
     assert counted.endswith(("b\n</think>", "b[/THINK]", "b<|end|>"))
+
+
+def two_calls_on_chat(ids):
+    calls = [{"id": each, "function": {"name": "sky"}} for each in "ab"]
+    results = [{"role": "tool", "tool_call_id": each, "content": f"={each}="} for each in ids]
+    turns = [QUESTION, {"role": "assistant", "tool_calls": calls}, *results]
+    return "/v1/chat/completions", {"messages": turns}
+
+
+def two_calls_on_responses(ids):
+    call = {"type": "function_call", "name": "sky", "arguments": "{}"}
+    calls = [call | {"call_id": each} for each in "ab"]
+    results = [{"type": "function_call_output", "call_id": i, "output": f"={i}="} for i in ids]
+    return "/v1/responses", {"input": [QUESTION, *calls, *results]}
+
+
+def two_calls_on_messages(ids):
+    calls = [{"type": "tool_use", "id": each, "name": "sky", "input": {}} for each in "ab"]
+    results = [{"type": "tool_result", "tool_use_id": i, "content": f"={i}="} for i in ids]
+    turns = [{"role": "assistant", "content": calls}, {"role": "user", "content": results}]
+    return "/v1/messages", {"messages": [QUESTION, *turns], "max_tokens": 9}
+
+
+@pytest.mark.parametrize("api", [two_calls_on_chat, two_calls_on_responses, two_calls_on_messages])
+def test_results_sent_out_of_order_can_be_matched_to_their_calls(server, api):
+    route, body = api("ba")
+    server.say("Yes.")
+    server.call(route, **body)
+    as_sent = server.prompt.index("=b=") < server.prompt.index("=a=")
+    assert as_sent == (server.family in SHOW_IDS)

@@ -4,6 +4,7 @@ What the template keeps is passed as transformers would be given it. All texts a
 """
 
 from collections.abc import Collection
+from itertools import groupby
 
 import msgspec
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from finback.server.chat.conversation import Call, Conversation, Message, Tool
 from finback.server.chat.formats.base import CallSyntax
 from finback.server.chat.probes import REASONING_KEYS, Abilities
 from finback.server.chat.reserved import Marker
+from finback.server.chat.rounds import Round, find_rounds
 from finback.server.chat.template import to_json
 from finback.server.schemas import Json
 
@@ -22,6 +24,7 @@ TOOLS_PROMPT = """You can call these functions, each given as JSON:
 To call one, write the following, with its arguments {form}:
 {example}"""
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
+NO_RESULT = "[no result]"
 # Characters of arguments in one conversation. Parsed JSON can take 25 times its size.
 MAX_PARSED = 2**22
 BLANK_DEFINITION = {"description": "", "parameters": {"type": "object", "properties": {}}}
@@ -72,21 +75,42 @@ class Adapter:
 
     def _turns(self, conversation: Conversation) -> list[Json]:
         turns: list[Json] = []
-        after_result = False
         after_user = False
         continued = conversation.messages[-1] if conversation.ending == "continue" else None
         for message in conversation.messages:
             # Llama 3 takes the first turn for the user's, whatever it is, and reads only its text.
             # A message is continued at the end of its text.
-            turn = self._turn(message, calls_as_text=not after_user or message is continued)
-            if message.role == "tool" and not self._can.results:
-                turn = as_user_turn(turn)
-                if after_result:
-                    turn["content"] = turns.pop()["content"] + "\n" + turn["content"]
-            turns.append(turn)
-            after_result = message.role == "tool"
+            turns.append(self._turn(message, calls_as_text=not after_user or message is continued))
             after_user |= message.role == "user"
-        return turns
+        turns = self._in_call_order(conversation.messages, turns)
+        return turns if self._can.results else _results_as_user_turns(turns)
+
+    def _in_call_order(self, messages: list[Message], turns: list[Json]) -> list[Json]:
+        """Where the model could not match results by id, it finds them in their calls' places."""
+        following: dict[int, list[Json]] = {}  # results, by the index of the turn before them
+        moved: set[int | None] = set()
+        for each in find_rounds(messages):
+            if each.is_in_order() or self._shows_ids(each, messages, turns):
+                continue
+            results = each.results()
+            following[each.last_turn] = [
+                self._no_result(each.slots[place].call) if index is None else turns[index]
+                for place, index in enumerate(results)
+            ]
+            moved.update(results)
+        ordered = []
+        for index, turn in enumerate(turns):
+            if index not in moved:
+                ordered += [turn, *following.get(index, [])]
+        return ordered
+
+    def _shows_ids(self, calls: Round, messages: list[Message], turns: list[Json]) -> bool:
+        by_template = all("tool_calls" in turns[slot.turn] for slot in calls.slots)
+        return self._can.call_ids and by_template and calls.is_matched_by_id(messages)
+
+    def _no_result(self, call: Call) -> Json:
+        result = Message("tool", NO_RESULT, extra={"tool_call_id": call.id, "name": call.name})
+        return self._turn(result, calls_as_text=False)
 
     def _turn(self, message: Message, calls_as_text: bool) -> Json:
         marker = self._marker
@@ -167,6 +191,18 @@ class Adapter:
         at = users[-1] if can.system and users else 0
         joined = _merge_repeats([{"role": "user", "content": text}, *others[at : at + 1]])
         return others[:at] + joined + others[at + 1 :]
+
+
+def _results_as_user_turns(turns: list[Json]) -> list[Json]:
+    """Results in a row share one turn."""
+    merged: list[Json] = []
+    for is_result, run in groupby(turns, key=lambda turn: turn["role"] == "tool"):
+        if is_result:
+            content = "\n".join(as_user_turn(result)["content"] for result in run)
+            merged.append({"role": "user", "content": content})
+        else:
+            merged += run
+    return merged
 
 
 def _merge_repeats(turns: list[Json]) -> list[Json]:

@@ -31,6 +31,11 @@ class Message(Struct, omit_defaults=True):
         """Of the call that a result answers."""
         return str(self.extra.get("tool_call_id", ""))
 
+    @property
+    def tool_name(self) -> str:
+        """Some clients give a result the name of its tool, with the id or in place of it."""
+        return str(self.extra.get("name", ""))
+
 
 class Tool(Struct):
     name: str

@@ -44,6 +44,7 @@ class Abilities:
     text_beside_calls: bool
     several_calls: bool
     results: bool
+    call_ids: bool  # it shows them on both calls and results
     reasoning_tags: ReasoningTags | None  # if it takes past reasoning only as part of the content
     waived: frozenset[str]  # refusals of an order of turns that it writes well all the same
 
@@ -78,6 +79,7 @@ class Probes:
             several_calls=bool(form and self._keeps_calls(syntax, form, count=2)),
             # Where it takes calls, the probe of those had results.
             results=bool(form) or self._keeps(self._chat("user", "assistant", "tool", "tool")),
+            call_ids=bool(form and self._shows_call_ids(syntax, form)),
             reasoning_tags=tags if self._reasons_only_in_content(tags) else None,
             waived=self._needless_refusals(syntax, form) if form else frozenset(),
         )
@@ -168,7 +170,7 @@ class Probes:
         calls = []
         results = []
         for number in range(count):
-            call_id = syntax.past_id(Call(f"call_{number:024}", NAME, ""), number)
+            call_id = _call_id(syntax, number)
             arguments = {"key": next(self._words)}
             given = arguments if form == "object" else json.dumps(arguments)
             function = {"name": NAME, "arguments": given}
@@ -190,6 +192,14 @@ class Probes:
         enclosed = all(prompt.count(tag) >= ROUNDS for tag in around)
         return _has_words(prompt, messages) and enclosed and not garbled
 
+    def _shows_call_ids(self, syntax: CallSyntax, form: ArgumentsForm) -> bool:
+        """The result gets an id of its own, or one side could show it for both."""
+        turn, result = self._round(syntax, form)
+        call_id = result["tool_call_id"]
+        other_id = _call_id(syntax, 1)
+        prompt = self._render([*self._chat("user"), turn, result | {"tool_call_id": other_id}])
+        return call_id in prompt and other_id in prompt
+
     def _needless_refusals(self, syntax: CallSyntax, form: ArgumentsForm) -> frozenset[str]:
         """Mistral's templates refuse a user's turn after results, which agents often send."""
         messages = [*self._chat("user"), *self._round(syntax, form), *self._chat("user")]
@@ -208,6 +218,10 @@ class Probes:
         repeated = prompt.lower() == unknown.lower().replace("stranger", "developer")
         anywhere = self._chat("system", "developer", "user", "assistant", "developer", "user")
         return first["content"] in prompt and not repeated and self._keeps(anywhere)
+
+
+def _call_id(syntax: CallSyntax, number: int) -> str:
+    return syntax.past_id(Call(f"call_{number:024}", NAME, ""), number)
 
 
 def _has_words(prompt: str, given: list[Json]) -> bool:

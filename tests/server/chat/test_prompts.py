@@ -312,7 +312,8 @@ def test_mistrals_calls_get_ids_of_nine_characters(model, name, content):
     turn = calling("toolu_1", "aB3dE6gH9", content=content)
     prompt = model(name).text([TALK[0], turn, result("aB3dE6gH9"), result("toolu_1"), TALK[2]])
     made, kept = re.findall(r'(?:"id": "|CALL_ID])([a-zA-Z0-9]{9})\W', prompt)
-    assert re.findall(r"RESULTS](\w+)", prompt) == [kept, made]
+    # With text beside them, finback writes the calls, and then puts their results in order.
+    assert re.findall(r"RESULTS](\w+)", prompt) == ([made, kept] if content else [kept, made])
     assert kept == "aB3dE6gH9" and f"{content}[TOOL_CALLS]" in prompt
     assert prompt.endswith("wet[INST]d")
 

@@ -5,9 +5,8 @@ text beside a call, and it shows little of a nested schema.
 """
 
 import re
-from collections import defaultdict, deque
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -16,6 +15,7 @@ from finback.server.chat.argument_types import as_object, without
 from finback.server.chat.conversation import Conversation, Message, Tool
 from finback.server.chat.formats.harmony import AUTHOR, CHANNEL, END, MESSAGE, START
 from finback.server.chat.reserved import MARK
+from finback.server.chat.rounds import find_rounds
 from finback.server.chat.template import to_json
 from finback.server.schemas import Json
 
@@ -33,23 +33,18 @@ def undisguised(prompt: str) -> str:
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """Each call is followed by its result. Results without ids go in order, and strays last."""
-    pending = deque(messages)
-    while pending:
-        message = pending.popleft()
-        if not message.calls:
+    """Each call is followed by its result. Results that answer none stay where they are."""
+    slots = [slot for each in find_rounds(messages) for slot in each.slots]
+    answers = {slot.result for slot in slots}
+    pending = iter(slots)
+    for index, message in enumerate(messages):
+        if not message.calls and index not in answers:
             yield message
-            continue
-        results: dict[str, deque[Message]] = defaultdict(deque)
-        for result in list(takewhile(lambda each: each.role == "tool", pending)):
-            results[result.call_id].append(pending.popleft())
-        for call in message.calls:
-            yield replace(message, calls=[call])
+        for slot in islice(pending, len(message.calls)):
+            yield replace(message, calls=[slot.call])
             message = Message("assistant")
-            if waiting := results[call.id] or results[""]:
-                yield waiting.popleft()
-        for others in results.values():
-            yield from others
+            if slot.result is not None:
+                yield messages[slot.result]
 
 
 def _is_shown_whole(schema: Json) -> bool:
