@@ -8,7 +8,7 @@ from finback.server.chat.argument_types import ArgumentTypes, as_object
 from finback.server.chat.conversation import Tool
 from finback.server.chat.formats.base import CallSyntax
 from finback.server.chat.formats.tagged import TaggedSyntax
-from finback.server.chat.lark import ANY_TEXT, TAG, Lark, quoted
+from finback.server.chat.lark import ANY_TEXT, Lark, quoted
 from finback.server.chat.strict import NO_PARAMETERS
 from finback.server.errors import ApiError
 from finback.server.grammar.build import JSON_STYLE, check_size, schema_grammar
@@ -101,7 +101,7 @@ class _TaggedArguments:
         before_key, self._before_string, self._after_value = syntax.markup(is_string=True)
         _, self._before_json, _ = syntax.markup(is_string=False)
         # The text between a tag and the key is one lexeme with the key, declared or not.
-        self._key_lead = re.split(TAG, before_key)[-1]
+        self._key_lead = lark.split_at_tags(before_key)[-1]
         self._key_tag = lark.literal(before_key.removesuffix(self._key_lead))
 
     def rule(self) -> str:
@@ -177,7 +177,7 @@ class _TaggedArguments:
         lark = self._lark
         breaks = " | ".join(map(quoted, self._syntax.breaks))
         limits = " & ".join([*self._string_limits(schema), f"~({ANY_TEXT} ({breaks}) {ANY_TEXT})"])
-        gap, tag, rest = re.split(f"({TAG})", self._after_value)
+        gap, tag, rest = lark.split_at_tags(self._after_value)
         if lark.is_token(tag):
             return f"{lark.lexeme(f'({limits}) {quoted(gap)}')} {lark.literal(tag + rest)}"
         return f"{lark.lazy(f'{lark.lexeme(limits)} {quoted(gap + tag)}')} {lark.literal(rest)}"

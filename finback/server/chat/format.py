@@ -88,7 +88,8 @@ class ChatFormat:
 
     def grammar(self, start: Start, choice: ToolChoice, answer: Constraint | None) -> Grammars:
         """Empty if the output is free."""
-        return self._grammar_writer(Lark(self._tokenizer), start, choice).write(answer)
+        lark = Lark(self._tokenizer, self.syntax.tags)
+        return self._grammar_writer(lark, start, choice).write(answer)
 
     def _splitter(self, start: Start, choice: ToolChoice) -> Splitter:
         return TagSplitter(self.tags, start, self.syntax.end_of_reasoning(choice))

@@ -9,27 +9,33 @@ import re
 from collections.abc import Collection
 from itertools import groupby
 
-from finback.server.chat.formats.dsml import DSML
 from finback.server.grammar.build import Grammars
 from finback.server.schemas import Json
 from finback.server.text.tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
-# What a tokenizer may hold as one token: a whole tag, or only the marker inside a DSML tag.
-TAG = rf"{DSML}|<(?!/?{DSML})[^<>]*>|\[[^\[\]]*\]"
-# Tags, and where a JSON answer that begins alike would be cut, since the lexer cannot back up.
-CUTS = re.compile(rf"({TAG}|\{{|: |, )")
+# Where a JSON answer that begins like a call would be cut, since the lexer cannot back up.
+JSON_CUTS = r"\{|: |, "
 
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+def _any_tag(tags: Collection[str]) -> str:
+    """What a tokenizer may hold as one token: one of the tags, or other markup in brackets."""
+    known = "|".join(map(re.escape, sorted(tags, key=len, reverse=True))) or "(?!)"
+    # A tag may stand inside brackets, which are then plain text.
+    return rf"{known}|<(?:(?!{known})[^<>])*>|\[(?:(?!{known})[^\[\]])*\]"
+
+
 class Lark:
     """One grammar while it is written. Each method returns an expression to use in a rule."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, tags: Collection[str]) -> None:
+        """`tags` are the chat format's."""
         self._tokenizer = tokenizer
+        self._tag = _any_tag(tags)
         self._rules: dict[tuple[str, str], str] = {}  # names, by attributes and body
         self._parts: list[Json] = []
 
@@ -56,9 +62,13 @@ class Lark:
     def is_token(self, text: str) -> bool:
         return text in self._tokenizer.added
 
+    def split_at_tags(self, markup: str) -> list[str]:
+        """Texts and tags in turn, with a text at each end."""
+        return re.split(f"({self._tag})", markup)
+
     def literal(self, text: str) -> str:
         added = self._tokenizer.added
-        pieces = filter(None, CUTS.split(text))
+        pieces = filter(None, re.split(f"({self._tag}|{JSON_CUTS})", text))
         return " ".join(f"<[{added[p]}]>" if p in added else quoted(p) for p in pieces)
 
     def text(self, without: Collection[str] = ()) -> str:
