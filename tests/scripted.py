@@ -5,6 +5,7 @@ import json
 import socket
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 
 import httpx
 
@@ -108,9 +109,12 @@ class Scripted(httpx.Client):
 
 
 @contextmanager
-def scripted(context=8192, model_path=SMOLLM, **flags):
+def scripted(context=8192, model_path=SMOLLM, model_type=None, **flags):
+    """With a `model_type`, the frontend takes the model for one of that family."""
     options = Options(str(model_path), **{"log_level_http": "error"} | flags)
-    server = Server(Service(options, options.model_config(), ScriptedEngine(context)))
+    config = options.model_config()
+    config = replace(config, model_type=model_type or config.model_type)
+    server = Server(Service(options, config, ScriptedEngine(context)))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         thread = threading.Thread(target=server.run, args=([listener],))

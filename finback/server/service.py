@@ -35,7 +35,9 @@ class Service:
         self.tokenizer = Tokenizer(
             options.tokenizer_folder(), config.vocab_size, config.eos_token_ids
         )
-        self.chat = detect_format(options.tokenizer_folder(), self.tokenizer, options)
+        self.chat = detect_format(
+            options.tokenizer_folder(), self.tokenizer, options, config.model_type
+        )
         self.jobs = JobFactory(options, self.tokenizer, lambda: self.max_length)
         self.metrics = Metrics(options.metrics_prefix, self.name, engine)
         self.updates = WeightUpdates(options, engine, self._abort_all)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.scripted import scripted
 from tests.server.chat.families import FAMILIES, write
+from tests.server.chat.templates import NoTemplate
 from tests.server.chat.test_parser import thought
 from tests.server.chat.test_result_order import SHOW_IDS
 from tests.server.chat.vocabularies import write_vocabulary
@@ -23,7 +24,9 @@ QUESTION = {"role": "user", "content": "Rain?"}
 def server(request, tmp_path_factory):
     words = tmp_path_factory.mktemp("words")
     write_vocabulary(words, FAMILIES[request.param], tags="special")
-    with scripted(tokenizer_path=str(words)) as running:
+    template = FAMILIES[request.param]
+    model_type = template.model_type if isinstance(template, NoTemplate) else None
+    with scripted(tokenizer_path=str(words), model_type=model_type) as running:
         running.family = request.param
         yield running
 

@@ -3,16 +3,16 @@
 import json
 from typing import Any, Literal
 
+from msgspec.structs import replace
 from pydantic import ConfigDict, Field
 
 from finback.engine.messages import Logprob
 from finback.server.api.content import (
     Content,
     check_readable,
+    message_of,
     newest_user_turn,
     reasoning_of,
-    system_text,
-    text_of,
 )
 from finback.server.api.conversation import (
     ConversationRequest,
@@ -20,6 +20,7 @@ from finback.server.api.conversation import (
     Mode,
     chat_jobs,
     choose_tools,
+    shown_format,
 )
 from finback.server.api.openai import OpenAIAdapter, OpenAIRequest, most_logprobs
 from finback.server.chat.conversation import Call, Conversation, Ending, Message, Role, Tool
@@ -59,10 +60,10 @@ class ChatMessage(Schema):
     function_call: None = None  # the form before `tool_calls`, which would be dropped
 
     def message(self) -> Message:
-        read = system_text if self.role in ("system", "developer") else text_of
-        return Message(
-            self.role,
-            text=read(self.content) or self.refusal,
+        message = message_of(self.role, self.content)
+        return replace(
+            message,
+            text=message.text or self.refusal,
             reasoning=self.reasoning_content or self.reasoning or reasoning_of(self.content),
             calls=[call.call() for call in self.tool_calls],
             extra={key: value for key, value in (self.model_extra or {}).items() if value},
@@ -149,7 +150,8 @@ class ChatRequest(OpenAIRequest, ConversationRequest):
         effort = self.reasoning_effort or self.reasoning.effort
         variables = self.variables(thinking, effort, verbosity=self.verbosity)
         messages = [each.message() for each in self.messages]
-        return Conversation(messages, tools, chosen, variables, self._ending())
+        shown = shown_format(self.response_format, "response_format")
+        return Conversation(messages, tools, chosen, variables, self._ending(), shown)
 
     def _ending(self) -> Ending:
         if not self.continue_final_message:

@@ -1,8 +1,10 @@
 """A message's content as text. The three chat APIs write their parts almost alike."""
 
 import re
+from itertools import accumulate
 from typing import Any
 
+from finback.server.chat.conversation import Message, Role
 from finback.server.errors import ApiError
 from finback.server.schemas import Many, Schema
 
@@ -78,8 +80,14 @@ def text_of(content: Content) -> str:
     return "\n".join(_texts(content))
 
 
-def system_text(content: Content) -> str:
-    return "\n".join(filter(None, (BILLING_LINE.sub("", text) for text in _texts(content))))
+def message_of(role: Role, content: Content, prefix: str = "") -> Message:
+    """With only its text, which begins with `prefix`."""
+    texts = _texts(content)
+    if role in ("system", "developer"):
+        texts = list(filter(None, (BILLING_LINE.sub("", text) for text in texts)))
+    starts = accumulate(len(text) + 1 for text in texts[:-1])
+    joints = [len(prefix) + start - 1 for start in starts]
+    return Message(role, prefix + "\n".join(texts), joints=joints)
 
 
 def reasoning_of(content: Content) -> str:

@@ -12,7 +12,7 @@ from finback.server.chat.parser import ParserOptions
 from finback.server.errors import ApiError
 from finback.server.generation import tenant_salt
 from finback.server.jobs import ChatOutput, Job
-from finback.server.schemas import GenerationRequest, Json, Schema
+from finback.server.schemas import GenerationRequest, Json, ResponseFormat, Schema
 from finback.server.service import Service
 from finback.server.text.length import Encode, overflow
 
@@ -66,6 +66,16 @@ def choose_tools(
     if mode == "required" and not chosen:
         raise ApiError("tool_choice: tools holds no function to call", "tool_choice")
     return ToolChoice(chosen, forced=mode == "required", parallel=parallel)
+
+
+def shown_format(asked: ResponseFormat | None, field: str) -> Json | None:
+    """For `Conversation.response_format`."""
+    if not asked or asked.type == "text":
+        return None
+    if asked.type == "json_object":
+        return {"type": "json_object"}
+    (schema,) = asked.constraints(field)
+    return schema.value
 
 
 def count_tokens(service: Service, encode: Encode, conversation: Conversation) -> int:

@@ -75,13 +75,12 @@ class Adapter:
 
     def _turns(self, conversation: Conversation) -> list[Json]:
         turns: list[Json] = []
-        after_user = False
+        takes_calls = self._can.calls_before_user
         continued = conversation.messages[-1] if conversation.ending == "continue" else None
         for message in conversation.messages:
-            # Llama 3 takes the first turn for the user's, whatever it is, and reads only its text.
             # A message is continued at the end of its text.
-            turns.append(self._turn(message, calls_as_text=not after_user or message is continued))
-            after_user |= message.role == "user"
+            turns.append(self._turn(message, calls_as_text=not takes_calls or message is continued))
+            takes_calls |= message.role == "user"
         turns = self._in_call_order(conversation.messages, turns)
         return turns if self._can.results else _results_as_user_turns(turns)
 

@@ -25,6 +25,7 @@ class Message(Struct, omit_defaults=True):
     reasoning: str = ""
     calls: list[Call] = []
     extra: Json = {}  # further fields for the template, such as `name` and `tool_call_id`
+    joints: list[int] = []  # where `text` has a line break that joins two parts of the content
 
     @property
     def call_id(self) -> str:
@@ -58,3 +59,5 @@ class Conversation(Struct):
     choice: ToolChoice = field(default_factory=ToolChoice)
     variables: Json = {}  # for the template
     ending: Ending = "new turn"
+    # The answer's schema, or {"type": "json_object"}. Only some formats show it to the model.
+    response_format: Json | None = None

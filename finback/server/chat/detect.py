@@ -10,7 +10,8 @@ from finback.server.chat.formats.harmony import Harmony
 from finback.server.chat.harmony.format import HarmonyFormat
 from finback.server.chat.probes import Probes
 from finback.server.chat.reasoning import MISTRAL_THINK, THINK, ReasoningTags
-from finback.server.chat.template import Template, find_sources
+from finback.server.chat.sources import find_sources
+from finback.server.chat.template import Template
 from finback.server.text.tokenizer import Tokenizer
 
 
@@ -23,8 +24,10 @@ def _reasoning_tags(flag: str, probes: Probes, tokenizer: Tokenizer) -> Reasonin
     return next(iter(written + held), None)
 
 
-def detect_format(folder: Path, tokenizer: Tokenizer, options: Options) -> ChatFormat:
-    sources = find_sources(folder, tokenizer, options.chat_template)
+def detect_format(
+    folder: Path, tokenizer: Tokenizer, options: Options, model_type: str = ""
+) -> ChatFormat:
+    sources, kind = find_sources(folder, tokenizer, model_type, options.chat_template)
     source = sources.get("default", "")
     compiled = cache(lambda source: Template(source, tokenizer.named_tokens))
     plain = Probes(compiled(source), with_tools=False)
@@ -34,7 +37,8 @@ def detect_format(folder: Path, tokenizer: Tokenizer, options: Options) -> ChatF
     name = "gpt-oss" if options.reasoning_parser == "gpt-oss" else options.tool_call_parser
     syntax = for_tools.call_syntax(TOOL_FORMATS.get(name))
     found = _reasoning_tags(options.reasoning_parser, plain, tokenizer)
-    tags = plain.spaced_as_written(found or THINK)
+    # Some templates keep past reasoning only if there are tools.
+    tags = for_tools.spaced_as_written(plain.spaced_as_written(found or THINK))
     findings = Findings(
         syntax,
         tags,
@@ -44,5 +48,6 @@ def detect_format(folder: Path, tokenizer: Tokenizer, options: Options) -> ChatF
         for_tools=Variant(for_tools.template, for_tools.abilities(syntax, tags)),
         written="\0".join([*sources.values(), *plain.prompts, *for_tools.prompts]),
     )
-    kind = HarmonyFormat if isinstance(syntax, Harmony) else ChatFormat
+    if isinstance(syntax, Harmony):
+        kind = HarmonyFormat
     return kind(tokenizer, findings)

@@ -1,6 +1,7 @@
 """A model's chat format: how its conversations are written, read back and constrained."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -59,7 +60,7 @@ class ChatFormat:
         read = {*self.own_tags, *self.syntax.tags}
         # Some tokenizers add ordinary words or runs of spaces, which are no markup.
         marks = (word for word in tokenizer.added if re.search(r"[^\w\s]", word))
-        used = [word for word in marks if word in findings.written]
+        used = self._structural(marks)
         self._reserved = ReservedTokens(tokenizer, [*used, *read, *RESULT_TAGS])
         self._token_cache = TokenCache(self._reserved.encode)
         # The parser must see its tags, also those that the tokenizer marks special.
@@ -90,6 +91,10 @@ class ChatFormat:
         """Empty if the output is free."""
         lark = Lark(self._tokenizer, self.syntax.tags)
         return self._grammar_writer(lark, start, choice).write(answer)
+
+    def _structural(self, added: Iterable[str]) -> list[str]:
+        """The added tokens that a caller's text must not spell, beside the special ones."""
+        return [word for word in added if word in self._found.written]
 
     def _splitter(self, start: Start, choice: ToolChoice) -> Splitter:
         return TagSplitter(self.tags, start, self.syntax.end_of_reasoning(choice))

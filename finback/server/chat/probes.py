@@ -41,6 +41,7 @@ class Abilities:
     definitions_without_user: bool
     bare_definitions: bool  # those that are only a name
     arguments: ArgumentsForm | None  # the form in which it takes past calls, if any
+    calls_before_user: bool  # also in a turn that no message of the user's precedes
     text_beside_calls: bool
     several_calls: bool
     results: bool
@@ -75,6 +76,7 @@ class Probes:
             definitions_without_user=self._keeps_definitions("system"),
             bare_definitions=NAME in self._render(self._chat("user"), bare),
             arguments=form,
+            calls_before_user=bool(form and self._keeps_calls_before_user(syntax, form)),
             text_beside_calls=bool(form and self._keeps_calls(syntax, form, text=True)),
             several_calls=bool(form and self._keeps_calls(syntax, form, count=2)),
             # Where it takes calls, the probe of those had results.
@@ -180,9 +182,14 @@ class Probes:
         return [{"role": "assistant", "content": content, "tool_calls": calls}, *results]
 
     def _keeps_calls(
-        self, syntax: CallSyntax, form: ArgumentsForm, text: bool = False, count: int = 1
+        self,
+        syntax: CallSyntax,
+        form: ArgumentsForm,
+        text: bool = False,
+        count: int = 1,
+        after: tuple[str, ...] = ("user",),
     ) -> bool:
-        messages = self._chat("user")
+        messages = self._chat(*after)
         for _ in range(ROUNDS):
             messages += self._round(syntax, form, text, count)
         prompt = self._render(messages)
@@ -191,6 +198,10 @@ class Probes:
         around = (syntax.trigger or "", syntax.around[1]) if syntax.around[0] else ()
         enclosed = all(prompt.count(tag) >= ROUNDS for tag in around)
         return _has_words(prompt, messages) and enclosed and not garbled
+
+    def _keeps_calls_before_user(self, syntax: CallSyntax, form: ArgumentsForm) -> bool:
+        """Llama 3 takes the first turn for the user's, whatever it is, and reads only its text."""
+        return all(self._keeps_calls(syntax, form, after=roles) for roles in ((), ("system",)))
 
     def _shows_call_ids(self, syntax: CallSyntax, form: ArgumentsForm) -> bool:
         """The result gets an id of its own, or one side could show it for both."""

@@ -1,32 +1,21 @@
-"""Finding and rendering chat templates. They come with the model, so they run in a sandbox."""
+"""Rendering chat templates. They come with the model, so they run in a sandbox."""
 
 import json
+import re
 from collections.abc import Collection
 from datetime import datetime
-from pathlib import Path
 from typing import Any, ClassVar
 
 import jinja2
 import jinja2.ext
 import jinja2.parser
-import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from finback.config import StartupError, read_text
-from finback.server.chat.formats.dsml import DSML
+from finback.config import StartupError
 from finback.server.schemas import Json
-from finback.server.text.tokenizer import Tokenizer
 
-BUILT_IN = {
-    "chatml": "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
-    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
-    "deepseek-v32": read_text(Path(__file__).with_name("deepseek_v32.jinja")),
-    "llama-3": "<|begin_of_text|>{% for m in messages %}<|start_header_id|>{{ m.role }}"
-    "<|end_header_id|>\n\n{{ m.content }}<|eot_id|>{% endfor %}{% if add_generation_prompt %}"
-    "<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}",
-}
-# Where transformers saves the two templates that it chooses between.
-FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+# A JSON string, or a number with an exponent from -5 to -9.
+STRING_OR_SMALL_FLOAT = re.compile(r'"(?:[^"\\]++|\\.)*+"|(?P<digits>[\d.]++)e-0(?P<exponent>\d)')
 
 
 class _Generation(jinja2.ext.Extension):
@@ -43,36 +32,23 @@ class Refusal(jinja2.TemplateError):
     """What a template's `raise_exception` raises."""
 
 
-def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _as_serde(found: re.Match[str]) -> str:
+    if not found["digits"]:
+        return found[0]
+    if found["exponent"] == "5":
+        return "0.0000" + found["digits"].replace(".", "")
+    return f"{found['digits']}e-{found['exponent']}"
 
 
-def find_sources(folder: Path, tokenizer: Tokenizer, flag: str | None) -> dict[str, str]:
-    """The templates by name. `flag` is --chat-template."""
-    if flag in BUILT_IN:
-        return {"default": BUILT_IN[flag]}
-    if flag and not Path(flag).is_file():
-        known = ", ".join(BUILT_IN)
-        raise StartupError(f"--chat-template {flag} is not a file, nor one of {known}")
-    if flag:
-        if not (text := read_text(Path(flag))).strip():
-            raise StartupError(f"--chat-template {flag} is empty")
-        return {"default": text}
-    saved = {name: folder / file for name, file in FILES.items() if (folder / file).exists()}
-    if saved:
-        return {name: read_text(path) for name, path in saved.items()}
-    try:
-        source = msgspec.convert(
-            tokenizer.settings.get("chat_template") or "", str | list[dict[str, str]]
-        )
-    except msgspec.ValidationError as error:
-        raise StartupError(f"tokenizer_config.json has a bad chat_template: {error}") from error
-    if not source and DSML in tokenizer.added:
-        return {"default": BUILT_IN["deepseek-v32"]}
-    if isinstance(source, str):
-        return {"default": source}
-    return {each.get("name", ""): each.get("template", "") for each in source}
+def to_json(
+    value: Any, ensure_ascii: bool = False, serde_floats: bool = False, **options: Any
+) -> str:
+    """Jinja's own filter escapes HTML, which models were not trained on.
+
+    `serde_floats` writes Rust's 0.00001 and 1e-6 for Python's 1e-05 and 1e-06.
+    """
+    text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return STRING_OR_SMALL_FLOAT.sub(_as_serde, text) if serde_floats else text
 
 
 class Template:

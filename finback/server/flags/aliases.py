@@ -33,12 +33,13 @@ def _generation_config(text: str) -> Fields:
 
 
 def _tokenizer_mode(text: str) -> Fields:
-    if text not in ("auto", "hf", "deepseek_v32"):
+    encodings = ("deepseek_v32", "deepseek_v4", "deepseek_v41")
+    if text not in ("auto", "hf", *encodings):
         raise argparse.ArgumentTypeError(
             f"{text} is not supported, as the vocabulary is read as it is: "
-            "give auto, hf or deepseek_v32"
+            f"give one of auto, hf, {', '.join(encodings)}"
         )
-    return {"chat_template": "deepseek-v32"} if text == "deepseek_v32" else {}
+    return {"chat_template": text.replace("_", "-")} if text in encodings else {}
 
 
 def _speculative_config(text: str) -> Fields:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from finback.config import Options, quantization
+from finback.server.chat.built_in import BUILT_IN
 from finback.server.chat.formats import TOOL_FORMATS
 from finback.server.flags.values import (
     api_key,
@@ -27,6 +28,8 @@ TOOL_PARSERS = {
     "deepseek_v3": "deepseekv3",
     "deepseek_v31": "deepseekv31",
     "deepseek_v32": "deepseekv32",
+    "deepseek_v4": "deepseekv4",
+    "deepseek_v41": "deepseekv41",
     "glm45": "glm",
     "glm47": "glm",
     "llama3_json": "llama3",
@@ -39,6 +42,8 @@ TOOL_PARSERS = {
 REASONING_PARSERS = {
     "deepseek_r1": "deepseek-r1",
     "deepseek_v3": "deepseek-v3",
+    "deepseek_v4": "deepseek-v4",
+    "deepseek_v41": "deepseek-v41",
     "glm47": "glm45",
     "openai_gptoss": "gpt-oss",
     "qwen3-thinking": "deepseek-r1",  # the same tags, and it too starts in reasoning
@@ -124,7 +129,7 @@ def _http_flags(add: Callable[..., Any]) -> None:
     )
     add(
         "--chat-template",
-        help="A Jinja file, chatml, deepseek-v32 or llama-3, in place of the tokenizer's",
+        help=f"In place of the tokenizer's: a Jinja file, or one of {', '.join(BUILT_IN)}",
     )
     tools = {"type": renamed(TOOL_PARSERS), "choices": ["auto", *TOOL_FORMATS]}
     add("--tool-call-parser", **tools, help="auto follows the chat template")
@@ -135,6 +140,8 @@ def _http_flags(add: Callable[..., Any]) -> None:
             "auto",
             "deepseek-r1",
             "deepseek-v3",
+            "deepseek-v4",
+            "deepseek-v41",
             "glm45",
             "gpt-oss",
             "kimi_k2",

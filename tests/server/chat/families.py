@@ -4,7 +4,7 @@ from finback.server.chat.conversation import Call
 from finback.server.chat.formats import TOOL_FORMATS
 from finback.server.chat.formats.mistral import MistralList, MistralWithIds
 from finback.server.chat.formats.tagged import GlmInLines
-from tests.server.chat.templates import NEW_TURN, TURN, by_role, each
+from tests.server.chat.templates import NEW_TURN, TURN, NoTemplate, by_role, each
 
 SYNTAXES = TOOL_FORMATS | {
     "glm in lines": GlmInLines(),
@@ -158,7 +158,9 @@ HARMONY = (
 )
 
 FAMILIES = {
-    "deepseekv32": "",  # it is published without one
+    "deepseekv32": NoTemplate("deepseek_v32"),
+    "deepseekv4": NoTemplate("deepseek_v4"),
+    "deepseekv41": NoTemplate("deepseek_v41"),
     "qwen3_coder": QWEN3_CODER,
     "glm": glm(""),
     "glm in lines": glm(LINE),

@@ -1,5 +1,7 @@
 """Templates with the habits of published ones: each drops, refuses or garbles something."""
 
+from dataclasses import dataclass
+
 TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}"
 NEW_TURN = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 HERMES_CALLS = (
@@ -15,6 +17,13 @@ LAST_SYSTEM = (
     "| map(attribute='content') | list | last }}"
 )
 THINK_CUT = "{{ m.content.split('</think>')[-1] }}"
+
+
+@dataclass(frozen=True)
+class NoTemplate:
+    """A checkpoint that is published without one."""
+
+    model_type: str
 
 
 def each(body):

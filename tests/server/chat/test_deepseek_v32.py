@@ -6,7 +6,7 @@ from hashlib import sha256
 import pytest
 
 from finback.server.chat.formats import TOOL_FORMATS
-from tests.server.chat.families import write
+from tests.server.chat.families import FAMILIES, write
 from tests.server.chat.templates import PLAIN
 from tests.server.chat.test_prompts import CALL, TOOL, Model, calling, result, said
 
@@ -18,7 +18,7 @@ SKY = ("sky", '{"city": "Å"}')
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return Model(tmp_path_factory.mktemp("words"), "")
+    return Model(tmp_path_factory.mktemp("words"), FAMILIES["deepseekv32"])
 
 
 def test_the_checkpoints_own_template_wins_unless_the_flag_names_ours(tmp_path):

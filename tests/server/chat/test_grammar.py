@@ -144,6 +144,7 @@ def test_kimis_calls_are_bound_where_they_end_the_reasoning(judges, tags):
         ("glm", "added"),
         ("glm in lines", "text"),
         ("deepseekv32", "added"),
+        ("deepseekv41", "special"),
     ],
     ids=str,
 )
@@ -181,8 +182,9 @@ def test_a_tagged_value_is_bound_by_its_schema(tagged, schema, good, bad):
 
 
 @pytest.mark.parametrize("tags", KINDS_OF_TAG)
-def test_a_dsml_tag_must_declare_the_type_of_its_value(judges, tags):
-    judge = judges("deepseekv32", tags)
+@pytest.mark.parametrize("name", ["deepseekv32", "deepseekv4", "deepseekv41"])
+def test_a_dsml_tag_must_declare_the_type_of_its_value(judges, name, tags):
+    judge = judges(name, tags)
     schema = {"properties": {"a": {"type": "string"}}, "additionalProperties": {"type": "integer"}}
     asked = {"tools": [tool("go", schema, strict=True)]}
     good = judge.write(("go", '{"a": "1", "b": 1}'))

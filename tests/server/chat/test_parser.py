@@ -33,6 +33,20 @@ WRITTEN = {
         '</｜DSML｜invoke>\n<｜DSML｜invoke name="now">\n\n</｜DSML｜invoke>\n'
         "</｜DSML｜function_calls>"
     ),
+    "deepseekv4": (
+        '\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="sky">\n'
+        '<｜DSML｜parameter name="city" string="true">O}s"lo</｜DSML｜parameter>\n'
+        '<｜DSML｜parameter name="at" string="false">{"day": [1]}</｜DSML｜parameter>\n'
+        '</｜DSML｜invoke>\n<｜DSML｜invoke name="now">\n</｜DSML｜invoke>\n'
+        "</｜DSML｜tool_calls>"
+    ),
+    "deepseekv41": (
+        '\n\n<｜DSML｜ calls>\n<｜DSML｜ invoke name="sky">\n'
+        '<｜DSML｜ parameter name="city" string="true">O}s"lo</｜DSML｜ parameter>\n'
+        '<｜DSML｜ parameter name="at" string="false">{"day": [1]}</｜DSML｜ parameter>\n'
+        '</｜DSML｜ invoke>\n<｜DSML｜ invoke name="now">\n\n</｜DSML｜ invoke>\n'
+        "</｜DSML｜ calls>"
+    ),
     "llama3": f'{{"name": "sky", "parameters": {FIRST}}}\n{{"name": "now", "parameters": {{}}}}',
     "hermes": (
         f'<tool_call>\n{{"name": "sky", "arguments": {FIRST}}}\n</tool_call>\n'

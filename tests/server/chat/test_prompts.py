@@ -287,7 +287,7 @@ def result(call_id, content="wet"):
     return said("tool", content, tool_call_id=call_id)
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if FAMILIES[name]])
+@pytest.mark.parametrize("name", [name for name in FAMILIES if isinstance(FAMILIES[name], str)])
 def test_a_familys_round_trip_has_transformers_ids(model, name):
     call_id = "functions.sky:0" if name == "kimi_k2" else "aB3dE6gH9"
     messages = [said("system", "Be brief."), TALK[0], calling(call_id), result(call_id), *TALK[1:]]
@@ -340,7 +340,7 @@ def test_a_key_that_the_template_makes_a_tag_of_is_no_token(model):
     assert coder.tokens(TALK, tools=[tool]).count(start) == 4
 
 
-@pytest.mark.parametrize("name", ["qwen3_coder", "glm", "deepseekv32"])
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm", "deepseekv32", "deepseekv41"])
 def test_an_escape_in_a_past_argument_is_no_token(tmp_path, name):
     told = Model(tmp_path, PLAIN, tool_call_parser=name)
     call = {"function": {"name": "sky", "arguments": '{"\\u003cs>": "\\u003cs>", "n": [1]}'}}

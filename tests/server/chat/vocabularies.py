@@ -9,10 +9,11 @@ from finback.server.chat.detect import detect_format
 from finback.server.chat.formats import TOOL_FORMATS
 from finback.server.text.tokenizer import Tokenizer
 from tests.checkpoints import byte_tokenizer
+from tests.server.chat.templates import NoTemplate
 
 SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|unused|>"]
 SPECIAL += ["[INST]", "[TOOL_RESULTS]"]
-ROLES = ["<｜User｜>", "<｜Assistant｜>"]  # added, but not marked special
+ROLES = ["<｜User｜>", "<｜Assistant｜>", "<｜System｜>"]  # added, but not marked special
 TAGS = ["<think>", "</think>", "[THINK]", "[/THINK]"]
 TAGS += dict.fromkeys(tag for syntax in TOOL_FORMATS.values() for tag in syntax.tags)
 
@@ -25,11 +26,14 @@ def write_vocabulary(folder, template, tags="added"):
     if tags != "text":
         backend.add_tokens([tokenizers.AddedToken(tag, special=tags == "special") for tag in TAGS])
     backend.save(str(folder / "tokenizer.json"))
-    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    settings = {"bos_token": "<s>", "eos_token": "</s>"}
+    if not isinstance(template, NoTemplate):
+        settings["chat_template"] = template
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return Tokenizer(folder, backend.get_vocab_size())
 
 
 def chat_format(folder, template, tags="added", **flags):
     tokenizer = write_vocabulary(folder, template, tags)
-    return detect_format(folder, tokenizer, Options("", **flags)), tokenizer
+    model_type = template.model_type if isinstance(template, NoTemplate) else "llama"
+    return detect_format(folder, tokenizer, Options("", **flags), model_type), tokenizer

@@ -3,16 +3,16 @@
 import json
 from typing import Annotated, Any, Literal
 
+from msgspec.structs import replace
 from pydantic import Discriminator, Field, Tag
 
 from finback.server.api.content import (
     Content,
     Part,
     check_readable,
+    message_of,
     newest_user_turn,
     reasoning_of,
-    system_text,
-    text_of,
 )
 from finback.server.api.conversation import (
     ConversationRequest,
@@ -20,6 +20,7 @@ from finback.server.api.conversation import (
     Mode,
     ToolName,
     choose_tools,
+    shown_format,
 )
 from finback.server.chat.conversation import Call, Conversation, Ending, Message, Tool
 from finback.server.errors import ApiError
@@ -68,9 +69,8 @@ class ToolResult(Schema):
     is_error: bool = False
 
     def message(self) -> Message:
-        text = text_of(self.content)
-        extra = {"tool_call_id": self.tool_use_id}
-        return Message("tool", f"Error: {text}" if self.is_error else text, extra=extra)
+        message = message_of("tool", self.content, prefix="Error: " if self.is_error else "")
+        return replace(message, extra={"tool_call_id": self.tool_use_id})
 
 
 class ChangedTool(Schema):
@@ -138,9 +138,8 @@ class Turn(Schema):
             if isinstance(block, ToolUse)
         ]
         parts = self.parts()
-        text = system_text(parts) if self.role == "system" else text_of(parts)
-        own = Message(self.role, text, reasoning_of(parts), calls)
-        return results if results and not (text or calls) else [*results, own]
+        own = replace(message_of(self.role, parts), reasoning=reasoning_of(parts), calls=calls)
+        return results if results and not (own.text or calls) else [*results, own]
 
 
 class ToolChoice(Schema):
@@ -197,8 +196,8 @@ class CountRequest(ConversationRequest):
     def conversation(self) -> Conversation:
         if (newest := newest_user_turn([turn.role for turn in self.messages])) is not None:
             self.messages[newest].check_readable()
-        system = system_text(self.system)
-        messages = [Message("system", system)] if system else []
+        system = message_of("system", self.system)
+        messages = [system] if system.text else []
         messages += [message for turn in self.messages for message in turn.messages()]
         for edit in self.context_management.edits:
             edit.apply(messages)
@@ -209,7 +208,8 @@ class CountRequest(ConversationRequest):
         parallel = not (names or choice.disable_parallel_tool_use)
         chosen = choose_tools(tools, MODES[choice.type], names, parallel)
         ending: Ending = "continue" if messages[-1].role == "assistant" else "new turn"
-        return Conversation(messages, tools, chosen, self._variables(), ending)
+        shown = shown_format(self.output_config.format or self.output_format, "output_config")
+        return Conversation(messages, tools, chosen, self._variables(), ending, shown)
 
     def _tools(self) -> list[Tool]:
         tools = {tool.name: tool for each in self.tools for tool in each.tools()}

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
+from msgspec.structs import replace
 from pydantic import Discriminator, Field, Tag, TypeAdapter
 
-from finback.server.api.content import Content, system_text, text_of
+from finback.server.api.content import Content, message_of, text_of
 from finback.server.api.responses.tools import ResponsesTool, custom_arguments, flat_name
 from finback.server.chat.conversation import Call, Message
 from finback.server.schemas import Label, Many, Schema
@@ -98,8 +99,7 @@ def append_item(messages: list[Message], item: Item) -> None:
         turn = _assistant_turn(messages, bool(last and (last.calls or not last.text)))
         turn.text += text_of(item.content)
     elif isinstance(item, Said):
-        read = text_of if item.role == "user" else system_text
-        messages.append(Message(item.role, read(item.content)))
+        messages.append(message_of(item.role, item.content))
     elif isinstance(item, FunctionCall | CustomCall):
         arguments = (
             item.arguments if isinstance(item, FunctionCall) else custom_arguments(item.input)
@@ -107,4 +107,5 @@ def append_item(messages: list[Message], item: Item) -> None:
         call = Call(item.call_id, flat_name(item.name, item.namespace), arguments)
         _assistant_turn(messages, last is not None).calls.append(call)
     elif isinstance(item, CallOutput):
-        messages.append(Message("tool", text_of(item.output), extra={"tool_call_id": item.call_id}))
+        result = message_of("tool", item.output)
+        messages.append(replace(result, extra={"tool_call_id": item.call_id}))

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from finback.server.api.content import check_readable, newest_user_turn, system_text
-from finback.server.api.conversation import ConversationRequest, Mode, choose_tools
+from finback.server.api.content import check_readable, message_of, newest_user_turn
+from finback.server.api.conversation import ConversationRequest, Mode, choose_tools, shown_format
 from finback.server.api.responses.items import (
     CallOutput,
     CustomCall,
@@ -19,7 +19,7 @@ from finback.server.api.responses.items import (
 )
 from finback.server.api.responses.store import Store
 from finback.server.api.responses.tools import ResponsesTool, Toolbox, flat_name
-from finback.server.chat.conversation import Conversation, Message, Tool, ToolChoice
+from finback.server.chat.conversation import Conversation, Tool, ToolChoice
 from finback.server.errors import ApiError
 from finback.server.grammar.build import Constraint
 from finback.server.schemas import Json, Label, Many, ResponseFormat, Schema
@@ -91,12 +91,13 @@ class ResponsesRequest(ConversationRequest):
                 check_readable(item.content, "input")
             append_item(messages, item)
         if self.instructions:
-            messages.insert(0, Message("system", system_text(self.instructions)))
+            messages.insert(0, message_of("system", self.instructions))
         if not messages:
             raise ApiError("input: there is no message", "input")
         tools = [] if self.tool_choice == "none" else tools
         variables = self.variables(None, self.reasoning.effort, verbosity=self.text.verbosity)
-        return Conversation(messages, tools, self._choice(tools), variables)
+        shown = shown_format(self.text.format, "text")
+        return Conversation(messages, tools, self._choice(tools), variables, response_format=shown)
 
     def _resolved(self, store: Store) -> list[Item]:
         names = [item.id for item in self.input if isinstance(item, Reference)]

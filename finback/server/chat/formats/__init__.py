@@ -2,7 +2,7 @@
 
 from finback.server.chat.formats.base import CallSyntax
 from finback.server.chat.formats.deepseek import DeepSeekV3, DeepSeekV31
-from finback.server.chat.formats.dsml import Dsml
+from finback.server.chat.formats.dsml import DSML_V4, DSML_V32, DSML_V41
 from finback.server.chat.formats.envelope import Hermes, Llama3
 from finback.server.chat.formats.harmony import Harmony
 from finback.server.chat.formats.kimi import Kimi
@@ -13,7 +13,9 @@ from finback.server.chat.formats.tagged import Glm, Qwen3Coder
 TOOL_FORMATS: dict[str, CallSyntax] = {
     "deepseekv3": DeepSeekV3(),
     "deepseekv31": DeepSeekV31(),
-    "deepseekv32": Dsml(),
+    "deepseekv32": DSML_V32,
+    "deepseekv4": DSML_V4,
+    "deepseekv41": DSML_V41,
     "glm": Glm(),
     "gpt-oss": Harmony(),
     "hermes": Hermes(),

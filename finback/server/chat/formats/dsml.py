@@ -1,4 +1,4 @@
-"""DeepSeek-V3.2's calls. Each argument has tags of its own, which say whether it is a string."""
+"""The calls of DeepSeek-V3.2 and later. Each argument's tag says whether it is a string."""
 
 import regex
 
@@ -7,30 +7,37 @@ from finback.server.chat.formats.tagged import TaggedSyntax
 from finback.server.chat.reader import SPACE, Reader, Reading
 
 DSML = "｜DSML｜"  # the only token of the markup: the rest of each tag is plain text
-CALLS = f"<{DSML}function_calls>"
-CALLS_END = f"</{DSML}function_calls>"
-INVOKE = f'<{DSML}invoke name="'
-INVOKE_END = f"</{DSML}invoke>"
-PARAMETER = f'<{DSML}parameter name="'
-PARAMETER_END = f"</{DSML}parameter>"
+# Patterns for the tags' names, in every version's spelling.
+CALLS = f"{DSML} ?(?:function_|tool_)?calls"
+INVOKE = f"{DSML} ?invoke"
+PARAMETER = f"{DSML} ?parameter"
 
 
 class Dsml(TaggedSyntax):
-    call = f'{INVOKE}NAME">\nARGUMENTS{INVOKE_END}'
-    argument = f'{PARAMETER}KEY" string="IS_STRING">VALUE{PARAMETER_END}\n'
-    no_arguments = "\n"
-    around = (f"\n\n{CALLS}\n", f"\n{CALLS_END}")
     key_breaks = TaggedSyntax.key_breaks + '"'
     breaks = (DSML,)
     tags = (DSML,)
     trigger = DSML
-    opening = f"(?:{CALLS}{SPACE})?{INVOKE}"
+    opening = f'(?:<{CALLS}>{SPACE})?<{INVOKE} name="'
     head = regex.compile(f'({NAME})">')
-    key_start = regex.compile(SPACE + PARAMETER)
+    key_start = regex.compile(f'{SPACE}<{PARAMETER} name="')
     key_end = regex.compile('"(?: string="(?P<is_string>true|false)")?>')
-    value_end = regex.compile(f"{PARAMETER_END}(?={SPACE}(?:{PARAMETER}|{INVOKE_END}))")
-    end = regex.compile(SPACE + INVOKE_END)
-    closing = (regex.compile(SPACE + CALLS_END),)
+    value_end = regex.compile(f'</{PARAMETER}>(?={SPACE}(?:<{PARAMETER} name="|</{INVOKE}>))')
+    end = regex.compile(f"{SPACE}</{INVOKE}>")
+    closing = (regex.compile(f"{SPACE}</{CALLS}>"),)
+
+    def __init__(self, marker: str, block: str, no_arguments: str) -> None:
+        """`marker` begins each tag's name, and `block` is the name of the tag around all calls."""
+        self.call = f'<{marker}invoke name="NAME">\nARGUMENTS</{marker}invoke>'
+        self.argument = (
+            f'<{marker}parameter name="KEY" string="IS_STRING">VALUE</{marker}parameter>\n'
+        )
+        self.around = (f"\n\n<{marker}{block}>\n", f"\n</{marker}{block}>")
+        self.no_arguments = no_arguments
+
+    def spelled_as_in(self, prompt: str) -> "Dsml":
+        versions = (DSML_V32, DSML_V4, DSML_V41)
+        return next((each for each in versions if each.around[0].strip() in prompt), self)
 
     def _read_arguments(self, reader: Reader, partial: PartialCall) -> Reading[bool]:
         """One JSON object may stand in place of the tags."""
@@ -38,3 +45,8 @@ class Dsml(TaggedSyntax):
             return (yield from super()._read_arguments(reader, partial))
         whole = yield from read_arguments(reader, partial)
         return whole and bool((yield from reader.match(self.end)))
+
+
+DSML_V32 = Dsml(DSML, "function_calls", no_arguments="\n")
+DSML_V4 = Dsml(DSML, "tool_calls", no_arguments="")
+DSML_V41 = Dsml(f"{DSML} ", "calls", no_arguments="\n")
