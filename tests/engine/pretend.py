@@ -40,6 +40,7 @@ class Device:
         self.copy_delay = copy_delay
         self.late_copies = deque()  # each with the step at which it is due
         self.num_copied = 0
+        self.idle_calls = 0
         # Both by token id or placeholder, as in `FutureTokens`.
         self.resolved = np.arange(limits.placeholder(limits.running, 0))
         self.rollback = np.zeros_like(self.resolved)
@@ -79,6 +80,10 @@ class Device:
         self.make_copies()
 
     def copies_done(self):
+        """Time passes without steps too, though slowly, so that copies stay late."""
+        self.idle_calls += 1
+        if self.idle_calls % 20 == 0:
+            self.make_copies(self.num_copied + 1)
         return self.num_copied
 
     def make_copies(self, awaited=0):
@@ -96,6 +101,7 @@ class Device:
         step = decode_step(encode_step(step))  # as the other ranks get it
         self.make_copies(step.after_copy)
         self.steps.append(step)
+        self.idle_calls = 0
         self.located = [self.locate(step, index) for index in range(len(self.limits.windows))]
         self.where, self.slots = self.located[0]
         tokens = self.resolved[step.tokens].tolist()

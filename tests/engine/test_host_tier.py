@@ -10,6 +10,7 @@ from finback.config import PAGE, StartupError
 from finback.config.roofline import GIB
 from finback.engine.messages import Sampling, Submit
 from finback.engine.runner import host_cache
+from finback.engine.scheduler import copies
 from finback.engine.startup import host_tier
 from finback.engine.step import PageCopy
 from finback.server.flags import parse_options
@@ -32,8 +33,10 @@ def turn(family, length=200, salt=""):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_returning_conversations_with_late_copies(seed):
+def test_returning_conversations_with_late_copies(seed, monkeypatch):
     """Their pages are more than the pool holds, so many turns are restored."""
+    if seed % 4 < 2:
+        monkeypatch.setattr(copies, "MAX_PAGES_IN_FLIGHT", 1)
     rng = np.random.default_rng(seed)
     windows = (None, 9) if seed >= 18 else (None,)
     loop, device = engine(
@@ -50,8 +53,8 @@ def test_returning_conversations_with_late_copies(seed):
     submits = {}
     found = defaultdict(list)
     aborted = set()
-    while len(submits) < 80 or not loop.idle:
-        if len(submits) < 80 and len(scheduler.waiting) < 2 and rng.random() < 0.3:
+    while len(submits) < 120 or not loop.idle:
+        if len(submits) < 120 and len(scheduler.waiting) < 2 and rng.random() < 0.3:
             prompt = prompt_of(rng.integers(6), rng.choice([60, 129, 190]), rng.choice([0, 5]))
             sampling = Sampling(int(rng.choice([1, 8, 70])))
             submit = Submit(len(submits), prompt, sampling, priority=int(rng.integers(2)))
@@ -101,12 +104,29 @@ def test_others_run_while_a_request_waits_for_its_pages():
 
 def test_a_page_is_saved_only_once():
     loop, device = engine(pages=4, host_pages=20, copy_delay=1000)
-    copies = []
+    made = []
     copy = device.copy
-    device.copy = lambda each: (copies.append(each), copy(each))
+    device.copy = lambda each: (made.append(each), copy(each))
     for family in (0, 1, 0, 1):
         cached(loop, turn(family))
-    assert sum(len(each.pages) for each in copies if each.to_host) == 6
+    assert sum(len(each.pages) for each in made if each.to_host) == 6
+
+
+@pytest.mark.parametrize("other_tokens", [1, 40])
+def test_a_long_context_is_saved_a_piece_at_a_time(monkeypatch, other_tokens):
+    """Beside another request's steps, or while the engine has nothing else to do."""
+    monkeypatch.setattr(copies, "MAX_PAGES_IN_FLIGHT", 2)
+    loop, device = engine(pages=20, host_pages=20, copy_delay=3)
+    in_flight = []
+    copy = device.copy
+
+    def noting(each):
+        copy(each)
+        in_flight.append(sum(len(late.pages) for late, _ in device.late_copies))
+
+    device.copy = noting
+    run(loop, {0: [turn(0, length=9 * PAGE), Submit(9, [1], Sampling(other_tokens))]})
+    assert in_flight == [2, 2, 2, 2, 1]
 
 
 @pytest.mark.parametrize(

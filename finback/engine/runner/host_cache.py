@@ -116,7 +116,6 @@ class HostCache:
             self._num_done = self._running.popleft().copy.number
         return self._num_done
 
-    @torch.inference_mode()
     def await_copy(self, number: int) -> None:
         """Make the steps launched from now on wait for that copy. The host does not wait."""
         while self._unawaited and self._unawaited[0].copy.number <= number:
@@ -148,6 +147,7 @@ class HostCache:
         for bank, words in zip(self._banks, staged.split(self._bank_words, dim=1), strict=True):
             bank.own[pages] = words.unflatten(1, bank.own.shape[1:])
 
+    @torch.inference_mode()
     def _exchange_shards(self, copy: PageCopy) -> None:
         """On the steps' stream, because collectives on two streams can deadlock.
 

@@ -69,9 +69,10 @@ class OverlapLoop:
         return self.scheduler.commit(sample_plan, pending.result())
 
     def _launch_forward(self) -> None:
-        plan = self.scheduler.plan_forward(self._device.copies_done())
+        copies_done = self._device.copies_done()
+        plan = self.scheduler.plan_forward(copies_done)
         # Copies start here, between whole steps, because the MTP layer writes KV while sampling.
-        for copy in self._copies.take():
+        for copy in self._copies.take(copies_done, plan.step.after_copy):
             self._device.copy(copy)
         self._launched = plan if self._should_run(plan) else None
         if self._launched:
