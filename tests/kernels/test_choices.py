@@ -48,6 +48,23 @@ def test_cublas_gets_the_large_gemms_whose_format_it_knows(card, stored_as, toke
     assert type(choice) is kind
 
 
+@pytest.mark.parametrize(
+    ("card", "tokens", "rows", "kind"),
+    [
+        ("H100", 48, 28672, Tile),
+        ("H100", 128, 28672, Tile),
+        ("H100", 160, 28672, str),
+        ("H100", 128, 3584, str),
+        ("H100", 128, 51200, str),
+        ("A100", 128, 24576, str),
+    ],
+    indirect=["card"],
+)
+def test_a_gated_gemm_of_one_wave_keeps_its_activation_fused(card, tokens, rows, kind):
+    choice = choose_dense(tokens, torch.bfloat16, weight(Format(), rows, 4096), gated=True)
+    assert type(choice) is kind
+
+
 @pytest.mark.parametrize("card", ["H100"], indirect=True)
 def test_only_a_gemm_with_few_rows_splits_k(card):
     def splits(rows):

@@ -91,6 +91,14 @@ def test_linear(tokens, rows, depth):
     assert_close(linear.gated_linear_triton(x, weight), wanted)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [48, 64, 80, 128])
+def test_a_gated_linear_of_one_wave(tokens):
+    x, weight = randn(tokens, 4096), Weight.plain(randn(28672, 4096, scale=4096**-0.5))
+    wanted = linear.gated_linear_reference(*exact(x, weight))
+    assert_close(linear.gated_linear_triton(x, weight), wanted)
+
+
 def test_linear_into_float32_is_not_rounded():
     x, weight = randn(3, 512), randn(64, 512)
     found = linear.linear_triton(x, Weight.plain(weight), dtype=torch.float32)

@@ -93,11 +93,28 @@ DenseChoice = GemvTile | Tile | Literal["cublas"]
 
 def choose_dense(tokens: int, dtype: torch.dtype, weight: Weight, gated: bool) -> DenseChoice:
     """The kernel for x @ weight.T, told by its tile."""
+    if gated and (tile := _one_wave_tile(tokens, weight)):
+        return tile
     if _suits_cublas(tokens, dtype, weight):
         return "cublas"
     if tokens == 1 and suits_gemv(weight):
         return choose_gemv_tile(weight, weight.rows, gated, DENSE_SHARE)
     return _dense_tile(tokens, weight)
+
+
+def _one_wave_tile(tokens: int, weight: Weight) -> Tile | None:
+    """For a 16-bit weight whose tiles all run at once, about two to an SM.
+
+    It is then read as fast as cuBLAS reads it, and the activation needs no launch of its own.
+    """
+    card = device.card()
+    if not card.hopper or weight.kind != Kind.PLAIN or not FEW_TOKENS < tokens <= 128:
+        return None
+    if not 1.4 * card.sms <= cdiv(weight.rows, 128) <= 2 * card.sms:
+        return None
+    if tokens <= 64:
+        return Tile(64, 128, 64, warps=4, stages=4)
+    return Tile(128, 128, 64, warps=8, stages=3)
 
 
 def _suits_cublas(tokens: int, dtype: torch.dtype, weight: Weight) -> bool:
