@@ -60,6 +60,15 @@ def shorten_trial():
     trial.TIMED_REPLAYS = 1
 
 
+def compile_without_collectives():
+    """The pass that compiles runs no kernel, and each collective would wait for every rank."""
+    from finback.distributed import groups
+    from finback.engine.startup import warmup
+
+    skipped = dict.fromkeys(["dist", "_all_gather", "_reduce_scatter"], mock.Mock())
+    warmup.compile_kernels = mock.patch.multiple(groups, **skipped)(warmup.compile_kernels)
+
+
 def spoiled_push():
     """A patch under which this rank sends one wrong value in each sum."""
     from finback.kernels.all_reduce import fused
@@ -82,6 +91,7 @@ def run_rank():
 
     startup.choose_device = first_device
     compile_each_kernel_once()
+    compile_without_collectives()
     shorten_trial()
     all_reduce.choose_sizes = lambda _: (8, 128)  # steps take every form, whatever the timings
     if os.environ.get("FINBACK_TEST_SPOIL") and sys.argv[1] == "1":

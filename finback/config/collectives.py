@@ -63,7 +63,8 @@ def collective_seconds(options: Options, config: ModelConfig, links: Links, toke
 
     seconds = 0.0
     if parallel.attn_tp_size > 1:
-        timings = links.custom if options.enable_symm_mem and group_nodes == 1 else links.nccl
+        is_fused = group_nodes == 1 and not options.disable_custom_all_reduce
+        timings = links.custom if is_fused else links.nccl
         num_sums = 2 * num_layers + 1  # the embedding has one too
         seconds += num_sums * _all_reduce_seconds(timings, hidden_bytes, group_nodes)
         seconds += gather(tokens * config.vocab_size * 4, group_nodes)  # the logits

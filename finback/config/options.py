@@ -37,7 +37,7 @@ class Options:
     ep_size: int = 1
     dp_size: int = 1
     enable_dp_attention: bool = False
-    enable_symm_mem: bool = False
+    disable_custom_all_reduce: bool = False
     enable_nccl_nvls: bool = False
     nnodes: int = 1
     node_rank: PerNode[int] = 0

@@ -38,7 +38,7 @@ def _table(timings: Timings) -> Iterator[str]:
         cells = (f"{times[form]:.1f}" if form in times else "-" for form in Form)
         yield f"{tokens:6}" + "".join(f"{cell:>12}" for cell in cells)
     one_shot_tokens, max_tokens = choose_sizes(timings)
-    yield f"--enable-symm-mem would take up to {max_tokens} tokens, {one_shot_tokens} in one shot"
+    yield f"The fused kernel would take up to {max_tokens} tokens, {one_shot_tokens} in one shot"
 
 
 def run_rank(rank: int, ranks: int, folder: str) -> None:

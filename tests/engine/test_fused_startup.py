@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-from dataclasses import replace
 
 import pytest
 import torch
@@ -53,14 +52,13 @@ def test_steps_take_one_shot_then_two_and_then_the_ordinary_sum(outcomes):
 def test_one_ranks_trouble_sends_all_back_with_one_line(outcomes, trouble, cause):
     assert [each[trouble]["shots"] for each in outcomes] == [[0, 0, 0]] * RANKS
     (line,) = (line for each in outcomes for line in each[trouble]["warnings"])
-    assert f"using the ordinary all-reduce, as {cause}" in line
+    assert f"Using the ordinary all-reduce, as {cause}" in line
 
 
 @pytest.mark.parametrize(
     ("options", "width", "dtype", "cause"),
     [
-        ({"tp_size": 2}, 64, torch.float32, "needs GPUs and a 16-bit --dtype"),
-        ({"tp_size": 1}, 64, torch.bfloat16, "has only one rank"),
+        ({"tp_size": 2}, 64, torch.float32, "needs a 16-bit --dtype"),
         ({"tp_size": 16, "nnodes": 2}, 128, torch.bfloat16, "spans nodes"),
         ({"tp_size": 8}, 96, torch.bfloat16, "96 is no multiple of 64"),
     ],
@@ -68,7 +66,6 @@ def test_one_ranks_trouble_sends_all_back_with_one_line(outcomes, trouble, cause
 def test_a_layout_that_it_cannot_serve_is_named(caplog, options, width, dtype, cause):
     options = Options("", **options)
     groups = Groups.unconnected(options.parallel)
-    groups = groups._replace(attn_tp=replace(groups.attn_tp, handle=options.tp_size > 1))
     assert with_fused_all_reduce(groups, options, width, dtype, torch.device("cuda")) is groups
     assert cause in caplog.text
 

@@ -28,22 +28,22 @@ from tests.servers import client_of
 
 pytestmark = pytest.mark.gpu
 
-LAYOUTS = {
+OVER_NCCL = {
     "tp1": "--tp 1",
     "tp2": "--tp 2",
     "tp8": "--tp 8",
     "tp4": "--tp 4",
     "ep8": "--tp 8 --ep-size 8",
     "attn-dp8": "--tp 8 --attn-dp-size 8",
-    "symm-mem": "--tp 8 --enable-symm-mem",
     "ep2": "--tp 8 --ep-size 2",
     "attn-dp2": "--tp 8 --ep-size 8 --attn-dp-size 2",
     "replicas": "--tp 4 --dp-size 2",
     "ngram": "--tp 8 --speculative-algorithm NGRAM",
-    "symm-mem-dp2": "--tp 4 --attn-dp-size 2 --enable-symm-mem",
-    "symm-mem-spoiled": "--tp 2 --enable-symm-mem",
 }
-SPOILED = "symm-mem-spoiled"  # one of its ranks sends wrong values, so NCCL must take over
+FUSED = {"fused-tp8": "--tp 8", "fused-attn-dp2": "--tp 4 --attn-dp-size 2"}
+SPOILED = "fused-spoiled"  # one of its ranks sends wrong values, so NCCL must take over
+LAYOUTS = FUSED | {SPOILED: "--tp 2"}
+LAYOUTS |= {name: f"{flags} --disable-custom-all-reduce" for name, flags in OVER_NCCL.items()}
 # While one server compiles on the CPUs, another can use the card.
 SIDE_BY_SIDE = int(os.environ.get("FINBACK_TEST_SERVERS", 3))
 ALL_SECONDS = float(os.environ.get("FINBACK_TEST_SECONDS", 600))
@@ -194,7 +194,7 @@ def test_a_layout(folder, served, layout):
     top_five = oracle_for(folder, "bfloat16", PROMPTS, results).ids
     for token, prompt, ids in zip(greedy, PROMPTS[UNSCORED], top_five[UNSCORED], strict=True):
         assert token in ids[len(prompt) - 1]
-    assert log.count("using the ordinary all-reduce") == (layout == SPOILED)
+    assert log.count("Using the ordinary all-reduce") == (layout == SPOILED)
     assert ("differed from NCCL's" in log) == (layout == SPOILED)
-    assert ("Fused all-reduce up to" in log) == ("symm-mem" in layout and layout != SPOILED)
+    assert ("Fused all-reduce up to" in log) == (layout in FUSED)
     assert "Captured the CUDA graphs" in log

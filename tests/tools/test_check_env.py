@@ -35,7 +35,7 @@ def test_several_gpus_get_the_servers_check_and_both_timings(monkeypatch, capsys
     check_env.main([])
     report = capsys.readouterr().out.partition("Fused all-reduce on 2 GPUs")[2]
     table = r"passed.*\ntokens +NCCL +one shot +two shots\n +1( +\d+\.\d){3}\n +4( +\d+\.\d){3}\n"
-    assert re.search(table + r"--enable-symm-mem would take up to \d+ tokens", report), report
+    assert re.search(table + r"The fused kernel would take up to \d+ tokens", report), report
 
 
 def test_a_rank_that_dies_or_hangs_ends_the_check(monkeypatch):

@@ -9,6 +9,8 @@ from finback.config.collectives import AMPERE, HOPPER, collective_seconds
 from finback.tools import run
 from tests.checkpoints import CONFIGS
 
+NCCL = {"disable_custom_all_reduce": True}
+
 
 def microseconds(links=HOPPER, **flags):
     """For one token of Llama-3-8B, which is 8 KiB and so has a published timing."""
@@ -23,9 +25,9 @@ def plan(capsys, model, flags):
 
 def test_a_step_has_two_sums_a_layer_and_one_for_the_embedding():
     logits_and_samples = 19.2 + 16.0
-    assert microseconds(tp_size=8) == pytest.approx(65 * 16.0 + logits_and_samples, abs=0.1)
-    assert microseconds(AMPERE, tp_size=8) > 65 * 21.3
-    saved = microseconds(tp_size=8) - microseconds(tp_size=8, enable_symm_mem=True)
+    assert microseconds(tp_size=8, **NCCL) == pytest.approx(65 * 16.0 + logits_and_samples, abs=0.1)
+    assert microseconds(AMPERE, tp_size=8, **NCCL) > 65 * 21.3
+    saved = microseconds(tp_size=8, **NCCL) - microseconds(tp_size=8)
     assert saved == pytest.approx(65 * (16.0 - 3.6))
     assert microseconds(dp_size=8) == 0
 
@@ -37,7 +39,7 @@ def test_dp_attention_gathers_and_scatters_in_every_layer():
 
 def test_a_sum_between_nodes_is_slower_and_never_fused():
     across = microseconds(tp_size=16)
-    assert across == microseconds(tp_size=16, enable_symm_mem=True) > microseconds(tp_size=8)
+    assert across == microseconds(tp_size=16, **NCCL) > microseconds(tp_size=8, **NCCL)
 
 
 def test_plan_marks_the_estimate_and_leaves_it_out_for_one_gpu(capsys):

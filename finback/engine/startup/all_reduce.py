@@ -84,9 +84,7 @@ def _fused_all_reduce(
 ) -> FusedAllReduce:
     ranks = groups.attn_tp.size
     if not runs_triton(device, dtype):
-        raise Unusable("the fused one needs GPUs and a 16-bit --dtype")
-    if not groups.attn_tp.handle:
-        raise Unusable("each attention group has only one rank")
+        raise Unusable("the fused one needs a 16-bit --dtype")
     if len(options.processes) % ranks:
         raise Unusable("an attention group spans nodes")
     if width % (VECTOR * ranks):
@@ -111,5 +109,5 @@ def with_fused_all_reduce(
         return groups.with_fused(_fused_all_reduce(groups, options, width, dtype, device))
     except Unusable as cause:
         if groups.tp.rank == 0:
-            log.warning("--enable-symm-mem: using the ordinary all-reduce, as %s", cause)
+            log.warning("Using the ordinary all-reduce, as %s", cause)
         return groups

@@ -137,7 +137,7 @@ def start_rank(
     elif process == options.processes[0]:  # it judges for the whole node
         check_cpu_fit(options, config)
     groups = join(device)
-    if options.enable_symm_mem:
+    if device.type == "cuda" and groups.attn_tp.handle and not options.disable_custom_all_reduce:
         groups = with_fused_all_reduce(groups, options, config.hidden_size, dtype, device)
     weights = WeightStore(device, dtype, config.quantization)
     runner = _load(options, config, weights, groups)

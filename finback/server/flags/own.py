@@ -105,7 +105,7 @@ def _parallel_flags(add: Callable[..., Any]) -> None:
         type=size,
         help="Short for --enable-dp-attention and --dp-size",
     )
-    add("--enable-symm-mem", action="store_true", help="Sum small steps with finback's own kernel")
+    add("--disable-custom-all-reduce", action="store_true", help="Leave every sum to NCCL")
     add("--enable-nccl-nvls", action="store_true", help="Let NCCL reduce in the NVLink switch")
     add("--base-gpu-id", type=number_in(int, 0), help="The first GPU to use")
     add("--nnodes", type=size, help="Machines that the ranks span")

@@ -38,7 +38,7 @@ SGLANG_IDLE = Idle(
         # Collectives, and where experts are placed.
         "--enable-dp-lm-head", "--enable-deepep-moe", "--enable-eplb", "--enable-p2p-check",
         "--enable-two-batch-overlap", "--enable-single-batch-overlap", "--enable-mscclpp",
-        "--disable-custom-all-reduce", "--enable-flashinfer-allreduce-fusion",
+        "--enable-symm-mem", "--enable-flashinfer-allreduce-fusion",
         "--enable-torch-symm-mem", "--pre-warm-nccl",
         # Scheduling, loading and diagnostics.
         "--disable-overlap-schedule", "--enable-tokenizer-batch-encode",
