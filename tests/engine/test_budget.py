@@ -45,6 +45,8 @@ def test_a_long_prompt_keeps_its_steps_short_and_shares_them(model):
     assert 0.9 * allowed < times[-1] and max(times) <= allowed
     assert all(len(step.tokens) % STEP_MULTIPLE == 0 for step in cut)
     assert len(cut[-1].tokens) < CHUNK / 2
+    (shared,) = (time for time, step in zip(times, cut, strict=True) if 100 in step.counts)
+    assert 0.45 * allowed < shared < 0.55 * allowed
 
 
 @pytest.mark.parametrize("model", ["Meta-Llama-3-8B", "DeepSeek-V2-Lite"])

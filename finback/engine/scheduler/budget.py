@@ -67,6 +67,10 @@ class PrefillBudget:
         """Set half of the step aside for this prompt. `fits_whole` judges by the rest."""
         self._kept = _Amount(cdiv(self._left.tokens, 2), self._left.seconds / 2, oldest.pages)
 
+    def end_early(self) -> None:
+        """Leave only the time that was set aside, as someone is waiting for this step's end."""
+        self._left = self._left._replace(seconds=min(self._left.seconds, self._kept.seconds))
+
     def fits_whole(self, prefill: Prefill) -> bool:
         return (
             prefill.tokens <= self._left.tokens - self._kept.tokens

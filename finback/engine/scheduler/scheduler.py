@@ -197,7 +197,8 @@ class Scheduler:
     def _plan_prefills(self, unfinished: list[int], tokens: int) -> dict[int, int]:
         """Each row's chunk, in tokens: of prompts already begun, then of newly admitted ones.
 
-        If the begun ones would fill the step, those that half of it can finish go first.
+        If the begun ones would fill the step, those that half of it can finish go first. The
+        begun ones then get only the other half, so that those first tokens come sooner.
         """
         chunks: dict[int, int] = {}
         if self.is_paused or (not unfinished and not self.waiting):
@@ -222,6 +223,8 @@ class Scheduler:
                     run(row, budget.take_whole)
             while (row := admit(budget.fits_whole)) is not None:
                 run(row, budget.take_whole)
+            if chunks:
+                budget.end_early()
         for row in unfinished:
             if row not in chunks and not budget.is_spent and budget.fits_context(left_of(row)):
                 run(row, budget.take_chunk)
