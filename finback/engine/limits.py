@@ -22,6 +22,12 @@ class Limits:
     drafts: int = 0  # for one sequence in one step
     draft_layer: bool = False  # whether an MTP layer makes them, and not n-gram lookup
     windows: tuple[Window, ...] = (None,)  # one for each page table
+    page_tokens: int = PAGE  # in a page of the full table; a window's page always has PAGE
+
+    @property
+    def page_span(self) -> int:
+        """How many entries of a step's page table a page of the full table takes."""
+        return self.page_tokens // PAGE
 
     @property
     def step_tokens(self) -> int:
@@ -40,7 +46,7 @@ class Limits:
 
     @property
     def sequence_pages(self) -> int:
-        return cdiv(self.max_length + self.spare_slots, PAGE)
+        return cdiv(self.max_length + self.spare_slots, self.page_tokens) * self.page_span
 
     @property
     def chunk_pages(self) -> int:
@@ -56,7 +62,8 @@ class Limits:
         in_flight = 1 + self.drafts
         lookahead = 1 if self.draft_layer else 0
         own_pages = cdiv(lookahead + in_flight + tokens + self.spare_slots, PAGE) + 1
-        return self.window_reach(window) + own_pages
+        num_windows = 2 if self.page_span > 1 else 1  # see `AnchoredWindowTable`
+        return num_windows * self.window_reach(window) + own_pages
 
     def fitted_to(self, pool_pages: int) -> "Limits":
         """With a `max_length` that one sequence can reach in such a pool."""
@@ -64,7 +71,9 @@ class Limits:
         def pages_held(length: int) -> int:
             pages = cdiv(length + self.spare_slots, PAGE)
             return sum(
-                min(pages, self.window_pages(window, self.chunk_tokens)) if window else pages
+                min(pages, self.window_pages(window, self.chunk_tokens))
+                if window
+                else cdiv(pages, self.page_span)
                 for window in self.windows
             )
 

@@ -27,16 +27,16 @@ class Device:
     A copy to or from the host is made only `copy_delay` steps late, or when a step waits for it.
 
     A window's slot holds a number that stands for all the tokens up to it, as real KV does. Each
-    query checks every slot of its window.
+    query checks every slot of its window. A window's page is the start of a wide page's memory.
     """
 
     def __init__(self, pages, limits, wrong_every, host_pages, copy_delay):
         self.limits = limits
         self.wrong_every = wrong_every
         self.seen = np.full((limits.running, VOCAB), -1)
-        self.memory = np.full((2, pages, PAGE), -1)
-        self.cache, self.mtp_cache = self.memory
-        self.host = np.full((2, host_pages, PAGE), -1)
+        self.memory = np.full((2, pages, limits.page_tokens), -1)
+        self.cache, self.mtp_cache = self.memory.reshape(2, -1, PAGE)
+        self.host = np.full((2, host_pages, limits.page_tokens), -1)
         self.copy_delay = copy_delay
         self.late_copies = deque()  # each with the step at which it is due
         self.num_copied = 0
@@ -51,6 +51,8 @@ class Device:
     def locate(self, step, table_index=0):
         """Each token's page table and position, and each token's slot."""
         pages = np.split(step.pages, len(self.limits.windows))[table_index]
+        if self.limits.windows[table_index]:
+            pages = pages * self.limits.page_span
         tables = np.split(pages, cdiv(step.starts + step.counts, PAGE).cumsum()[:-1])
         positions = ragged_range(step.starts, step.counts) - self.rollback[step.tokens]
         token_tables = [tables[i] for i in np.arange(len(step.counts)).repeat(step.counts)]
@@ -200,9 +202,12 @@ class Device:
 
 def engine(
     pages=100, running=8, chunk=1000, conservativeness=0.0, prefix_caching=True, drafts=(0, False),
-    wrong_every=7, host_pages=0, copy_delay=0, windows=(None,), max_length=None, **more
+    wrong_every=7, host_pages=0, copy_delay=0, windows=(None,), max_length=None,
+    page_tokens=PAGE, **more
 ):  # fmt: skip
-    limits = Limits(VOCAB, max_length or pages * PAGE, running, chunk, *drafts, windows)
+    limits = Limits(
+        VOCAB, max_length or pages * page_tokens, running, chunk, *drafts, windows, page_tokens
+    )
     limits = limits.fitted_to(pages)
     device = Device(pages, limits, wrong_every, host_pages, copy_delay)
     scheduler = Scheduler(

@@ -64,8 +64,8 @@ def slow_chunks(start, count):
 
 
 @st.composite
-def scenes(draw):
-    windows = draw(st.sampled_from([(None,), (None,), (None, 9), (None, 65), (64,), (70, 3)]))
+def scenes(draw, tables, page_spans=(1,)):
+    windows = draw(st.sampled_from(tables))
     pages = draw(st.sampled_from([4, 4, 5, 6, 8, 12])) + 4 * (len(windows) - 1)
     drafts = draw(st.sampled_from([(0, False), (3, False), (3, True), (1, True), (7, False)]))
     max_length = pages // len(windows) * PAGE - 2 * drafts[0]
@@ -73,6 +73,7 @@ def scenes(draw):
         options={
             "pages": pages,
             "windows": windows,
+            "page_tokens": PAGE * draw(st.sampled_from(page_spans)),
             "running": draw(st.integers(1, 8)),
             "chunk": draw(st.sampled_from([7, 64, 100, 1000])),
             "conservativeness": draw(st.sampled_from([0.0, 0.1, 1.0])),
@@ -128,12 +129,24 @@ def assert_the_host_is_whole(pool):
 
 def assert_all_cached(kv, submit, output):
     turn = Submit(0, submit.prompt + output, Sampling(1), cache_salt=submit.cache_salt)
-    assert kv.match(Request(turn, 0, None)).num_pages == (len(turn.prompt) - 1) // PAGE
+    page_tokens = kv.page_tables[0].page_tokens
+    wanted = (len(turn.prompt) - 1) // page_tokens * page_tokens
+    assert kv.match(Request(turn, 0, None)).num_tokens == wanted
 
 
 @settings(derandomize=True, deadline=None, max_examples=400)
-@given(scenes())
+@given(scenes([(None,), (None,), (None, 9), (None, 65), (64,), (70, 3)]))
 def test_no_answer_changes_and_no_page_is_lost(scene):
+    play(scene)
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(scenes([(None, 9), (None, 65)], page_spans=(2, 3)))
+def test_no_answer_changes_and_no_wide_page_is_lost(scene):
+    play(scene)
+
+
+def play(scene):
     loop, device = engine(**scene.options)
     scheduler = loop.scheduler
     found = defaultdict(lambda: ([], [], []))
@@ -175,6 +188,9 @@ def test_no_answer_changes_and_no_page_is_lost(scene):
             page for each in scheduler.kv.page_tables for row in rows for page in each.held(row)
         }
         assert len(held) + scheduler.kv.pool.available == pages
+        for each in scheduler.kv.page_tables:
+            counts = each.num_held(scheduler.table.running())
+            assert counts.tolist() == [len(each.held(row)) for row in rows]
         if len(finished) == len(traffic) and loop.idle:
             break
     assert loop.idle and len(finished) == len(traffic)

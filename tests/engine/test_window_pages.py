@@ -75,3 +75,21 @@ def test_the_window_comes_back_from_the_host():
     loop, _ = engine(pages=12, chunk=PAGE, windows=MIXED, host_pages=30, copy_delay=1000)
     prompts = [prompt_of(family, 7 * PAGE + 5) for family in range(3)]
     assert [cached(loop, prompt) for prompt in prompts * 2] == [0] * 3 + [7 * PAGE] * 3
+
+
+WIDE = {"windows": (None, 128), "page_tokens": 8 * PAGE, "chunk": PAGE}
+
+
+@pytest.mark.parametrize("drafts", [(0, False), (3, True)])
+def test_a_next_turn_hits_the_last_wide_page_of_the_answer(drafts):
+    """The pool is so small that no page outlasts its place in the window."""
+    loop, _ = engine(pages=13, drafts=drafts, **WIDE)
+    first = Submit(0, prompt_of(0, 450), Sampling(500))
+    answer = run(loop, {0: [first]})[0].tokens
+    assert cached(loop, first.prompt + answer + prompt_of(1, 30)) == 8 * PAGE
+
+
+def test_wide_pages_and_their_windows_come_back_from_the_host():
+    loop, _ = engine(pages=10, host_pages=40, copy_delay=1000, **WIDE)
+    prompts = [prompt_of(family, 15 * PAGE) for family in range(3)]
+    assert [cached(loop, prompt) for prompt in prompts * 2] == [0] * 3 + [8 * PAGE] * 3

@@ -16,16 +16,16 @@ from finback.config import PAGE
 from finback.engine.limits import Limits
 from finback.engine.scheduler.host_pool import Node
 from finback.engine.scheduler.page_pool import PagePool
-from finback.engine.scheduler.page_table import PageTable
+from finback.engine.scheduler.page_table import PageTable, WidePageTable
 from finback.engine.scheduler.request import Request
 from finback.engine.scheduler.table import RequestTable
-from finback.engine.scheduler.window_table import WindowPageTable
+from finback.engine.scheduler.window_table import AnchoredWindowTable, WindowPageTable
 
 
 class CachedPrefix(NamedTuple):
     """A hit in the prefix cache. It holds no page, so it is good only until the next allocation."""
 
-    num_pages: int
+    num_pages: int  # of PAGE tokens, whatever a table's own hold
     nodes: list[list[Node]]  # for each page table, those that the next token reads
     branch: int  # it would have this many pages, if every window's were cached
 
@@ -52,7 +52,8 @@ class KVManager:
     chunk; `grow` before each step; and `release`. A row always has room for its next step's tokens
     and `Limits.spare_slots` more.
 
-    Layers with the same window share a `PageTable`. All tables draw on the one pool.
+    Layers with the same window share a `PageTable`. All tables draw on the one pool. Room is
+    counted as if each of its pages held `Limits.page_tokens`.
     """
 
     def __init__(
@@ -67,12 +68,18 @@ class KVManager:
         # The MTP layer's KV at a position depends on the next token too.
         lookahead = 1 if limits.draft_layer else 0
         self.pool = PagePool(pool_pages, lookahead, host_pages, prefix_caching)
+        self._limits = limits
+        self._page_tokens = limits.page_tokens
+        is_wide = limits.page_span > 1
+        window_kind = AnchoredWindowTable if is_wide else WindowPageTable
+        full_kind = WidePageTable if is_wide else PageTable
         self.page_tables = [
-            WindowPageTable(table, limits, self.pool, window)
+            window_kind(table, limits, self.pool, window)
             if window
-            else PageTable(table, limits, self.pool)
+            else full_kind(table, limits, self.pool, limits.page_tokens)
             for window in limits.windows
         ]
+        self._row_entries = limits.sequence_pages
         # By row: the number of the last copy that must end before the row can run.
         self.ready_after = np.zeros(limits.running, int)
         # The same for all rows, since a page from `grow` may still be on its way to the host.
@@ -80,14 +87,14 @@ class KVManager:
 
     @property
     def pool_tokens(self) -> int:
-        return self.pool.size * PAGE
+        return self.pool.size * self._page_tokens
 
     @property
     def used_tokens(self) -> int:
-        return (self.pool.size - self.pool.available) * PAGE
+        return (self.pool.size - self.pool.available) * self._page_tokens
 
     def allocated_tokens(self, rows: Array) -> int:
-        return sum(int(each.num_held(rows).sum()) for each in self.page_tables) * PAGE
+        return sum(int(each.num_held(rows).sum()) for each in self.page_tables) * self._page_tokens
 
     def tokens_to_reserve(self, rows: Array, expected_output: Array) -> int:
         """The further room that these rows will take if they produce that many more tokens."""
@@ -97,7 +104,7 @@ class KVManager:
             further = each.most_held(each.starts[rows], lengths) - each.num_held(rows)
             # After rejected drafts a row may hold more than that, but it gives none back.
             pages += int(np.maximum(further, 0).sum())
-        return pages * PAGE
+        return pages * self._page_tokens
 
     def match(self, request: Request) -> CachedPrefix:
         """The longest cached prefix that the request can use."""
@@ -106,12 +113,13 @@ class KVManager:
         found = []
         for each in self.page_tables:
             found.append(each.match(request.tokens[: num_tokens + lookahead], request.salt))
-            num_tokens = len(found[-1]) * PAGE
-        branch = len(found[-1])
-        for num_pages in range(branch, 0, -1):
+            num_tokens = len(found[-1]) * each.page_tokens
+        branch = num_tokens // PAGE
+        for num_pages in range(branch, 0, -self._limits.page_span):
             nodes = []
             for each, cached in zip(self.page_tables, found, strict=True):
-                nodes.append(cached[each.start_for(num_pages) : num_pages])
+                end = num_pages * PAGE // each.page_tokens
+                nodes.append(cached[each.start_for(num_pages) : end])
             if all(map(all, nodes)):
                 return CachedPrefix(num_pages, cast(list[list[Node]], nodes), branch)
         return CachedPrefix(0, [[] for _ in found], branch)
@@ -127,7 +135,7 @@ class KVManager:
         # A cached page that nobody holds counts as available, and will not once it is reused.
         reused = prefix.gpu_pages
         needed = expected - len(reused) + self.pool.count_evictable(reused)
-        return (needed - self.pool.available) * PAGE
+        return (needed - self.pool.available) * self._page_tokens
 
     def admit(self, row: int, prefix: CachedPrefix) -> None:
         """Give a new row its cached pages, and fresh ones for its prompt."""
@@ -137,7 +145,8 @@ class KVManager:
         self.ready_after[row] = 0
         for each, nodes in zip(self.page_tables, prefix.nodes, strict=True):
             cached = pool.restore(nodes)
-            fresh = pool.allocate(int(each.end_for(prefix.num_tokens, length)) - prefix.num_pages)
+            first_fresh = prefix.num_tokens // each.page_tokens
+            fresh = pool.allocate(int(each.end_for(prefix.num_tokens, length)) - first_fresh)
             each.admit(row, each.start_for(prefix.num_pages), cached + fresh, prefix.branch)
             copy = max(pool.copies.before_reading(cached), pool.copies.before_writing(fresh))
             self.ready_after[row] = max(self.ready_after[row], copy)
@@ -184,9 +193,9 @@ class KVManager:
         """The pages of each row's first `lengths` tokens."""
         num_pages = cdiv(lengths, PAGE)
         offsets = starts_of(num_pages)
-        shifts = (rows * self.page_tables[0].pages.shape[1] - offsets).repeat(num_pages)
+        shifts = (rows * self._row_entries - offsets).repeat(num_pages)
         places = shifts + np.arange(len(shifts))
-        pages = np.concatenate([each.pages.take(places) for each in self.page_tables])
+        pages = np.concatenate([each.entries(places) for each in self.page_tables])
         return StepPages(pages, offsets)
 
     def first_pages(self, rows: Array) -> Array:

@@ -18,6 +18,7 @@ class PagePool:
     in the tree for as long as the `HostPool` has a copy of it.
 
     With a `lookahead`, a node is also found by that many of the tokens after its page.
+    `page_tokens` is how many tokens each of the pages in question holds: see `WidePageTable`.
     """
 
     def __init__(
@@ -71,12 +72,12 @@ class PagePool:
         if page in self._evictable:
             self._evictable.move_to_end(page, last=False)
 
-    def match(self, tokens: Array, salt: Salt = "") -> list[Node]:
+    def match(self, tokens: Array, salt: Salt = "", page_tokens: int = PAGE) -> list[Node]:
         """The cached nodes that `tokens` begin with: first any on the GPU, then the host's."""
         nodes: list[Node] = []
         parent: Parent = salt
-        for index in range(self.num_full_pages(tokens)):
-            node = self._node_by_edge.get(self._edge(parent, tokens, index))
+        for index in range(self.num_full_pages(tokens, page_tokens)):
+            node = self._node_by_edge.get(self._edge(parent, tokens, index, page_tokens))
             if node is None:
                 break
             nodes.append(node)
@@ -92,34 +93,38 @@ class PagePool:
         self.host.restore(on_host, pages)
         return [node.page for node in nodes if node.page is not None]
 
-    def publish(self, pages: list[int], tokens: Array, salt: Salt = "") -> int:
+    def publish(
+        self, pages: list[int], tokens: Array, salt: Salt = "", page_tokens: int = PAGE
+    ) -> int:
         """Let others reuse a running sequence's full pages. Returns how many are in the tree.
 
         It stops at a duplicate: a page whose tokens the tree has in another page. The sequence
         does not hold that other page, so nothing that it holds may hang below it.
         """
         parent: Parent = salt
-        num_full_pages = self.num_full_pages(tokens)
+        num_full_pages = self.num_full_pages(tokens, page_tokens)
         for index, page in enumerate(pages[:num_full_pages]):
             node = self._node_by_page.get(page)
             if node is None:
-                edge = self._edge(parent, tokens, index)
+                edge = self._edge(parent, tokens, index, page_tokens)
                 if self._node_on_gpu(edge):
                     return index
                 node = self._insert(edge, page)
             parent = node.id
         return num_full_pages
 
-    def retire(self, pages: list[int], tokens: Array, salt: Salt = "") -> None:
+    def retire(
+        self, pages: list[int], tokens: Array, salt: Salt = "", page_tokens: int = PAGE
+    ) -> None:
         """Release a sequence's pages, and leave all of its full ones in the tree.
 
         Duplicates are freed, and the pages after them go below the tree's own copies.
         """
-        num_published = self.publish(pages, tokens, salt)
+        num_published = self.publish(pages, tokens, salt, page_tokens)
         path = pages[:num_published]
         parent: Parent = self._node_by_page[path[-1]].id if path else salt
-        for index in range(num_published, self.num_full_pages(tokens)):
-            edge = self._edge(parent, tokens, index)
+        for index in range(num_published, self.num_full_pages(tokens, page_tokens)):
+            edge = self._edge(parent, tokens, index, page_tokens)
             node = self._node_on_gpu(edge)
             if node is None:
                 # Only after `forget` is a page shared outside the tree. Its other holders do not
@@ -149,12 +154,13 @@ class PagePool:
         self._node_by_edge.clear()
         self._node_by_page.clear()
 
-    def num_full_pages(self, tokens: Array) -> int:
+    def num_full_pages(self, tokens: Array, page_tokens: int = PAGE) -> int:
         """That the tree can have of these tokens."""
-        return max(len(tokens) - self.lookahead, 0) // PAGE if self.caches else 0
+        return max(len(tokens) - self.lookahead, 0) // page_tokens if self.caches else 0
 
-    def _edge(self, parent: Parent, tokens: Array, index: int) -> Edge:
-        return parent, tokens[index * PAGE : (index + 1) * PAGE + self.lookahead].tobytes()
+    def _edge(self, parent: Parent, tokens: Array, index: int, page_tokens: int) -> Edge:
+        start = index * page_tokens
+        return parent, tokens[start : start + page_tokens + self.lookahead].tobytes()
 
     def _node_on_gpu(self, edge: Edge) -> Node | None:
         node = self._node_by_edge.get(edge)

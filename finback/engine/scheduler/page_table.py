@@ -13,17 +13,21 @@ from finback.engine.scheduler.table import RequestTable
 
 
 class PageTable:
-    """Row r's i-th 64 tokens are in `pages[r, i]`. It holds those from `starts[r]` to `ends[r]`.
+    """Row r's i-th page of tokens is `pages[r, i]`. It holds those from `starts[r]` to `ends[r]`.
 
     Here a row holds all of its pages, from the first, and they are cached as a path of the tree.
     `WindowPageTable` holds fewer. Lengths are in tokens, and starts and ends in pages.
     """
 
-    def __init__(self, table: RequestTable, limits: Limits, pool: PagePool) -> None:
+    def __init__(
+        self, table: RequestTable, limits: Limits, pool: PagePool, page_tokens: int = PAGE
+    ) -> None:
         self._table = table
         self._limits = limits
         self._pool = pool
-        self.pages = np.zeros((limits.running, limits.sequence_pages), np.int32)
+        self.page_tokens = page_tokens
+        row_pages = limits.sequence_pages * PAGE // page_tokens
+        self.pages = np.zeros((limits.running, row_pages), np.int32)
         self.starts = np.zeros(limits.running, int)
         self.ends = np.zeros(limits.running, int)
 
@@ -33,15 +37,15 @@ class PageTable:
 
     def end_for(self, num_computed: Count, length: Count) -> Count:
         """The end of the pages that a sequence of `length` tokens needs for its next step."""
-        return cdiv(length + self._limits.spare_slots, PAGE)
+        return cdiv(length + self._limits.spare_slots, self.page_tokens)
 
     def most_held(self, start: Array | int, length: Array) -> Array:
         """The most pages that a sequence holds at once, while it decodes to `length` tokens."""
-        return np.ceil((length + self._limits.spare_slots) / PAGE)
+        return np.ceil((length + self._limits.spare_slots) / self.page_tokens)
 
     def match(self, tokens: Array, salt: str) -> Sequence[Node | None]:
         """The cached node of each page of `tokens`, as far as a hit could reach."""
-        return self._pool.match(tokens, salt)
+        return self._pool.match(tokens, salt, self.page_tokens)
 
     def admit(self, row: int, start: int, pages: list[int], branch: int) -> None:
         """`branch` is the page at which the row's tokens leave the cached ones."""
@@ -62,10 +66,16 @@ class PageTable:
         self.ends[rows] += counts
 
     def publish(self, row: int) -> None:
-        self._pool.publish(self.held(row), self._cacheable(row), self._table.requests[row].salt)
+        salt = self._table.requests[row].salt
+        self._pool.publish(self.held(row), self._cacheable(row), salt, self.page_tokens)
 
     def release(self, row: int) -> None:
-        self._pool.retire(self.held(row), self._cacheable(row), self._table.requests[row].salt)
+        salt = self._table.requests[row].salt
+        self._pool.retire(self.held(row), self._cacheable(row), salt, self.page_tokens)
+
+    def entries(self, places: Array) -> Array:
+        """Of a step's page table. A place is row * `Limits.sequence_pages` + position // PAGE."""
+        return self.pages.take(places)
 
     def held(self, row: int) -> list[int]:
         return self.pages[row, self.starts[row] : self.ends[row]].tolist()
@@ -78,3 +88,15 @@ class PageTable:
         table = self._table
         count = min(table.num_computed[row] + self._pool.lookahead, table.num_confirmed[row])
         return table.tokens[row, :count]
+
+
+class WidePageTable(PageTable):
+    """For layers that compress their context, so that a page has room for more than PAGE tokens.
+
+    A step's table still has an entry for every PAGE tokens, as if each page were `page_span`
+    neighbouring ones. So a token's slot is page * `page_tokens` + its place in the page.
+    """
+
+    def entries(self, places: Array) -> Array:
+        span = self._limits.page_span
+        return self.pages.take(places // span) * span + places % span

@@ -7,7 +7,6 @@ import numpy as np
 from llguidance import LLMatcher
 
 from finback.arrays import NOTHING, Array
-from finback.config import PAGE
 from finback.engine.limits import MAX_STEP_DRAFTS, Limits
 from finback.engine.messages import Load, Submit, Update
 from finback.engine.scheduler.admission import Admission
@@ -248,6 +247,6 @@ class Scheduler:
             used_tokens=self.kv.used_tokens,
             retractions=self._num_retractions,
             waiting_tokens=self.waiting.prompt_tokens,
-            host_tokens=len(self.kv.pool.host.pages) * PAGE,
-            restored_tokens=self.kv.pool.copies.restored_pages * PAGE,
+            host_tokens=len(self.kv.pool.host.pages) * self.limits.page_tokens,
+            restored_tokens=self.kv.pool.copies.restored_pages * self.limits.page_tokens,
         )

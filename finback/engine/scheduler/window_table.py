@@ -58,7 +58,9 @@ class WindowPageTable(PageTable):
         prompt = request.prompt_length // PAGE
         # Templates rewrite the last tokens of a prompt, which may reach into the page before.
         ends = (hit, branch, prompt, prompt - 1)
-        self._kept[row] = tuple(range(self.start_for(end), end) for end in ends)
+        span = self._limits.page_span  # a hit ends where a page of the full table does
+        hit_ends = (end - end % span for end in ends)
+        self._kept[row] = tuple(range(self.start_for(end), end) for end in hit_ends)
 
     def slide(self, rows: Array) -> None:
         table = self._table
@@ -67,7 +69,7 @@ class WindowPageTable(PageTable):
         starts = (position - self._pool.lookahead) // PAGE - self._reach
         moves = starts > self.starts[rows]
         for row, start in zip(rows[moves].tolist(), starts[moves].tolist(), strict=True):
-            for index, page, tokens, root in self._entries(row, start):
+            for index, page, tokens, root in self._cached_as(row, self._passed(row, start)):
                 if any(index in kept for kept in self._kept[row]):
                     self._pool.retire([page], tokens, root)
                 else:
@@ -76,23 +78,32 @@ class WindowPageTable(PageTable):
             self.starts[row] = start
 
     def publish(self, row: int) -> None:
-        for _, page, tokens, root in self._entries(row, self.ends[row]):
+        for _, page, tokens, root in self._cached_as(row, self._held_indices(row)):
             self._pool.publish([page], tokens, root)
 
     def release(self, row: int) -> None:
-        for _, page, tokens, root in self._entries(row, self.ends[row]):
+        for _, page, tokens, root in self._cached_as(row, self._held_indices(row)):
             self._pool.retire([page], tokens, root)
         del self._hashes[row], self._kept[row]
 
-    def _entries(self, row: int, end: int) -> Iterator[tuple[int, int, Array, bytes]]:
-        """For each of the row's pages before `end`: its index, its page, its tokens and its root.
+    def _held_indices(self, row: int) -> Sequence[int]:
+        return range(self.starts[row], self.ends[row])
+
+    def _passed(self, row: int, start: int) -> Sequence[int]:
+        """The indices of the pages that a row gives back when its start moves there."""
+        return range(self.starts[row], start)
+
+    def _cached_as(
+        self, row: int, indices: Sequence[int]
+    ) -> Iterator[tuple[int, int, Array, bytes]]:
+        """For each of these pages of the row: its index, its page, its tokens and its root.
 
         The pool caches none that is not full, so the root of those means nothing.
         """
         tokens = self._cacheable(row)
         num_full_pages = self._pool.num_full_pages(tokens)
         hashes = self._hash_up_to(num_full_pages, self._hashes[row], tokens)
-        for index in range(self.starts[row], end):
+        for index in indices:
             root = hashes[index] if index < num_full_pages else b""
             yield index, int(self.pages[row, index]), self._page_of(tokens, index), root
 
@@ -107,3 +118,31 @@ class WindowPageTable(PageTable):
         for index in range(len(hashes) - 1, num_pages - 1):
             hashes.append(sha256(hashes[-1] + self._page_of(tokens, index).tobytes()).digest())
         return hashes
+
+
+class AnchoredWindowTable(WindowPageTable):
+    """Beside a `WidePageTable`, where a hit can end only at the end of a wide page.
+
+    The window may have slid past the last such place by the time that a request ends. So a row
+    also holds the window that ends there, its anchor, until it has reached the next.
+    """
+
+    def held(self, row: int) -> list[int]:
+        return self.pages[row, self._held_indices(row)].tolist()
+
+    def num_held(self, rows: Array) -> Array:
+        first, end = self._anchor(self.starts[rows])
+        return super().num_held(rows) + end - first
+
+    def _anchor(self, start: Count) -> tuple[Count, Count]:
+        """The range of its pages that lie before a row's start."""
+        span = self._limits.page_span
+        hit_end = (start + self._reach) // span * span
+        return np.maximum(hit_end - self._reach, 0), np.minimum(hit_end, start)
+
+    def _held_indices(self, row: int) -> Sequence[int]:
+        return [*range(*self._anchor(self.starts[row])), *super()._held_indices(row)]
+
+    def _passed(self, row: int, start: int) -> Sequence[int]:
+        anchor = range(*self._anchor(start))
+        return [index for index in self._held_indices(row) if index < start and index not in anchor]
