@@ -18,12 +18,15 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from benchmarks import deepseek_v4
+
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
 ROUTING_BIAS = "e_score_correction_bias"
 QUERY_GAIN = 3  # peaked attention, so that a wrong mask or a missed page shows in the logits
 MODEL_TYPES = (
     "llama", "mistral", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3", "glm4_moe",
     "glm4_moe_lite", "kimi_k2", "kimi_k25", "gpt_oss", "deepseek_v32", "glm_moe_dsa",
+    "deepseek_v4",
 )  # fmt: skip
 
 
@@ -163,6 +166,15 @@ def on_disk(name: str) -> str:
     return name if name.endswith(bare) else f"{name}.weight"
 
 
+def files(c: dict) -> Iterator[dict[str, torch.Tensor]]:
+    if c["model_type"] == "deepseek_v4":
+        for shapes in deepseek_v4.shards(c):
+            yield {name: deepseek_v4.weight(c, name, shape) for name, shape in shapes.items()}
+        return
+    for shapes in shards(c):
+        yield {on_disk(name): weight(name, shape) for name, shape in shapes.items()}
+
+
 def main(source: Path, out: Path, overrides: str = "{}") -> None:
     config = json.loads((source / "config.json").read_text())
     text = config.get("text_config", config)
@@ -170,7 +182,7 @@ def main(source: Path, out: Path, overrides: str = "{}") -> None:
     prefix = "" if text is config else "language_model."
     if config["model_type"] not in MODEL_TYPES:
         sys.exit(f"{config['model_type']} is not supported")
-    for key in ("auto_map", "quantization_config", "num_nextn_predict_layers"):
+    for key in ("auto_map", "quantization_config", "expert_dtype", "num_nextn_predict_layers"):
         text.pop(key, None)
     out.mkdir(parents=True, exist_ok=True)
     (out / "config.json").write_text(json.dumps(config))
@@ -179,11 +191,9 @@ def main(source: Path, out: Path, overrides: str = "{}") -> None:
     index = {}
     writes = []
     with ThreadPoolExecutor(4) as pool:
-        for number, shapes in enumerate(shards(text)):
+        for number, unprefixed in enumerate(files(text)):
             file = f"model-{number:05}.safetensors"
-            tensors = {
-                prefix + on_disk(name): weight(name, shape) for name, shape in shapes.items()
-            }
+            tensors = {prefix + name: tensor for name, tensor in unprefixed.items()}
             index |= dict.fromkeys(tensors, file)
             writes.append(pool.submit(save_file, tensors, out / file, {"format": "pt"}))
     for write in writes:

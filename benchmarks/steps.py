@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from finback.config import PAGE, Options
+from finback.config import Options
 from finback.config.roofline import GPUS, known_gpu
 from finback.distributed.groups import Groups
 from finback.engine.messages import Sampling, Submit
@@ -31,7 +31,7 @@ from finback.engine.scheduler.request import Request
 from finback.engine.scheduler.sample_step import build_sample_plan
 from finback.engine.scheduler.table import RequestTable
 from finback.engine.startup import start as startup
-from finback.engine.startup.defaults import cache_dtype, choose_device
+from finback.engine.startup.defaults import choose_device
 from finback.engine.step import ForwardStep, SampleStep
 from finback.layers import moe
 from finback.models.decoder import Decoder
@@ -145,7 +145,7 @@ def floor_seconds(
 
     def costs(**changes):
         changed = replace(config, mtp_layer=None, **changes)
-        return rank_costs(changed, options.parallel, runner.dtype, cache_dtype(options))
+        return rank_costs(changed, options.parallel, runner.dtype, runner.cache_dtype)
 
     if new > 1:
         longer, shorter = (costs().prefill_seconds(gpu, n, count) for n in (cached + new, cached))
@@ -195,7 +195,7 @@ if __name__ == "__main__":
     fixed = ["--load-format", "dummy", "--disable-hierarchical-cache"]
     options = parse_options(["--model-path", args.model, *fixed, *flags])
     runner = start(options)
-    print(f"KV pool: {runner.cache.num_pages * PAGE} tokens")
+    print(f"KV pool: {runner.cache.num_pages * runner.limits.page_tokens} tokens")
     sampling = Sampling(100, repetition_penalty=1.05 if args.penalised else 1.0)
     for text in args.sizes:
         report(options, runner, text, sampling, args.floors, args.profile)

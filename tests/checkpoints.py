@@ -16,6 +16,7 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 
+from benchmarks import deepseek_v4
 from benchmarks.make_checkpoint import write_tokenizer
 
 CONFIGS = Path(__file__).parents[1] / "benchmarks" / "configs"
@@ -39,6 +40,16 @@ INDEXER = {"q_lora_rank": 48, "index_topk": 45, "index_n_heads": 24, "index_head
 V32 = DEEPSEEK | INDEXER
 # Layers 0 and 3 have an indexer, and the others reuse its choice.
 GLM_5 = GLM_FLASH | INDEXER | {"index_topk_freq": 3, "index_skip_topk_offset": 1}
+# Two ranks get whole FP8 blocks, and two groups of heads each. The clamp is low enough to matter.
+V4 = {
+    "hidden_size": 128, "num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4],
+    "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 128, "q_lora_rank": 128,
+    "o_groups": 4, "o_lora_rank": 128, "index_topk": 20, "index_n_heads": 32,
+    "n_routed_experts": 8, "num_experts_per_tok": 3, "num_hash_layers": 2,
+    "moe_intermediate_size": 256, "swiglu_limit": 2.0, "expert_dtype": None,
+    "intermediate_size": None, "max_position_embeddings": 2048,
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 128},
+}  # fmt: skip
 VISION = {
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
@@ -79,6 +90,7 @@ EIGHT_V3 = WIDE_V3 | {
     "moe_intermediate_size": 128,
 }  # fmt: skip
 VARIANTS = {
+    "v4": ("DeepSeek-V4-Flash", V4),
     "wide-qwen2": ("Qwen2-72B-Instruct-AWQ", WIDE | {"hidden_size": 256}),
     "eight-v3": ("DeepSeek-V3", EIGHT_V3),
     "eight-v2": ("DeepSeek-V2", EIGHT_V3),
@@ -118,6 +130,27 @@ def put_beside_a_vision_tower(folder):
     save_file(tensors, folder / "model.safetensors")
 
 
+def write_v4(config, folder):
+    """With an MTP layer. `save_pretrained` writes neither the published names nor the config."""
+    shapes = dict(deepseek_v4.mtp_layer(config))
+    for shard in deepseek_v4.shards(config):
+        shapes |= shard
+    torch.manual_seed(0)
+    tensors = {}
+    for name, shape in shapes.items():
+        if name.endswith("tid2eid"):  # some tokens have an expert twice
+            tensors[name] = torch.randint(config["n_routed_experts"], shape)
+        elif len(shape) == 1:
+            tensors[name] = ("norm" in name or "scale" in name) + 0.3 * torch.randn(shape)
+        else:
+            std = 1 if name.endswith("ape") else 1.5 * shape[1] ** -0.5
+            tensors[name] = std * torch.randn(shape)
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    write_tokenizer(config, folder)
+    return folder
+
+
 def write_checkpoint(name, folder):
     source, changes = (ARCHITECTURES | VARIANTS)[name]
     config = json.loads((CONFIGS / source / "config.json").read_text())
@@ -125,6 +158,8 @@ def write_checkpoint(name, folder):
     text |= SMALL | changes
     for key in ("quantization_config", *(k for k in changes if changes[k] is None)):
         text.pop(key, None)
+    if config["model_type"] == "deepseek_v4":
+        return write_v4(config, folder)
     model = AutoModelForCausalLM.from_config(transformers_config(text))
     # Experts that tie to float32's last bit may be chosen either way. With this seed V3's closest
     # call on the tests' prompts is 2e-5 apart.

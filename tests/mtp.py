@@ -1,6 +1,7 @@
 """Checkpoints with an MTP layer, and a plain reference for it: transformers has none."""
 
 from copy import deepcopy
+from functools import partial
 
 import torch
 
@@ -12,13 +13,17 @@ MTP, NUM_DRAFTS = "model.layers.3", 3
 NEW = 20  # enough for some drafts to be accepted
 
 
-def write_with_mtp(source, folder):
-    """The last of four layers becomes the MTP layer. Two tokens dominate, so drafts often hit."""
-    tensors, hidden = read_tensors(source), oracle(source).config.hidden_size
-    torch.manual_seed(0)
-    head = tensors["lm_head.weight"]
+def favour_two_tokens(head):
+    """So that drafts often hit."""
     head[3] = -head[2]
     head[:2], head[4:] = 0.02 * head[:2], 0.02 * head[4:]
+
+
+def write_with_mtp(source, folder):
+    """The last of four layers becomes the MTP layer."""
+    tensors, hidden = read_tensors(source), oracle(source).config.hidden_size
+    torch.manual_seed(0)
+    favour_two_tokens(tensors["lm_head.weight"])
     tensors[f"{MTP}.eh_proj.weight"] = torch.randn(hidden, 2 * hidden) * hidden**-0.5
     for name in ("enorm", "hnorm", "shared_head.norm"):
         tensors[f"{MTP}.{name}.weight"] = 1 + 0.2 * torch.randn(hidden)
@@ -57,12 +62,18 @@ def reference_draft_logits(folder, layer, prompt):
 
 
 def check_draft_logits(source, folder):
-    """Of every draft, chunked and after a prefix hit. `folder` is `source` with an MTP layer."""
+    """`folder` is `source` with an MTP layer."""
+    reference = partial(reference_draft_logits, folder, only_the_last_layer(source))
+    check_drafts_against(reference, folder, hit=128)
+
+
+def check_drafts_against(reference, folder, hit):
+    """The logits of every draft, chunked and after a prefix hit of so many tokens."""
     runner = start_runner(
         folder, speculative_algorithm="NEXTN", dtype="float32", chunked_prefill_size=50,
-        max_total_tokens=4096, max_running_requests=8,
+        max_total_tokens=32 * hit, max_running_requests=8,
     )  # fmt: skip
-    prompt, found = random_prompt(140), []
+    prompt, found = random_prompt(hit + 12), []
     pipeline, guess = pipeline_of(runner), runner.drafter._write_drafts
     plan_drafts = pipeline.scheduler._plan_drafts
 
@@ -75,14 +86,13 @@ def check_draft_logits(source, folder):
         return plan_drafts(rows, most)[0], NUM_DRAFTS
 
     runner.drafter._write_drafts, pipeline.scheduler._plan_drafts = recording, all_drafts
-    layer = only_the_last_layer(source)
-    for cached in (0, 128):
+    for cached in (0, hit):
         found.clear()
         result = run(pipeline, {0: [Submit(0, prompt, Sampling(NEW))]})[0]
         assert result.cached == cached
         # Each step drafts from the tokens that it has confirmed, whatever was rejected before.
         for step, made in enumerate(result.lengths):
-            wanted = reference_draft_logits(folder, layer, prompt + result.tokens[: made - 1])
+            wanted = reference(prompt + result.tokens[: made - 1])
             for logits in found[NUM_DRAFTS * step :][:NUM_DRAFTS]:
                 torch.testing.assert_close(logits, next(wanted), atol=5e-4, rtol=0)
         assert len(found) == NUM_DRAFTS * len(result.lengths) < NUM_DRAFTS * NEW

@@ -10,6 +10,7 @@ import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 FP8 = torch.float8_e4m3fn
+E8M0 = torch.float8_e8m0fnu
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
@@ -103,6 +104,20 @@ def mxfp4(w):
     codes, value = e2m1(groups, 2**exponents)
     scales = (exponents[..., 0] + 127).to(torch.uint8)
     return {"weight_packed": codes, "weight_scale": scales}, value
+
+
+def v4_blocks(w):
+    """DeepSeek-V4's FP8, whose scales are powers of two."""
+    grid = fp8_blocks(w)[0]["weight_scale_inv"].log2().ceil().exp2()
+    scale = torch.kron(grid, torch.ones(128, 128))[: len(w), : w.shape[1]]
+    q = (w / scale).to(FP8)
+    return {"weight": q, "scale": grid.to(E8M0)}, q.float() * scale
+
+
+def v4_mxfp4(w):
+    stored, value = mxfp4(w)
+    codes = stored["weight_packed"].view(torch.int8)
+    return {"weight": codes, "scale": stored["weight_scale"].view(E8M0)}, value
 
 
 def mxfp4_stack(name, stack):

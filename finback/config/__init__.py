@@ -9,8 +9,7 @@ from finback.config.parallel import ParallelConfig
 from finback.config.quantization import Quantization
 from finback.config.reader import read_config
 from finback.config.rope import Rope
-
-PAGE = 64  # tokens in a page of the KV cache
+from finback.config.windows import PAGE
 
 __all__ = [
     "PAGE",

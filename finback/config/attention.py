@@ -1,9 +1,11 @@
-"""The kinds of attention. Both answer the same questions, so no caller asks which it has."""
+"""The kinds of attention. All answer the same questions, so no caller asks which it has."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from finback.config.files import StartupError
 from finback.config.partition import Partition
+from finback.config.windows import PAGE, WIDE_PAGE, Window
 
 # From here a step's ranks each index a share of its queries, which pays for gathering the choices.
 MIN_SPLIT_INDEX_TOKENS = 64
@@ -31,6 +33,16 @@ class GQAConfig:
     @property
     def sparse(self) -> None:
         return None
+
+    @property
+    def windows(self) -> tuple[Window, ...]:
+        """Those whose page tables it uses."""
+        return (self.window,)
+
+    @property
+    def page_tokens(self) -> int:
+        """That a page of the full table must hold."""
+        return PAGE
 
     @property
     def rope_head_dim(self) -> int:
@@ -72,6 +84,7 @@ class SparseConfig:
     index_head_dim: int
     rope_interleave: bool  # whether the indexer's rope pairs neighbours, and not halves
     has_indexer: bool = True  # otherwise the layer takes the choice of the last one that has
+    ratio: int = 1  # tokens for each index key, and so for each choice
 
     @property
     def index_pair_flops(self) -> int:
@@ -94,6 +107,14 @@ class MLAConfig:
     @property
     def window(self) -> None:
         return None
+
+    @property
+    def windows(self) -> tuple[Window, ...]:
+        return (None,)
+
+    @property
+    def page_tokens(self) -> int:
+        return PAGE
 
     @property
     def qk_head_dim(self) -> int:
@@ -125,4 +146,60 @@ class MLAConfig:
         yield Partition("attention channels", self.num_heads * self.v_head_dim, tp_size, "o_proj")
 
 
-AttentionConfig = GQAConfig | MLAConfig
+@dataclass(frozen=True)
+class CompressedConfig:
+    """DeepSeek-V4's attention: to a sliding window, and to one row for every `ratio` tokens."""
+
+    num_heads: int
+    head_dim: int  # of a cached row, which is every head's key and value
+    rope_head_dim: int  # its last values
+    q_rank: int
+    o_groups: int  # of heads, each with an output projection of its own
+    o_rank: int  # of each of those
+    window: int
+    ratio: int  # 0: there is only the window
+    overlaps: bool  # whether a row also pools the `ratio` tokens before its own
+    sparse: SparseConfig | None  # without it a query sees all compressed rows
+
+    def __post_init__(self) -> None:
+        if self.num_heads % self.o_groups:
+            raise StartupError(f"config.json's o_groups does not divide {self.num_heads} heads")
+        if self.window < 2:  # a compressor's state lies with the previous token's row
+            raise StartupError("config.json needs a sliding_window of at least 2")
+        if min(self.tiled_dims) < self.rope_head_dim:
+            raise StartupError(
+                f"config.json's head_dim and index_head_dim need room for the "
+                f"{self.rope_head_dim} values that rope rotates"
+            )
+
+    @property
+    def windows(self) -> tuple[Window, ...]:
+        return (None, self.window) if self.ratio else (self.window,)
+
+    @property
+    def page_tokens(self) -> int:
+        return WIDE_PAGE if self.ratio else PAGE
+
+    @property
+    def tiled_dims(self) -> tuple[int, ...]:
+        return (self.head_dim, self.sparse.index_head_dim) if self.sparse else (self.head_dim,)
+
+    @property
+    def pair_flops(self) -> int:
+        """For one query and one row."""
+        return 2 * self.num_heads * 2 * self.head_dim
+
+    @property
+    def decode_pair_flops(self) -> int:
+        return self.pair_flops
+
+    @property
+    def context_flops(self) -> int:
+        return 0
+
+    def partitions(self, tp_size: int) -> Iterator[Partition]:
+        yield Partition("groups of attention heads", self.o_groups, tp_size)
+        yield Partition("attention channels", self.o_groups * self.o_rank, tp_size, "wo_b")
+
+
+AttentionConfig = GQAConfig | MLAConfig | CompressedConfig

@@ -63,7 +63,7 @@ def collective_seconds(options: Options, config: ModelConfig, links: Links, toke
 
     seconds = 0.0
     if parallel.attn_tp_size > 1:
-        is_fused = group_nodes == 1 and not options.disable_custom_all_reduce
+        is_fused = group_nodes == 1 and options.tries_fused_all_reduce(config)
         timings = links.custom if is_fused else links.nccl
         num_sums = 2 * num_layers + 1  # the embedding has one too
         seconds += num_sums * _all_reduce_seconds(timings, hidden_bytes, group_nodes)

@@ -6,6 +6,9 @@ from typing import Literal
 
 from finback.config.partition import Partition
 
+ProjectionNames = tuple[str, str, str]
+GATE_UP_DOWN: ProjectionNames = ("gate_proj", "up_proj", "down_proj")
+
 
 @dataclass(frozen=True)
 class DenseConfig:
@@ -26,11 +29,12 @@ class Routing:
     num_groups: int = 1
     topk_groups: int = 1
     has_logit_bias: bool = False  # the router's own, as in any linear layer
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     has_bias: bool = False  # it is added to the scores to choose experts, but not to weigh them
     group_score: Literal["max", "top2_sum"] = "max"  # of the scores of a group's experts
     renormalize: bool = False  # the chosen experts' weights, to a sum of 1
     scaling_factor: float = 1.0  # of those weights
+    by_token: bool = False  # a table names each token id's experts, and the scores only weigh them
 
     @property
     def active_fraction(self) -> float:
@@ -40,10 +44,11 @@ class Routing:
 
 @dataclass(frozen=True)
 class ClampedSwiGLU:
-    """gpt-oss's: g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + 1), g = min(gate, limit)."""
+    """g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + up_offset), g = min(gate, limit)."""
 
     limit: float
     alpha: float
+    up_offset: int = 1
 
 
 @dataclass(frozen=True)
@@ -51,12 +56,14 @@ class MoEConfig:
     routing: Routing
     intermediate_size: int  # of one expert
     router_name: str = "gate"
+    bias_name: str = "e_score_correction_bias"  # within the router
+    projection_names: ProjectionNames = GATE_UP_DOWN
     activation: ClampedSwiGLU | None = None  # in place of SwiGLU
     has_expert_biases: bool = False  # on all three projections
     is_stacked: bool = False  # one stored tensor holds all experts: see `weights.shards.Stack`
 
     def __post_init__(self) -> None:
-        is_plain = not (self.activation or self.has_expert_biases or self.is_stacked)
+        is_plain = not (self.has_expert_biases or self.is_stacked)
         assert is_plain or not self.routing.num_shared_experts, "shared experts are plain MLPs"
 
     @property
@@ -65,17 +72,18 @@ class MoEConfig:
         return self.routing.num_shared_experts * self.intermediate_size
 
     def partitions(self, tp_size: int, ep_size: int) -> Iterator[Partition]:
+        *_, down = self.projection_names
         yield Partition("experts", self.routing.num_experts, ep_size)
         yield Partition(
             "expert channels",
             self.intermediate_size,
             tp_size // ep_size,
-            "experts.0.down_proj",
+            f"experts.0.{down}",
             # Shared experts join the routed ones, and would have to be cut alike.
             may_be_unequal=not self.routing.num_shared_experts,
         )
         yield Partition(
-            "shared channels", self.shared_intermediate_size, tp_size, "shared_experts.down_proj"
+            "shared channels", self.shared_intermediate_size, tp_size, f"shared_experts.{down}"
         )
 
 

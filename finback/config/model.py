@@ -8,6 +8,7 @@ from finback.config.mlp import MLPConfig, MoEConfig, Routing
 from finback.config.quantization import Quantization
 from finback.config.rope import Rope
 from finback.config.tensor_names import TensorNames
+from finback.config.windows import PAGE, Window, table_order
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,15 @@ class LayerConfig:
 
 
 @dataclass(frozen=True)
+class HyperConfig:
+    """Hyper-connections, with which the residual is several streams: see `layers.hyper`."""
+
+    streams: int
+    sinkhorn_iters: int
+    eps: float
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """What `read_config` makes of a checkpoint's settings."""
 
@@ -48,6 +58,9 @@ class ModelConfig:
     quantization: Quantization | None
     eos_token_ids: tuple[int, ...]  # from config.json and generation_config.json, ascending
     tensor_names: TensorNames
+    hyper_connections: HyperConfig | None
+    trained_with_fp8_cache: bool
+    max_drafts: int = 0  # from the options. A layer that keeps a state must be able to undo them
 
     @property
     def distinct_layers(self) -> dict[LayerConfig, list[int]]:
@@ -60,9 +73,20 @@ class ModelConfig:
 
     @property
     def index_top_k(self) -> int:
-        """How many tokens sparse attention chooses for a query, or 0 in a dense model."""
+        """How many tokens an indexer's choice for a query stands for, or 0 in a dense model."""
         sparse = (layer.attention.sparse for layer in self.distinct_layers)
-        return max((each.top_k for each in sparse if each), default=0)
+        return max((each.top_k * each.ratio for each in sparse if each), default=0)
+
+    @property
+    def windows(self) -> tuple[Window, ...]:
+        """One for each page table."""
+        attentions = (layer.attention for layer in self.distinct_layers)
+        return table_order(window for attention in attentions for window in attention.windows)
+
+    @property
+    def page_tokens(self) -> int:
+        """In a page of the full table."""
+        return max((layer.attention.page_tokens for layer in self.distinct_layers), default=PAGE)
 
     @property
     def routings(self) -> list[Routing]:

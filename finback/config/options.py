@@ -113,6 +113,10 @@ class Options:
         count = self.num_ranks // self.nnodes
         return range(self.node_rank * count, (self.node_rank + 1) * count)
 
+    def tries_fused_all_reduce(self, config: ModelConfig) -> bool:
+        """That kernel adds to a residual of one stream."""
+        return not self.disable_custom_all_reduce and not config.hyper_connections
+
     def tokenizer_folder(self) -> Path:
         path = self.tokenizer_path
         return model_folder(path, download_dir=self.download_dir) if path else self.folder()
@@ -125,6 +129,8 @@ class Options:
         elif not config.mtp_layer:
             raise StartupError(NO_MTP)
         config = replace(config, quantization=with_flag(config.quantization, self.quantization))
+        if self.speculative_algorithm:
+            config = replace(config, max_drafts=self.speculative_num_steps)
         self.parallel.check(config)
         if self.context_length and self.context_length > config.context_length:
             raise StartupError(
@@ -154,6 +160,6 @@ class Options:
                 "--attention-backend flashinfer needs FlashInfer: install finback[flashinfer], "
                 "or leave the flag out to use finback's own kernels"
             )
-        if self.kv_cache_dtype != "auto" or self.speculative_algorithm:
+        if self.kv_cache_dtype == "fp8_e4m3" or self.speculative_algorithm:
             return "an FP8 cache and speculation each need --attention-backend triton"
         return None

@@ -36,6 +36,7 @@ FLAGS: dict[str, tuple[FormatName, ...]] = {
     "compressed-tensors": ("fp8_blocks", "fp8", "int4", "mxfp4"),
 }
 INT4_GROUPS = (128, 64, 32)
+MXFP4_GROUP = 32  # inputs that share a scale
 GPTQ_SKIP = "-:"  # before a regular expression among the keys of `dynamic`
 TEXT_MODEL = "language_model."  # where a multimodal checkpoint keeps it
 NEVER_QUANTIZED = ("eh_proj", "weights_proj")  # MTP's and the indexer's, which exporters don't list
@@ -47,10 +48,16 @@ class Quantization:
     group_size: int = 1  # inputs that share a scale, which a rank's share must not cut
     skipped: tuple[str, ...] = ()
     symmetric: bool = False  # INT4 whose zero points are all in the middle
+    has_mxfp4_experts: bool = False  # the routed ones, whatever the format of the rest
 
     def block_of(self, module: str) -> int:
         """How many of the module's inputs must stay on one rank."""
-        return self.group_size if self.covers(module) else 1
+        if not self.covers(module):
+            return 1
+        return MXFP4_GROUP if self.is_mxfp4_expert(module) else self.group_size
+
+    def is_mxfp4_expert(self, module: str) -> bool:
+        return self.has_mxfp4_experts and ".experts." in module
 
     def covers(self, module: str) -> bool:
         # Exporters name modules from the whole model, or from its text model.
@@ -93,7 +100,7 @@ def _compressed_weights(weights: Settings) -> Quantization:
         return Quantization("int4", group_size, symmetric=weights.get("symmetric", bool, True))
     if weights.require("num_bits", 8, 4) == 4:
         weights.require("strategy", "group")
-        return Quantization("mxfp4", weights.require("group_size", 32))
+        return Quantization("mxfp4", weights.require("group_size", MXFP4_GROUP))
     weights.require("strategy", "tensor", "channel", "block")
     return _fp8(weights, "block_structure")
 
@@ -141,7 +148,7 @@ def _declared(settings: Settings, method: str) -> Quantization:
     if method == "gptq":
         return _gptq(settings)
     if method == "mxfp4":
-        return Quantization("mxfp4", 32)
+        return Quantization("mxfp4", MXFP4_GROUP)
     if method == "modelopt":
         fp8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
         if settings.require("quant_algo", "NVFP4", "W4A16_NVFP4", *fp8) in fp8:

@@ -71,7 +71,9 @@ def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelC
         tie_word_embeddings=settings.get("tie_word_embeddings", bool, False),
         layers=tuple(layers),
         mtp_layer=next_layer if family.has_mtp_layer() else None,
-        quantization=read_quantization(folder, settings),
+        quantization=family.quantization(read_quantization(folder, settings)),
         eos_token_ids=_eos_token_ids(folder, settings),
         tensor_names=family.tensor_names,
+        hyper_connections=family.hyper_connections(),
+        trained_with_fp8_cache=family.trained_with_fp8_cache,
     )

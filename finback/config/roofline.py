@@ -47,6 +47,9 @@ class Costs:
     window_pair_flops: float = 0
     window_kv_bytes: float = 0
     window: int = 0  # the widest
+    # What their page takes, with any state that it holds, for each token of `Limits.page_tokens`:
+    window_pool_bytes: float = 0
+    window_host_bytes: float = 0
     # With sparse attention, the first two hold only within a prompt's first `top_k` tokens. Then:
     top_k: int = 0
     chosen_pair_flops: float = 0  # for each query and each key that was chosen for it
@@ -54,23 +57,24 @@ class Costs:
     index_fp8_pair_flops: float = 0
     index_kv_bytes: float = 0  # the indexers' part of `full_kv_bytes`
     index_ranks: int = 0  # that split a large step's queries
+    # A sparse model's layers that have no indexer, and see all of their compressed context:
+    unindexed_pair_flops: float = 0
+    unindexed_kv_bytes: float = 0  # their part of `full_kv_bytes`
     expert_share: float = 0  # of the routed experts, that one token uses
 
     @property
     def kv_bytes(self) -> float:
         """Of the pool, for each token. A page holds either kind of layer: see `KVCache`."""
-        return max(self.full_kv_bytes, self.window_kv_bytes)
+        return max(self.full_kv_bytes, self.window_pool_bytes)
 
     @property
     def host_kv_bytes(self) -> float:
-        return max(self.full_host_bytes, self.window_kv_bytes)
+        return max(self.full_host_bytes, self.window_host_bytes)
 
     def _reading_kv(self, gpu: Gpu, context: int, sequences: int = 1) -> float:
         in_windows = min(context, sequences * self.window)
-        kv_bytes = in_windows * self.window_kv_bytes
-        if not self.top_k:
-            kv_bytes += context * self.full_kv_bytes
-        elif context <= sequences * self.top_k:
+        kv_bytes = in_windows * self.window_kv_bytes + context * self.unindexed_kv_bytes
+        if not self.top_k or context <= sequences * self.top_k:
             kv_bytes += context * self._attended_kv_bytes
         else:
             kv_bytes += sequences * self.top_k * self._attended_kv_bytes
@@ -79,7 +83,7 @@ class Costs:
 
     @property
     def _attended_kv_bytes(self) -> float:
-        return self.full_kv_bytes - self.index_kv_bytes
+        return self.full_kv_bytes - self.index_kv_bytes - self.unindexed_kv_bytes
 
     def _indexing_ranks(self, tokens: int) -> int:
         return self.index_ranks if tokens >= MIN_SPLIT_INDEX_TOKENS else 1
@@ -100,7 +104,15 @@ class Costs:
         index_pair = self.index_pair_flops / gpu.flops + self.index_fp8_pair_flops / gpu.fp8_flops
         chosen_pairs = (length - self.top_k) * self.top_k
         index_pairs = (length**2 - self.top_k**2) / 2
-        return chosen_pairs * chosen_pair + index_pairs * index_pair / self.index_ranks
+        unindexed_reading = self.unindexed_kv_bytes / gpu.bytes_per_second
+        unindexed_pair = max(self.unindexed_pair_flops / gpu.flops, unindexed_reading)
+        window_pairs = (length - self.top_k) * self.window
+        return (
+            chosen_pairs * chosen_pair
+            + index_pairs * index_pair / self.index_ranks
+            + index_pairs * unindexed_pair
+            + window_pairs * self.window_pair_flops / gpu.flops
+        )
 
     def _arithmetic(self, gpu: Gpu, tokens: float) -> float:
         return tokens * (self.token_flops / gpu.flops + self.token_fp8_flops / gpu.fp8_flops)

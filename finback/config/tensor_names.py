@@ -13,17 +13,20 @@ class TensorNames:
     final_norm: str = "model.norm"
     layers: str = "model.layers"
     unused_prefixes: tuple[str, ...] = ()  # of parts that are not served, such as a vision tower
+    own_prefixes: tuple[tuple[int, str], ...] = ()  # by index, of layers that are not in `layers`
     # Within a layer:
     attention_norm: str = "input_layernorm"
     attention: str = "self_attn"
     mlp_norm: str = "post_attention_layernorm"
     mlp: str = "mlp"
+    mtp_final_norm: str = "shared_head.norm"
     mtp_marker: str = "enorm.weight"  # a tensor that only an MTP layer has
     # Within an MLP:
     experts: str = "experts"
 
     def in_layer(self, index: int, name: str) -> str:
-        return f"{self.layers}.{index}.{name}"
+        prefix = dict(self.own_prefixes).get(index, f"{self.layers}.{index}")
+        return f"{prefix}.{name}"
 
     def layer_of(self, tensor: str) -> int | None:
         """The index of the layer that a tensor belongs to, if any."""

@@ -3,6 +3,10 @@
 import math
 from collections.abc import Iterable
 
+PAGE = 64  # tokens in a page of the KV cache
+# In a page of compressed context, which then takes about as much room as a window's page.
+WIDE_PAGE = 512
+
 Window = int | None
 
 

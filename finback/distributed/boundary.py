@@ -5,22 +5,23 @@ follows adds up the ranks' sums, adds the total to the residual in place, and no
 the next block. NCCL and then the norm do that, or for small steps the group's fused kernel.
 """
 
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
 from finback.distributed.groups import Groups
 
 Normed = TypeVar("Normed", covariant=True)
+Residual = Any  # whatever the norm adds to. The fused kernel takes only a tensor, or None
 
 
 class Norm(Protocol[Normed]):
-    """An `RMSNorm`. `act_quant_group` is the next block's."""
+    """An `RMSNorm`, or what takes its place. `act_quant_group` is the next block's."""
 
     weight: Tensor
     eps: float
 
-    def __call__(self, x: Tensor, residual: Tensor | None, act_quant_group: int) -> Normed: ...
+    def __call__(self, x: Tensor, residual: Residual, act_quant_group: int) -> Normed: ...
 
 
 class Boundary:
@@ -31,7 +32,7 @@ class Boundary:
         self._dp = groups.dp
 
     def reduce_norm(
-        self, x: Tensor, residual: Tensor | None, norm: Norm[Normed], act_quant_group: int = 0
+        self, x: Tensor, residual: Residual, norm: Norm[Normed], act_quant_group: int = 0
     ) -> Normed:
         fused = self._attn_tp.fused
         if fused and len(x) <= fused.max_tokens:
@@ -39,7 +40,7 @@ class Boundary:
         return norm(self._attn_tp.all_reduce(x), residual, act_quant_group)
 
     def enter_mlp(
-        self, x: Tensor, residual: Tensor, norm: Norm[Normed], act_quant_group: int
+        self, x: Tensor, residual: Residual, norm: Norm[Normed], act_quant_group: int
     ) -> Normed | Tensor:
         """`reduce_norm`, giving all the tokens that this rank's MLP serves."""
         return self.reduce_norm(x, residual, norm, act_quant_group)
@@ -48,16 +49,16 @@ class Boundary:
         """From the MLP's output, the partial sum for this attention group's tokens."""
         return x
 
-    def mlp_slots(self, slots: Tensor) -> Tensor:
-        """The KV slots of the tokens that `enter_mlp` gives, by which an MLP knows padding."""
-        return slots
+    def for_mlp(self, values: Tensor) -> Tensor:
+        """From a value for each of the batch's tokens, one for each that `enter_mlp` gives."""
+        return values
 
 
 class DPAttentionBoundary(Boundary):
     """For DP attention: each attention group has its own tokens, and every MLP serves them all."""
 
     def enter_mlp(
-        self, x: Tensor, residual: Tensor, norm: Norm[Normed], act_quant_group: int
+        self, x: Tensor, residual: Residual, norm: Norm[Normed], act_quant_group: int
     ) -> Normed | Tensor:
         normed = self.reduce_norm(x, residual, norm)  # the MLP quantises after the gather
         assert isinstance(normed, Tensor)
@@ -66,8 +67,8 @@ class DPAttentionBoundary(Boundary):
     def leave_mlp(self, x: Tensor) -> Tensor:
         return self._dp.reduce_scatter(x)
 
-    def mlp_slots(self, slots: Tensor) -> Tensor:
-        return self._dp.all_gather(slots)
+    def for_mlp(self, values: Tensor) -> Tensor:
+        return self._dp.all_gather(values)
 
 
 def boundary_for(groups: Groups) -> Boundary:

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import zmq
 
-from finback.config import PAGE, Options
+from finback.config import Options
 from finback.config.roofline import GPUS, known_gpu
 from finback.engine.cluster import network
 from finback.engine.cluster.launcher import Placement
@@ -293,7 +293,7 @@ def run_rank(place: Placement, process: int, frontend: zmq.Socket) -> None:
         scheduler=index,
         inbox=address,
         gpu=runner.device_name,
-        host_pool_tokens=runner.host_cache.num_pages * PAGE,
+        host_pool_tokens=runner.host_cache.num_pages * runner.limits.page_tokens,
     )
     leader.send(ready)
     leader.serve(inbox)

@@ -26,7 +26,7 @@ def swiglu_reference(x: Tensor, clamped: ClampedSwiGLU | None = None) -> Tensor:
     if clamped:
         gate = gate.clamp(max=clamped.limit)
         up = up.clamp(-clamped.limit, clamped.limit)
-        return (gate * (clamped.alpha * gate).sigmoid() * (up + 1)).to(x.dtype)
+        return (gate * (clamped.alpha * gate).sigmoid() * (up + clamped.up_offset)).to(x.dtype)
     return (torch.nn.functional.silu(gate) * up).to(x.dtype)
 
 
@@ -37,26 +37,29 @@ def gated_activation(gate: tl.tensor, up: tl.tensor, CLAMPED: tl.constexpr = Non
     else:
         gate = tl.minimum(gate, CLAMPED.limit)
         up = tl.maximum(tl.minimum(up, CLAMPED.limit), -CLAMPED.limit)
-        return gate * tl.sigmoid(gate * CLAMPED.alpha) * (up + 1)
+        return gate * tl.sigmoid(gate * CLAMPED.alpha) * (up + CLAMPED.up_offset)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _swiglu(x: tl.tensor, out: tl.tensor, scales: tl.tensor, tokens: tl.tensor, N: tl.constexpr,
-            GROUP: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+            CLAMPED: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+            HOPPER: tl.constexpr) -> None:  # fmt: skip
     pdl_launch_and_wait(HOPPER)
     token = (tl.program_id(0) // tl.cdiv(N, BLOCK)).to(tl.int64)
     first = tl.program_id(0) % tl.cdiv(N, BLOCK) * BLOCK
     n = first + tl.arange(0, BLOCK)
     gate = tl.load(x + token * 2 * N + n, n < N, 0.0).to(tl.float32)
     up = tl.load(x + token * 2 * N + N + n, n < N, 0.0).to(tl.float32)
-    y = gated_activation(gate, up)
+    y = gated_activation(gate, up, CLAMPED)
     if GROUP:
         store_quantized(out, scales, y, token, tokens, first, N, GROUP, HOPPER)
     else:
         tl.store(out + token * N + n, y, n < N)
 
 
-def swiglu_triton(x: Tensor, act_quant_group: int = 0) -> Activations:
+def swiglu_triton(
+    x: Tensor, act_quant_group: int = 0, clamped: ClampedSwiGLU | None = None
+) -> Activations:
     """With an `act_quant_group` it writes only FP8."""
     tokens = x.shape[0]
     width = x.shape[1] // 2
@@ -71,6 +74,6 @@ def swiglu_triton(x: Tensor, act_quant_group: int = 0) -> Activations:
     block, warps = choose_row_block(width, act_quant_group)
     device.launch(
         _swiglu, (tokens * cdiv(width, block),), x, *targets, tokens,
-        N=width, GROUP=act_quant_group, BLOCK=block, num_warps=warps,
+        N=width, CLAMPED=clamped, GROUP=act_quant_group, BLOCK=block, num_warps=warps,
     )  # fmt: skip
     return out

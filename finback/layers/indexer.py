@@ -14,11 +14,13 @@ from torch import Tensor
 
 from finback.arrays import cdiv
 from finback.config.attention import SparseConfig
+from finback.distributed.groups import Group
 from finback.kernels.attention.batch import Batch
-from finback.kernels.attention.index_rope_cache import index_rope_and_cache
+from finback.kernels.attention.index_plan import IndexRound
+from finback.kernels.attention.index_rope_cache import IndexQueries, index_rope_and_cache
 from finback.kernels.attention.index_scores import index_scores
 from finback.kernels.attention.sparse_plan import SparsePlan
-from finback.kernels.attention.tiling import Heads
+from finback.kernels.attention.tiling import Heads, Sparsity
 from finback.kernels.attention.top_k import choose_top_k
 from finback.kernels.quant.fp8 import Activations, plain
 from finback.layers.cache import CacheSpec, LayerCache
@@ -27,6 +29,42 @@ from finback.weights.shards import Shard
 from finback.weights.store import WeightStore
 
 INDEX_KEYS = "index_keys"  # its cache's name
+
+
+def sparsity_of(config: SparseConfig, max_length: int, group: Group) -> Sparsity:
+    return Sparsity(
+        config.top_k, config.index_heads, max_length, group.rank, group.size, config.ratio
+    )
+
+
+def own_queries(x: Activations, share: range) -> Activations:
+    """The rows of the tokens that this rank chooses for."""
+    return plain(x)[share.start :: share.step].contiguous() if share.step > 1 else x
+
+
+def choose(
+    queries: IndexQueries,
+    keys: Tensor,
+    rounds: list[IndexRound],
+    batch: Batch,
+    sparsity: Sparsity,
+    group: Group,
+) -> Tensor:
+    """From this rank's queries, every token's [top_k] slots, as `choose_top_k` gives them."""
+    q, weights = queries
+    tokens = len(batch.positions)
+    share = sparsity.share(tokens)
+    # The ranks' shares may differ by a row, but must be gathered at one size.
+    selected = batch.slots.new_empty(cdiv(tokens, share.step), sparsity.top_k)
+    # Sized by the step and not by the share, so that the largest step needs the most memory.
+    scores = weights.new_empty(min(tokens, sparsity.round_queries), sparsity.score_columns)
+    for each in rounds:
+        round_scores = scores[: len(each.tokens)]
+        index_scores(q[each.rows], weights[each.rows], keys, round_scores, each)
+        choose_top_k(round_scores, selected[: len(share)][each.rows], each)
+    if share.step > 1:  # side by side, the ranks' rows are in the order of their tokens
+        return group.all_gather_columns(selected).view(-1, sparsity.top_k)[:tokens]
+    return selected
 
 
 class Indexer:
@@ -65,20 +103,16 @@ class Indexer:
     def __call__(
         self, x: Activations, compressed_q: Activations, batch: Batch, cache: LayerCache
     ) -> Tensor:
-        """Cache the batch's keys, and choose: [tokens, top_k] slots, as `choose_top_k` gives them.
+        """Cache the batch's keys, and `choose`.
 
         Both inputs are normed: the layer's own, and the low-rank one that its queries come from.
         """
         plan = batch.plans[self._heads]
         assert isinstance(plan, SparsePlan)
         keys = cache[INDEX_KEYS]
-        tokens = len(batch.positions)
-        share = self._sparsity.share(tokens)
-        is_split = share.step > 1
-        if is_split:
-            compressed_q = plain(compressed_q)[share.start :: share.step].contiguous()
-        q, weights = index_rope_and_cache(
-            self.q_b(compressed_q).unflatten(1, (self._config.index_heads, -1)),
+        share = self._sparsity.share(len(batch.positions))
+        queries = index_rope_and_cache(
+            self.q_b(own_queries(compressed_q, share)).unflatten(1, (self._config.index_heads, -1)),
             self.key_weights(x),
             self.key_norm,
             self._angles,
@@ -88,16 +122,4 @@ class Indexer:
             share,
             self._config.rope_interleave,
         )
-
-        # The ranks' shares may differ by a row, but must be gathered at one size.
-        selected = batch.slots.new_empty(cdiv(tokens, share.step), self._config.top_k)
-        # Sized by the step and not by the share, so that the largest step needs the most memory.
-        score_rows = min(tokens, self._sparsity.round_queries)
-        scores = weights.new_empty(score_rows, self._sparsity.score_columns)
-        for each in plan.index_rounds:
-            round_scores = scores[: len(each.tokens)]
-            index_scores(q[each.rows], weights[each.rows], keys, round_scores, each)
-            choose_top_k(round_scores, selected[: len(share)][each.rows], each)
-        if is_split:  # side by side, the ranks' rows are in the order of their tokens
-            return self._group.all_gather_columns(selected).view(-1, self._config.top_k)[:tokens]
-        return selected
+        return choose(queries, keys, plan.index_rounds, batch, self._sparsity, self._group)

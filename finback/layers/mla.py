@@ -32,10 +32,10 @@ from finback.kernels.attention.mla_expand import expand
 from finback.kernels.attention.plan import AttentionPlan
 from finback.kernels.attention.prefill import prefill_attention
 from finback.kernels.attention.rope_cache import rope_and_cache_latent
-from finback.kernels.attention.tiling import Heads, Sparsity
+from finback.kernels.attention.tiling import Heads
 from finback.kernels.quant.fp8 import Activations
 from finback.layers.cache import CacheSpec, LayerCache
-from finback.layers.indexer import Indexer
+from finback.layers.indexer import Indexer, sparsity_of
 from finback.layers.linear import Linear
 from finback.layers.norm import RMSNorm
 from finback.layers.rotary import yarn_mscale
@@ -62,13 +62,8 @@ class MLA:
         self.config = config
         self.angles = angles
         self.scale = config.qk_head_dim**-0.5 * yarn_mscale(rope, rope.mscale_all_dim) ** 2
-        sparsity = None
-        if sparse := config.sparse:
-            group = weights.group
-            max_length = len(angles)
-            sparsity = Sparsity(
-                sparse.top_k, sparse.index_heads, max_length, group.rank, group.size
-            )
+        sparse = config.sparse
+        sparsity = sparsity_of(sparse, len(angles), weights.group) if sparse else None
         self.heads = Heads(
             query=config.num_heads // weights.group.size,
             kv=1,

@@ -13,9 +13,10 @@ from finback.kernels.gemm.linear import Projections, linear
 from finback.kernels.moe.combine import combine
 from finback.kernels.moe.experts import NO_BIASES, Biases, experts, experts_with_shared_mlp
 from finback.kernels.moe.routing import route
+from finback.kernels.moe.token_routing import route_by_token
 from finback.kernels.quant.fp8 import Activations, act_quant_group
 from finback.kernels.quant.weight import Weight
-from finback.layers.mlp import MLP, mlp_shards
+from finback.layers.mlp import MLP, MLPTokens, mlp_shards
 from finback.weights.shards import Shard, Stack
 from finback.weights.store import WeightStore
 
@@ -39,27 +40,29 @@ def _routed_expert(name: str, index: int, config: MoEConfig) -> _Expert:
     return _Expert(mlp, stacks=(gate, gate._replace(first_row=1), down))
 
 
-def _can_fuse_shared(weights: WeightStore, name: str, intermediate_size: int) -> bool:
+def _can_fuse_shared(weights: WeightStore, name: str, config: MoEConfig) -> bool:
     """Whether the shared MLP can be cut into experts like the routed ones."""
 
     def formats(mlp: str) -> list[object]:
-        modules = (f"{name}.{mlp}.up_proj", f"{name}.{mlp}.down_proj")
+        modules = (f"{name}.{mlp}.{projection}" for projection in config.projection_names[1:])
         return [weights.format(Shard.whole(f"{module}.weight", 1)) for module in modules]
 
     block = weights.quantization.group_size if weights.quantization else 1
-    return formats("experts.0") == formats("shared_experts") and intermediate_size % block == 0
+    is_alike = formats("experts.0") == formats("shared_experts")
+    return is_alike and config.intermediate_size % block == 0 and not config.routing.by_token
 
 
 def _banks(
     weights: WeightStore, local: list[_Expert], hidden_size: int, config: MoEConfig
 ) -> tuple[Projections, Biases]:
     quantization = weights.quantization
-    block = quantization.block_of(f"{local[0].mlp}.down_proj") if quantization else 1
+    names = config.projection_names
+    block = quantization.block_of(f"{local[0].mlp}.{names[-1]}") if quantization else 1
     gate_up = []
     down = []
     for expert in local:
         size = expert.pieces * config.intermediate_size
-        shards = mlp_shards(weights, expert.mlp, hidden_size, size, block)
+        shards = mlp_shards(weights, expert.mlp, hidden_size, size, names, block)
         own_gate, own_up, own_down = (
             shard.split(expert.pieces, expert.piece)._replace(stack=stack)
             for shard, stack in zip(shards, expert.stacks, strict=True)
@@ -80,7 +83,13 @@ class MoE:
     """
 
     def __init__(
-        self, weights: WeightStore, groups: Groups, name: str, hidden_size: int, config: MoEConfig
+        self,
+        weights: WeightStore,
+        groups: Groups,
+        name: str,
+        hidden_size: int,
+        config: MoEConfig,
+        vocab_size: int,
     ) -> None:
         routing = config.routing
         self.ep_size = groups.ep_size
@@ -90,15 +99,26 @@ class MoE:
         )
         self.router = Weight.plain(weights.tensor(router))
         self.logit_bias = weights.bias(router) if routing.has_logit_bias else None
-        bias = Shard.whole(f"{router.module}.e_score_correction_bias", routing.num_experts)
+        bias = Shard.whole(f"{router.module}.{config.bias_name}", routing.num_experts)
         self.bias = weights.tensor(bias, dtype=torch.float32) if routing.has_bias else None
+        self.expert_table = None
+        if routing.by_token:
+            table = Shard.whole(f"{router.module}.tid2eid", vocab_size, routing.top_k)
+            self.expert_table = weights.indices(table, routing.num_experts)
 
         shared_name = f"{name}.shared_experts"
-        fuses = self.ep_size == 1 and _can_fuse_shared(weights, name, config.intermediate_size)
+        fuses = self.ep_size == 1 and _can_fuse_shared(weights, name, config)
         self.shared: MLP | None = None
         if routing.num_shared_experts and not fuses:
             size = config.shared_intermediate_size
-            self.shared = MLP(weights.split_among(groups.tp), shared_name, hidden_size, size)
+            self.shared = MLP(
+                weights.split_among(groups.tp),
+                shared_name,
+                hidden_size,
+                size,
+                config.projection_names,
+                config.activation,
+            )
             routing = replace(routing, num_shared_experts=0)
         self.routing = routing
 
@@ -112,12 +132,10 @@ class MoE:
         self.activation = config.activation
         self.act_quant_group = act_quant_group(self.banks[0])
 
-    def __call__(self, x: Activations, slots: Tensor) -> Tensor:
+    def __call__(self, x: Activations, tokens: MLPTokens) -> Tensor:
         """[tokens, terms, hidden_size]. The next norm adds the terms up as it reads them."""
         logits = linear(x, self.router, dtype=torch.float32)
-        route_tokens = partial(
-            route, logits, self.bias, slots, self.routing, self.local_experts, self.logit_bias
-        )
+        route_tokens = partial(self._route, logits, tokens)
         if self.shared:
             total = experts_with_shared_mlp(
                 x,
@@ -126,6 +144,7 @@ class MoE:
                 route_tokens,
                 self.routing.top_k,
                 self.ep_size,
+                self.activation,
             )
             terms = total[:, None]
         else:
@@ -136,3 +155,14 @@ class MoE:
             if not self._is_alone:  # the all-reduce should carry one term
                 terms = combine(terms, ids, None)[:, None]
         return terms
+
+    def _route(self, logits: Tensor, tokens: MLPTokens) -> tuple[Tensor, Tensor]:
+        slots, ids = tokens
+        if self.expert_table is None:
+            return route(
+                logits, self.bias, slots, self.routing, self.local_experts, self.logit_bias
+            )
+        assert self.shared and ids is not None  # `combine` then skips a repeated expert's place
+        return route_by_token(
+            logits, self.expert_table, ids, slots, self.routing, self.local_experts
+        )

@@ -1,5 +1,6 @@
 """RMS norm."""
 
+import torch
 from torch import Tensor
 
 from finback.kernels.norm import rms_norm
@@ -12,6 +13,10 @@ class RMSNorm:
     def __init__(self, weights: WeightStore, name: str, width: int, eps: float) -> None:
         self.weight = weights.tensor(Shard.whole(f"{name}.weight", width))
         self.eps = eps
+
+    def new_residual(self, like: Tensor) -> Tensor:
+        """What the first block's output is added to."""
+        return torch.zeros_like(like)
 
     def __call__(
         self, x: Tensor, residual: Tensor | None = None, act_quant_group: int = 0

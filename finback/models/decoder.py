@@ -12,8 +12,14 @@ from finback.kernels.attention.batch import Batch
 from finback.layers.attention import Attention
 from finback.layers.cache import CacheSpec, LayerCache
 from finback.layers.embedding import Vocabulary
-from finback.layers.norm import RMSNorm
-from finback.models.layer import DecoderLayer, ForwardContext, LayerState, RotaryTables
+from finback.layers.mlp import MLPTokens
+from finback.models.layer import (
+    DecoderLayer,
+    ForwardContext,
+    LayerState,
+    RotaryTables,
+    residual_norm,
+)
 from finback.models.mtp import MTP
 from finback.weights.store import WeightStore
 
@@ -24,6 +30,11 @@ class Decoder:
     def __init__(self, config: ModelConfig, weights: WeightStore, groups: Groups = ALONE) -> None:
         self.groups = groups
         self.load_tasks = weights.tasks  # they fill the weights in place, so graphs stay valid
+        self.page_tokens = config.page_tokens
+        hyper = config.hyper_connections
+        num_streams = hyper.streams if hyper and config.mtp_layer else 0
+        self.output_width = (1 + num_streams) * config.hidden_size
+        self._routes_by_token = any(routing.by_token for routing in config.routings)
         self._boundary = boundary_for(groups)
         rotary_tables = RotaryTables(config.context_length, weights.device)
         self.layers = [
@@ -32,8 +43,8 @@ class Decoder:
         ]
         self.mtp = MTP(config, weights, groups, rotary_tables) if config.mtp_layer else None
         self.vocabulary = Vocabulary(weights.split_among(groups.attn_tp), config)
-        self.final_norm = RMSNorm(
-            weights, config.tensor_names.final_norm, config.hidden_size, config.rms_norm_eps
+        self.final_norm = residual_norm(
+            config, weights, config.tensor_names.final_norm, "hc_head", is_final=True
         )
 
     @property
@@ -46,20 +57,24 @@ class Decoder:
         return [attention.cache_specs(dtype) for attention in self.attentions]
 
     def __call__(self, tokens: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
-        """The final hidden states, [tokens, hidden_size]. `vocabulary` makes logits of them."""
+        """[tokens, output_width]. `vocabulary` makes logits of the first `hidden_size` columns."""
         context = self._context(tokens, batch, cache)
-        state = LayerState.from_embedding(self.vocabulary.embed(context.tokens))
+        embedded = self.vocabulary.embed(context.tokens)
+        state = LayerState(embedded, self.final_norm.new_residual(embedded))
         for layer in self.layers:
             state = layer(state, context)
-        return state.finish(self._boundary, self.final_norm)
+        final = state.finish(self._boundary, self.final_norm)
+        return state.with_streams(final) if self.mtp else final
 
     def draft(
-        self, tokens: Tensor, hidden: Tensor, batch: Batch, cache: Sequence[LayerCache]
+        self, tokens: Tensor, outputs: Tensor, batch: Batch, cache: Sequence[LayerCache]
     ) -> Tensor:
-        """Run the MTP layer. `tokens` are those that follow the positions of `hidden`."""
+        """Run the MTP layer. `tokens` are those that follow the positions of `outputs`."""
         assert self.mtp
         context = self._context(tokens, batch, cache)
-        return self.mtp(self.vocabulary.embed(context.tokens), hidden, context)
+        return self.mtp(self.vocabulary.embed(context.tokens), outputs, context)
 
     def _context(self, tokens: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> ForwardContext:
-        return ForwardContext(tokens, batch, cache, self._boundary.mlp_slots(batch.slots))
+        for_mlp = self._boundary.for_mlp
+        ids = for_mlp(tokens) if self._routes_by_token else None
+        return ForwardContext(tokens, batch, cache, MLPTokens(for_mlp(batch.slots), ids))

@@ -5,10 +5,12 @@ from dataclasses import astuple, replace
 
 import torch
 
-from finback.config import LayerConfig, ModelConfig, MoEConfig, ParallelConfig
+from finback.config import PAGE, LayerConfig, ModelConfig, MoEConfig, ParallelConfig
+from finback.config.attention import AttentionConfig
 from finback.config.roofline import Costs
 from finback.distributed.groups import Groups
 from finback.kernels.quant.weight import FP8, Weight
+from finback.layers.cache import CacheSpec
 from finback.models.decoder import Decoder
 from finback.models.layer import DecoderLayer, RotaryTables
 from finback.models.mtp import MTP
@@ -123,34 +125,55 @@ class _Footprint:
         )
 
     def _attention_costs(self, layer: LayerConfig, built: DecoderLayer) -> Costs:
-        attn_tp_size = self._parallel.attn_tp_size
         specs = built.attention.cache_specs(self._cache_dtype)
-        pair_flops = layer.attention.pair_flops / attn_tp_size
-        kv_bytes = sum(spec.bytes_per_token for spec in specs)
-        if layer.attention.window:
-            return Costs(window_pair_flops=pair_flops, window_kv_bytes=kv_bytes)
+        in_window = [spec for spec in specs if spec.window]
+        in_full = [spec for spec in specs if not spec.window]
+        ratio = built.attention.heads.compress_ratio or 1
+        costs = self._full_costs(layer.attention, in_full, ratio) if in_full else Costs()
+        if not in_window:
+            return costs
+        read_bytes = sum(spec.page_bytes for spec in in_window if spec.entries == PAGE)
         return replace(
-            self._sparse_costs(layer),
-            pair_flops=pair_flops,
-            context_flops=layer.attention.context_flops / attn_tp_size,
-            full_kv_bytes=kv_bytes,
-            full_host_bytes=sum(
-                spec.bytes_per_token / (attn_tp_size if spec.replicated else 1) for spec in specs
-            ),
+            costs,
+            window_pair_flops=layer.attention.pair_flops / self._parallel.attn_tp_size,
+            window_kv_bytes=read_bytes / PAGE,
+            window_pool_bytes=self._pool_bytes(in_window),
+            window_host_bytes=self._host_bytes(in_window),
         )
 
-    def _sparse_costs(self, layer: LayerConfig) -> Costs:
-        attention = layer.attention
+    def _full_costs(self, attention: AttentionConfig, specs: list[CacheSpec], ratio: int) -> Costs:
+        """All are by token, where a cached entry may stand for `ratio` of them."""
+        share = 1 / (self._parallel.attn_tp_size * ratio)
+        costs = Costs(
+            pair_flops=attention.pair_flops * share,
+            context_flops=attention.context_flops * share,
+            full_kv_bytes=self._pool_bytes(specs),
+            full_host_bytes=self._host_bytes(specs),
+        )
         sparse = attention.sparse
+        if not sparse and self._config.index_top_k:
+            kv_bytes = costs.full_kv_bytes
+            return replace(
+                costs, unindexed_pair_flops=costs.pair_flops, unindexed_kv_bytes=kv_bytes
+            )
         if not sparse:
-            return Costs()
-        costs = Costs(chosen_pair_flops=attention.decode_pair_flops / self._parallel.attn_tp_size)
+            return costs
+        costs = replace(costs, chosen_pair_flops=attention.decode_pair_flops * share)
         if not sparse.has_indexer:
             return costs
-        costs = replace(costs, index_kv_bytes=sparse.index_head_dim * self._cache_dtype.itemsize)
+        key_bytes = sparse.index_head_dim * self._cache_dtype.itemsize
+        costs = replace(costs, index_kv_bytes=key_bytes / ratio)
         if self._cache_dtype == FP8:
-            return replace(costs, index_fp8_pair_flops=sparse.index_pair_flops)
-        return replace(costs, index_pair_flops=sparse.index_pair_flops)
+            return replace(costs, index_fp8_pair_flops=sparse.index_pair_flops / ratio)
+        return replace(costs, index_pair_flops=sparse.index_pair_flops / ratio)
+
+    def _pool_bytes(self, specs: list[CacheSpec]) -> float:
+        """For each token that a page counts as."""
+        return sum(spec.page_bytes for spec in specs) / self._config.page_tokens
+
+    def _host_bytes(self, specs: list[CacheSpec]) -> float:
+        ranks = self._parallel.attn_tp_size
+        return sum(self._pool_bytes([spec]) / (ranks if spec.replicated else 1) for spec in specs)
 
 
 def rank_costs(

@@ -13,7 +13,8 @@ from finback.kernels.attention.batch import Batch
 from finback.kernels.quant.fp8 import Activations, plain
 from finback.layers.attention import build_attention
 from finback.layers.cache import LayerCache
-from finback.layers.mlp import MLP
+from finback.layers.hyper import HyperNorm, Streams
+from finback.layers.mlp import MLP, MLPTokens
 from finback.layers.moe import MoE
 from finback.layers.norm import RMSNorm
 from finback.layers.rotary import rotary_angles
@@ -26,22 +27,37 @@ class ForwardContext(NamedTuple):
     tokens: Tensor  # their ids, with no placeholders left
     batch: Batch
     cache: Sequence[LayerCache]  # by the layers' indices
-    mlp_slots: Tensor  # see `Boundary.mlp_slots`
+    mlp_tokens: MLPTokens
+
+
+ResidualNorm = RMSNorm | HyperNorm
+
+
+def residual_norm(
+    config: ModelConfig, weights: WeightStore, name: str, hyper_name: str, is_final: bool = False
+) -> ResidualNorm:
+    """A norm that first adds the last block's output to the residual."""
+    norm = RMSNorm(weights, name, config.hidden_size, config.rms_norm_eps)
+    if hyper := config.hyper_connections:
+        return HyperNorm(weights, hyper_name, norm, hyper, is_final)
+    return norm
 
 
 class LayerState(NamedTuple):
     """A block's output is added to the residual only by the next norm, which saves a kernel."""
 
     hidden: Tensor  # the last block's output: this rank's partial sum, as `rms_norm` takes it
-    residual: Tensor
+    residual: Tensor | Streams
 
-    @staticmethod
-    def from_embedding(hidden: Tensor) -> "LayerState":
-        return LayerState(hidden, torch.zeros_like(hidden))
-
-    def finish(self, boundary: Boundary, norm: RMSNorm) -> Tensor:
+    def finish(self, boundary: Boundary, norm: ResidualNorm) -> Tensor:
         """The final hidden states, after the last layer."""
         return plain(boundary.reduce_norm(self.hidden, self.residual, norm))
+
+    def with_streams(self, final: Tensor) -> Tensor:
+        """What an MTP layer reads: the result of `finish`, and beside it any streams."""
+        if isinstance(self.residual, Streams):
+            return torch.cat([final, self.residual.values.flatten(1)], dim=1)
+        return final
 
 
 class FeedForward(Protocol):
@@ -49,8 +65,8 @@ class FeedForward(Protocol):
 
     act_quant_group: int  # in which it wants its input quantised; 0 for not at all
 
-    def __call__(self, x: Activations, slots: Tensor) -> Tensor:
-        """This rank's partial sum. Tokens with a negative slot are padding."""
+    def __call__(self, x: Activations, tokens: MLPTokens) -> Tensor:
+        """This rank's partial sum."""
 
 
 class RotaryTables:
@@ -83,15 +99,16 @@ class DecoderLayer:
         names = config.tensor_names
         hidden_size = config.hidden_size
 
-        def norm(name: str) -> RMSNorm:
-            return RMSNorm(weights, names.in_layer(index, name), hidden_size, config.rms_norm_eps)
+        def norm(name: str, block: str) -> ResidualNorm:
+            hyper_name = names.in_layer(index, f"hc_{block}")
+            return residual_norm(config, weights, names.in_layer(index, name), hyper_name)
 
         self.index = index
         self.boundary = boundary_for(groups)
         self.mlp: FeedForward
         mlp_name = names.in_layer(index, names.mlp)
         if isinstance(layer.mlp, MoEConfig):
-            self.mlp = MoE(weights, groups, mlp_name, hidden_size, layer.mlp)
+            self.mlp = MoE(weights, groups, mlp_name, hidden_size, layer.mlp, config.vocab_size)
         else:
             intermediate_size = layer.mlp.intermediate_size
             self.mlp = MLP(weights.split_among(groups.tp), mlp_name, hidden_size, intermediate_size)
@@ -102,8 +119,8 @@ class DecoderLayer:
             layer,
             rotary_tables.for_layer(layer),
         )
-        self.attention_norm = norm(names.attention_norm)
-        self.mlp_norm = norm(names.mlp_norm)
+        self.attention_norm = norm(names.attention_norm, names.attention)
+        self.mlp_norm = norm(names.mlp_norm, names.mlp)
         # Layers with the same config and the same formats of weights launch the same kernels.
         self.kernel_key = (layer, weights.take_gemms())
 
@@ -114,5 +131,5 @@ class DecoderLayer:
         x = boundary.reduce_norm(hidden, residual, self.attention_norm, attention.act_quant_group)
         hidden = attention(x, context.batch, context.cache[self.index])
         x = boundary.enter_mlp(hidden, residual, self.mlp_norm, self.mlp.act_quant_group)
-        hidden = boundary.leave_mlp(self.mlp(x, context.mlp_slots))
+        hidden = boundary.leave_mlp(self.mlp(x, context.mlp_tokens))
         return LayerState(hidden, residual)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from finback.config import PAGE, ModelConfig, Options, ParallelConfig
+from finback.config import ModelConfig, Options, ParallelConfig
 from finback.config.collectives import GPUS_PER_NODE, LINKS, collective_seconds
 from finback.config.roofline import GPUS
 from finback.engine.limits import Limits
@@ -51,7 +51,7 @@ def _assess(options: Options, config: ModelConfig, gpu_name: str, length: int) -
     gpu = GPUS[gpu_name]
     costs, _, pool_tokens = estimate_fit(options, config, gpu.memory)
     limits = choose_limits(options, config, gpu.memory)
-    each_pool = _conversations(limits, pool_tokens // PAGE, length)
+    each_pool = _conversations(limits, pool_tokens // limits.page_tokens, length)
     # Other attention groups run padding, which reaches no expert.
     hit = max((routing.active_fraction for routing in config.routings), default=0)
     seconds = costs.decode_seconds(gpu, 1, length, hit)

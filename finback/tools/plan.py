@@ -2,7 +2,7 @@
 
 import sys
 
-from finback.config import PAGE, ModelConfig, Options
+from finback.config import ModelConfig, Options
 from finback.config.collectives import LINKS, collective_seconds
 from finback.config.roofline import GIB, GPUS, Costs
 from finback.server.flags import parse_options, server_parser
@@ -45,8 +45,9 @@ def _report(options: Options, config: ModelConfig, name: str) -> bool:
         "KV for a token": f"{costs.kv_bytes / 1024:.1f} KiB on each GPU",
         "KV pool": f"{pool:,} tokens{pools}",
     }
-    host_pages = asked_host_pages(options, pool // PAGE, PAGE * costs.host_kv_bytes, on_gpu=True)
-    if host_tokens := PAGE * host_pages:
+    page = config.page_tokens
+    host_pages = asked_host_pages(options, pool // page, page * costs.host_kv_bytes, on_gpu=True)
+    if host_tokens := page * host_pages:
         size = host_tokens * costs.host_kv_bytes / GIB
         lines["Host tier, if memory allows"] = (
             f"{host_tokens:,} tokens{pools}, {size:.1f} GiB a GPU"

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from finback.kernels.quant.weight import E2M1, Kind, Weight
+from finback.weights.formats import Indices
 from finback.weights.shards import Shard
 from finback.weights.store import WeightStore
 
@@ -51,6 +52,8 @@ def load_random(weights: WeightStore) -> Iterator[None]:
         target = task.target
         if isinstance(target, Weight):
             randomize(target, _std(task.shard), generator)
+        elif isinstance(task.format, Indices):
+            target.random_(task.format.limit, generator=generator)
         elif target.ndim > 1:
             target.normal_(std=_std(task.shard), generator=generator)
         elif task.shard.name.endswith("bias"):

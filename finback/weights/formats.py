@@ -9,6 +9,7 @@ from torch import Tensor
 
 from finback.arrays import cdiv
 from finback.config import Quantization, StartupError
+from finback.config.quantization import MXFP4_GROUP
 from finback.kernels.quant.fp8 import WHOLE_ROW, quantize_reference
 from finback.kernels.quant.weight import (
     FP4_GROUP,
@@ -22,13 +23,13 @@ from finback.kernels.quant.weight import (
     pad_columns,
     split_e8m0,
 )
-from finback.weights.shards import Shard, StoredSlice
+from finback.weights.shards import FLOATS, Shard, StoredSlice
 
 Empty = Callable[..., Tensor]  # as `torch.empty`, on the right device
 E4M3 = ("F8_E4M3",)
 I32 = ("I32",)
 U8 = ("U8",)
-MXFP4_GROUP = 32  # inputs that share a scale
+E8M0 = ("F8_E8M0",)  # a power of two
 SYMMETRIC_ZERO = 8  # the 4-bit code of 0
 AWQ_SHIFTS = [0, 16, 4, 20, 8, 24, 12, 28]  # of the eight outputs in a word
 
@@ -48,6 +49,22 @@ class Format:
     def convert(self, shard: Shard, *tensors: Tensor) -> Weight:
         """From what was read to the layout that kernels want."""
         return Weight.plain(*tensors)
+
+
+@dataclass(frozen=True)
+class Indices(Format):
+    """A table of integers below `limit`, which kernels will use as addresses."""
+
+    limit: int
+
+    def stored(self, shard: Shard) -> list[StoredSlice]:
+        return [shard.stored(dtypes=("I64", "I32"))]
+
+    def convert(self, shard: Shard, *tensors: Tensor) -> Weight:
+        (table,) = tensors
+        if table.min() < 0 or table.max() >= self.limit:
+            raise StartupError(f"{shard.name} must hold numbers from 0 to {self.limit - 1}")
+        return Weight.plain(table)
 
 
 class Fp8Rows(Format):
@@ -97,7 +114,8 @@ class Fp8Blocks(Format):
         return Weight(Kind.FP8_BLOCKS, data, k, scales=scales, scale_rows=scale_rows, group=RUN)
 
     def stored(self, shard: Shard) -> list[StoredSlice]:
-        return [shard.stored("weight", E4M3), shard.stored(self.scale_name, per=(RUN, RUN))]
+        scales = shard.stored(self.scale_name, FLOATS + E8M0, per=(RUN, RUN))
+        return [shard.stored("weight", E4M3), scales]
 
     def convert(self, shard: Shard, *tensors: Tensor) -> Weight:
         data, scales = tensors
@@ -247,6 +265,17 @@ class Mxfp4(Fp4):
         return self._pack(code_pairs.flatten(1), scale_bytes, channel_scales)
 
 
+class SignedMxfp4(Mxfp4):
+    """DeepSeek-V4's experts: the same bytes, under other names and types."""
+
+    def stored(self, shard: Shard) -> list[StoredSlice]:
+        codes = shard.stored("weight", ("I8",), per=(1, 2))
+        return [codes, shard.stored("scale", E8M0, per=(1, MXFP4_GROUP))]
+
+    def convert(self, shard: Shard, *tensors: Tensor) -> Weight:
+        return super().convert(shard, *(tensor.view(torch.uint8) for tensor in tensors))
+
+
 def format_of(
     shard: Shard, quantization: Quantization | None, names: Container[str] | None
 ) -> Format:
@@ -265,6 +294,8 @@ def format_of(
         "nvfp4": Nvfp4(),
         "mxfp4": Mxfp4(),
     }[quantization.format]
+    if quantization.is_mxfp4_expert(shard.module):
+        return SignedMxfp4()
     if names is None or quantization.format == "fp8_on_load":
         return declared if quantization.covers(shard.module) else Format()
     if shard.stack:
@@ -275,6 +306,7 @@ def format_of(
         "weight_packed": declared,
         "weight_scale_2": Nvfp4(),
         "weight_scale_inv": Fp8Blocks(),
+        "scale": Fp8Blocks("scale"),
         "weight_scale": Fp8Blocks("weight_scale") if has_blocks else Fp8Rows(),
     }
     found = (each for suffix, each in by_suffix.items() if f"{shard.module}.{suffix}" in names)

@@ -11,7 +11,7 @@ from torch import Tensor
 from finback.config import Quantization, StartupError
 from finback.distributed.groups import Group
 from finback.kernels.quant.weight import Weight
-from finback.weights.formats import Format, Fp8OnLoad, format_of
+from finback.weights.formats import Format, Fp8OnLoad, Indices, format_of
 from finback.weights.shards import Shard
 from finback.weights.source import Source
 
@@ -76,6 +76,12 @@ class WeightStore:
         rows = sum(shard.size[0] for shard in shards)
         tensor = self._empty(rows, *shards[0].size[1:], dtype=dtype or self.dtype)
         self._add_tasks(shards, Format(), tensor)
+        return tensor
+
+    def indices(self, shard: Shard, limit: int) -> Tensor:
+        """A table of integers below `limit`, in int32."""
+        tensor = self._empty(*shard.size, dtype=torch.int32)
+        self._add_tasks([shard], Indices(limit), tensor)
         return tensor
 
     def bias(self, *shards: Shard) -> Tensor:

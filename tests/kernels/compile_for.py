@@ -17,7 +17,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from finback.config import ParallelConfig, Quantization, read_config
-from finback.config.windows import table_order
 from finback.distributed.groups import Groups
 from finback.engine.limits import Limits
 from finback.engine.runner import runner
@@ -32,6 +31,7 @@ from finback.weights.store import WeightStore
 CONFIGS = Path(__file__).parents[2] / "benchmarks" / "configs"
 GROUPS = {"fp8": 1, "fp8_blocks": 128, "awq": 128, "nvfp4": 16, "mxfp4": 32}
 LAYOUTS = {"tp8": ParallelConfig(8), "ep8": ParallelConfig(8, 8)}
+V4_LAYERS = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1}
 CARDS = {
     "A100": device.GpuInfo(80, 108, 166_912),
     "A40": device.GpuInfo(86, 84, 101_376),
@@ -61,28 +61,37 @@ def launch_only_attention(kernel, *arguments, **options):
 
 
 def kernels_of(model):
-    """A config's name, then any of a format, "cache", "ngram" and a layout, joined by colons.
+    """A config's name, then any of a format or "published", "cache", "ngram" and a layout.
 
-    With "attention" too, the other kernels are left out, which saves most of the time.
+    They are joined by colons. With "attention" too, the other kernels are left out, which saves
+    most of the time.
     """
     name, *extras = model.split(":")
     device.launch = launch_only_attention if "attention" in extras else launch
-    config = read_config(CONFIGS / name, {"num_hidden_layers": 2, "first_k_dense_replace": 1})
+    overrides = {"num_hidden_layers": 2, "first_k_dense_replace": 1}
+    config = read_config(CONFIGS / name, overrides | (V4_LAYERS if "V4" in name else {}))
+    drafts = 3 * ("ngram" in extras)
     quantization = next(
         (Quantization(each, GROUPS[each]) for each in extras if each in GROUPS), None
     )
+    if "published" in extras:
+        quantization = config.quantization
     groups = Groups.unconnected(
         next((LAYOUTS[each] for each in extras if each in LAYOUTS), ParallelConfig())
     )
     decoder = Decoder(
-        replace(config, mtp_layer=None),
+        replace(config, mtp_layer=None, max_drafts=drafts),
         WeightStore(torch.device("meta"), torch.bfloat16, quantization),
         groups,
     )
-    windows = table_order(layer.attention.window for layer in config.layers)
-    drafts = 3 * ("ngram" in extras)
     limits = Limits(
-        config.vocab_size, config.context_length, 2048, 8192, drafts=drafts, windows=windows
+        config.vocab_size,
+        config.context_length,
+        2048,
+        8192,
+        drafts=drafts,
+        windows=config.windows,
+        page_tokens=config.page_tokens,
     )
     started = runner.Runner(decoder, limits, FP8 if "cache" in extras else None)
     kernels = warmup.compile_kernels(started)

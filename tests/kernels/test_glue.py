@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from finback.config import PAGE
+from finback.config.mlp import ClampedSwiGLU
 from finback.kernels import activation, norm
 from finback.kernels.attention import rope_cache as rope
 from finback.kernels.gemm import linear
@@ -11,6 +12,8 @@ from finback.kernels.quant.weight import FP8, Weight
 from tests.kernels.inputs import assert_close, exact, ints, poison, randn
 
 POSITIONS, SLOTS = [0, 99, 7, 0, 63], [130, 5, 64, -1, 191]
+
+CLAMPED = ClampedSwiGLU(limit=0.5, alpha=1.0, up_offset=0)
 
 
 @pytest.mark.parametrize("shape", [(3, 576), (5, 8, 2048), (2, 7168), (2, 48)])
@@ -29,6 +32,8 @@ def test_norm_of_a_slice():
 def test_activation():
     x = randn(3, 2 * 2736)
     assert_close(activation.swiglu_triton(x), activation.swiglu_reference(x.float()))
+    wanted = activation.swiglu_reference(x.float(), CLAMPED)
+    assert_close(activation.swiglu_triton(x, clamped=CLAMPED), wanted)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), [(32, 8, 128), (9, 3, 64)])
@@ -97,6 +102,14 @@ def test_a_gated_linear_of_one_wave(tokens):
     x, weight = randn(tokens, 4096), Weight.plain(randn(28672, 4096, scale=4096**-0.5))
     wanted = linear.gated_linear_reference(*exact(x, weight))
     assert_close(linear.gated_linear_triton(x, weight), wanted)
+
+
+@pytest.mark.parametrize("tokens", [1, 13])
+def test_a_clamped_gated_linear(tokens):
+    x = randn(tokens, 512)
+    weight = Weight.plain(randn(200, 512, scale=512**-0.5))
+    wanted = linear.gated_linear_reference(*exact(x, weight), clamped=CLAMPED)
+    assert_close(linear.gated_linear_triton(x, weight, clamped=CLAMPED), wanted)
 
 
 def test_linear_into_float32_is_not_rounded():

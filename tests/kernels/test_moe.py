@@ -24,6 +24,7 @@ ROUTERS = {
         scaling_factor=2.5,
     ),
     "gpt-oss": Routing(128, 4, 0, has_logit_bias=True, renormalize=True),
+    "v4-pro": Routing(384, 6, 0, scoring="sqrtsoftplus", has_bias=True, renormalize=True),
 }
 
 

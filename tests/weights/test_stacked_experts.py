@@ -14,6 +14,7 @@ from finback.config import MoEConfig, ParallelConfig, Routing, StartupError, rea
 from finback.config.mlp import ClampedSwiGLU
 from finback.config.quantization import Quantization
 from finback.distributed.groups import Groups
+from finback.layers.mlp import MLPTokens
 from finback.layers.moe import MoE
 from finback.weights.loader import check_source, load
 from finback.weights.source import open_checkpoint
@@ -66,10 +67,12 @@ def sum_over_ranks(x, tensors, folder, parallel, quantization=None, moe=MOE):
         source = open_checkpoint(folder, files)
         for rank in range(parallel.tp_size):
             weights = WeightStore(torch.device("cpu"), torch.float32, quantization, source)
-            layer = MoE(weights, Groups.unconnected(parallel, rank), NAME, HIDDEN, moe)
+            layer = MoE(
+                weights, Groups.unconnected(parallel, rank), NAME, HIDDEN, moe, vocab_size=1
+            )
             check_source(source, weights.tasks, config, expert_parallel=parallel.ep_size > 1)
             list(load(source, weights.tasks))
-            total += layer(x, torch.arange(len(x))).sum(1)
+            total += layer(x, MLPTokens(torch.arange(len(x)), ids=None)).sum(1)
     return total
 
 
@@ -112,7 +115,7 @@ def test_a_wrong_stack_is_named_as_it_is_stored(oracle, tmp_path):
 def test_the_real_sizes_ask_for_the_published_shapes(quantization):
     moe = replace(MOE, routing=replace(MOE.routing, num_experts=128), intermediate_size=2880)
     weights = WeightStore(torch.device("meta"), torch.bfloat16, quantization)
-    MoE(weights, Groups.unconnected(ParallelConfig(4, 2), rank=3), NAME, 2880, moe)
+    MoE(weights, Groups.unconnected(ParallelConfig(4, 2), rank=3), NAME, 2880, moe, vocab_size=1)
     stored = (each for task in weights.tasks for each in task.format.stored(task.shard))
     plain = {"experts.gate_up_proj": (128, 2880, 5760), "experts.down_proj": (128, 2880, 2880)}
     packed = {

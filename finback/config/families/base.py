@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from finback.config.model import LayerConfig
+from finback.config.model import HyperConfig, LayerConfig
+from finback.config.quantization import Quantization
 from finback.config.rope import Rope
 from finback.config.settings import Settings
 from finback.config.tensor_names import TensorNames
@@ -15,6 +16,7 @@ class Family(ABC):
     architecture_suffix = "ForCausalLM"  # other heads on the same model give no tokens
     tensor_names = TensorNames()
     overflows_float16 = False
+    trained_with_fp8_cache = False
     # What transformers assumes where config.json lacks a key. Biases and rope on part of a
     # head are refused unless their keys are here, as most families' code ignores or lacks them.
     defaults: ClassVar[dict[str, Any]] = {}
@@ -33,3 +35,10 @@ class Family(ABC):
 
     def has_mtp_layer(self) -> bool:
         return False
+
+    def hyper_connections(self) -> HyperConfig | None:
+        return None
+
+    def quantization(self, declared: Quantization | None) -> Quantization | None:
+        """What the checkpoint declares, with whatever its family says of it elsewhere."""
+        return declared

@@ -7,7 +7,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from finback.config import PAGE
 from finback.engine.runner.future_tokens import FutureTokens
 from finback.engine.runner.graphs import Graphs, Job
 from finback.engine.runner.inputs import InputBuffer, StagedBatch
@@ -26,14 +25,15 @@ class Drafter(ABC):
     def __init__(
         self,
         model: Decoder,
-        hidden: Tensor,
+        outputs: Tensor,
         inputs: InputBuffer,
         future: FutureTokens,
         sampler: Sampler,
         graphs: Graphs,
     ) -> None:
         self._model = model
-        self._hidden = hidden
+        self._page_tokens = model.page_tokens
+        self._outputs = outputs
         self._inputs = inputs
         self._future = future
         self._sampler = sampler
@@ -80,10 +80,10 @@ class NgramDrafter(Drafter):
     """Prompt lookup. Each slot's token id is kept beside its KV, so prefix hits need no care."""
 
     def use_cache(self, cache: KVCache) -> None:
-        self._history = self._future.tokens.new_zeros(cache.num_pages * PAGE + 1)
+        self._history = self._future.tokens.new_zeros(cache.num_pages * self._page_tokens + 1)
 
     def banks(self) -> list[Bank]:
-        return [Bank(self._history[:-1].view(-1, 1, PAGE).view(torch.int64))]
+        return [Bank(self._history[:-1].view(-1, 1, self._page_tokens).view(torch.int64))]
 
     def observe(self, tokens: Tensor, batch: Batch) -> None:
         self._history[batch.slots] = tokens  # padding's -1 is the spare slot at the end
@@ -134,15 +134,16 @@ class MTPDrafter(Drafter):
     def _forward(self, staged: StagedBatch) -> None:
         batch = staged.view()
         tokens = self._future.resolve(batch)
-        hidden = self._hidden[: len(tokens)]
-        hidden.copy_(self._model.draft(tokens, hidden, batch, self._cache))
+        outputs = self._outputs[: len(tokens)]
+        outputs.copy_(self._model.draft(tokens, outputs, batch, self._cache))
 
     def _write_drafts(self, size: int) -> None:
         """The argument is the drafts' column in `FutureTokens`."""
         rows = self._sampler.inputs.views(size).rows
         last_token_indices = self._sampler.last_token_indices[:size]
         # The next pass has one token for each sequence, and finds their hidden states in order.
-        self._hidden[:size] = self._hidden.index_select(0, last_token_indices)
+        self._outputs[:size] = self._outputs.index_select(0, last_token_indices)
         torch.arange(size, out=last_token_indices)
-        drafts = self._model.vocabulary.argmax(self._hidden[:size])
+        vocabulary = self._model.vocabulary
+        drafts = vocabulary.argmax(self._outputs[:size, : vocabulary.head.shape[1]])
         self._future.tokens[rows, self._argument] = drafts

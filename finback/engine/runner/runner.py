@@ -49,13 +49,14 @@ class Runner:
         self.inputs = InputBuffer(limits, self._tilings(attention_backend), pad, self.device)
         self.future = FutureTokens(limits, self.device)
         max_tokens = max(self.inputs.max_tokens, MAX_GRAPH_TOKENS)
-        self.hidden = embedding.new_zeros(max_tokens, embedding.shape[1])
+        self._outputs = embedding.new_zeros(max_tokens, model.output_width)
+        self.hidden = self._outputs[:, : embedding.shape[1]]
         self.sampler = Sampler(model.vocabulary, self.hidden, self.future, self.graphs, limits, pad)
         self.drafter: Drafter | None = None
         if limits.drafts:
             kind = MTPDrafter if limits.draft_layer else NgramDrafter
             self.drafter = kind(
-                model, self.hidden, self.inputs, self.future, self.sampler, self.graphs
+                model, self._outputs, self.inputs, self.future, self.sampler, self.graphs
             )
         self.allocate_cache(num_pages=1)  # enough to measure what memory is left
 
@@ -123,7 +124,7 @@ class Runner:
         tokens = self.future.resolve(batch)
         if self.drafter:
             self.drafter.observe(tokens, batch)
-        self.hidden[: len(tokens)] = self.model(tokens, batch, self.cache.layers)
+        self._outputs[: len(tokens)] = self.model(tokens, batch, self.cache.layers)
 
     @torch.inference_mode()
     def sample(self, step: SampleStep) -> PendingOutput:

@@ -7,7 +7,6 @@ import torch
 from finback.arrays import cdiv
 from finback.config import ModelConfig, Options, StartupError
 from finback.config.roofline import GIB
-from finback.config.windows import table_order
 from finback.engine.limits import Limits
 from finback.engine.startup.driver import cuda_is_available, driver_fault
 from finback.kernels.device import card
@@ -55,12 +54,15 @@ def dtype_warning(options: Options, config: ModelConfig) -> str | None:
     return None
 
 
-def cache_dtype(options: Options) -> torch.dtype | None:
-    return FP8 if options.kv_cache_dtype == "fp8_e4m3" else None
+def cache_dtype(options: Options, config: ModelConfig, dtype: torch.dtype) -> torch.dtype:
+    """A model that was trained with an FP8 cache gets one, unless float32 asks for exactness."""
+    if options.kv_cache_dtype == "auto":
+        return FP8 if config.trained_with_fp8_cache and dtype != torch.float32 else dtype
+    return FP8 if options.kv_cache_dtype == "fp8_e4m3" else dtype
 
 
-def check_tileable(options: Options, config: ModelConfig) -> None:
-    least = 32 if cache_dtype(options) else 16
+def check_tileable(options: Options, config: ModelConfig, dtype: torch.dtype) -> None:
+    least = 32 if cache_dtype(options, config, dtype) == FP8 else 16
     widths = [width for layer in config.distinct_layers for width in layer.attention.tiled_dims]
     if odd := [width for width in widths if width < least or width.bit_count() != 1]:
         raise StartupError(
@@ -90,5 +92,6 @@ def choose_limits(options: Options, config: ModelConfig, gpu_memory: float) -> L
         chunk_tokens=cdiv(chunk, options.parallel.attn_dp_size),
         drafts=options.speculative_num_steps if options.speculative_algorithm else 0,
         draft_layer=config.mtp_layer is not None,
-        windows=table_order(layer.attention.window for layer in config.distinct_layers),
+        windows=config.windows,
+        page_tokens=config.page_tokens,
     )

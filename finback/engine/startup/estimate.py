@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from finback.arrays import cdiv
-from finback.config import PAGE, ModelConfig, Options, ParallelConfig, Quantization, StartupError
+from finback.config import ModelConfig, Options, ParallelConfig, Quantization, StartupError
 from finback.config.collectives import GPUS_PER_NODE
 from finback.config.mlp import MLPConfig, MoEConfig
 from finback.config.parallel import suggested_parallel_configs
@@ -38,12 +38,14 @@ def _activation_width(hidden_size: int, mlp: MLPConfig, tp_size: int) -> int:
 def estimate_fit(options: Options, config: ModelConfig, memory: float) -> Fit:
     dtype = choose_dtype(options, config, on_gpu=True)
     parallel = options.parallel
-    costs = rank_costs(config, parallel, dtype, cache_dtype(options))
+    costs = rank_costs(config, parallel, dtype, cache_dtype(options, config, dtype))
     limits = choose_limits(options, config, memory)
     # Logits exist three times over when every request asks for logprobs.
     logits = 3 * limits.samples * config.vocab_size * torch.float32.itemsize
     mlps = [layer.mlp for layer in config.distinct_layers]
     width = max(_activation_width(config.hidden_size, mlp, parallel.tp_size) for mlp in mlps)
+    if hyper := config.hyper_connections:  # the streams, before and after a block
+        width += 2 * hyper.streams * config.hidden_size
     activations = limits.step_tokens * parallel.attn_dp_size * width * dtype.itemsize
     reserve = kept_for_steps(max(logits, activations) + activations // 4) + CONTEXT_BYTES
     if config.index_top_k:  # the indexer's scores, in a large step and again in the graphs
@@ -53,7 +55,7 @@ def estimate_fit(options: Options, config: ModelConfig, memory: float) -> Fit:
     reserve += limits.running * config.vocab_size * torch.int16.itemsize  # the penalties' table
     room = min(memory - reserve, memory * (options.mem_fraction_static or 1)) - costs.weight_bytes
     tokens = min(int(room / costs.kv_bytes), options.max_total_tokens or 2**31)
-    return Fit(costs, reserve, max(tokens // PAGE * PAGE, 0))
+    return Fit(costs, reserve, max(tokens - tokens % config.page_tokens, 0))
 
 
 def with_parallel(options: Options, parallel: ParallelConfig) -> Options:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from finback.config import PAGE, Options, StartupError
+from finback.config import Options, StartupError
 from finback.config.roofline import GIB
 from finback.engine.runner.host_cache import host_page_bytes
 from finback.engine.runner.runner import Runner
@@ -56,7 +56,8 @@ def host_pool_pages(runner: Runner, options: Options) -> int:
             f"cgroup has {free / GIB:.1f} free: lower {flag}"
         )
     (pages,) = groups.tp.all_reduce_min([pages], runner.device)
-    log.info("Host tier: %d tokens in %.1f GiB a rank", pages * PAGE, pages * page_bytes / GIB)
+    tokens = pages * runner.limits.page_tokens
+    log.info("Host tier: %d tokens in %.1f GiB a rank", tokens, pages * page_bytes / GIB)
     if pages <= runner.cache.num_pages:
         log.warning("The host tier is no larger than the KV pool, so it adds little")
     return pages

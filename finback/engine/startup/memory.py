@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from finback.config import PAGE, Options, StartupError
+from finback.config import Options, StartupError
 from finback.config.roofline import GIB
 from finback.engine.runner.inputs import EMPTY_STEP
 from finback.engine.runner.runner import Runner
@@ -65,21 +65,22 @@ def pool_pages(runner: Runner, options: Options, graphs: bool, weight_bytes: int
     """The least that any rank has room for. The runner still has its one-page cache."""
     page_bytes = runner.cache.bytes_per_page
     limits = runner.limits
+    page_tokens = limits.page_tokens
     if runner.device.type == "cuda":
         room = _gpu_bytes(runner, options.mem_fraction_static, graphs)
     else:
         room = _cpu_bytes(options, weight_bytes)
-    pages = min(room // page_bytes, 2**31 // PAGE - 1)  # slots are int32
+    pages = min(room // page_bytes, 2**31 // page_tokens - 1)  # slots are int32
     if options.max_total_tokens:
-        if options.max_total_tokens // PAGE > pages:
+        if options.max_total_tokens // page_tokens > pages:
             log.warning("--max-total-tokens is more than memory holds: using less")
-        pages = min(pages, options.max_total_tokens // PAGE)
+        pages = min(pages, options.max_total_tokens // page_tokens)
     (pages,) = runner.model.groups.tp.all_reduce_min([pages], runner.device)
     if not limits.fitted_to(pages).max_length:
         raise StartupError(
-            f"no room for a KV page of {PAGE} tokens: raise --mem-fraction-static, "
+            f"no room for a KV page of {page_tokens} tokens: raise --mem-fraction-static, "
             f"--max-total-tokens or --tp, or lower --chunked-prefill-size ({limits.chunk_tokens}) "
             f"or --max-running-requests ({limits.running})"
         )
-    log.info("KV pool: %d tokens in %.1f GiB", pages * PAGE, pages * page_bytes / GIB)
+    log.info("KV pool: %d tokens in %.1f GiB", pages * page_tokens, pages * page_bytes / GIB)
     return pages

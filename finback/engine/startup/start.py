@@ -68,7 +68,8 @@ def _allocate(
     try:
         model = Decoder(config, weights, groups)
         limits = choose_limits(options, config, memory)
-        return Runner(model, limits, cache_dtype(options), options.attention_backend)
+        cached_as = cache_dtype(options, config, weights.dtype)
+        return Runner(model, limits, cached_as, options.attention_backend)
     except torch.OutOfMemoryError as error:
         raise StartupError("the weights do not fit in the GPU's free memory: raise --tp") from error
 
@@ -129,7 +130,7 @@ def start_rank(
     if process == 0 and (warning := dtype_warning(options, config)):
         log.warning(warning)
     if runs_triton(device, dtype):
-        check_tileable(options, config)
+        check_tileable(options, config, dtype)
     elif (backend := options.attention_backend) != "triton":
         raise StartupError(f"--attention-backend {backend} needs a GPU and a 16-bit --dtype")
     if device.type == "cuda":
@@ -137,7 +138,7 @@ def start_rank(
     elif process == options.processes[0]:  # it judges for the whole node
         check_cpu_fit(options, config)
     groups = join(device)
-    if device.type == "cuda" and groups.attn_tp.handle and not options.disable_custom_all_reduce:
+    if device.type == "cuda" and groups.attn_tp.handle and options.tries_fused_all_reduce(config):
         groups = with_fused_all_reduce(groups, options, config.hidden_size, dtype, device)
     weights = WeightStore(device, dtype, config.quantization)
     runner = _load(options, config, weights, groups)

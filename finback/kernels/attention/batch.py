@@ -13,12 +13,15 @@ from torch import Tensor
 from finback.arrays import Array, ragged_range, starts_of
 from finback.config import PAGE
 from finback.config.windows import Window, table_order
+from finback.kernels.attention.compressed.plan import CompressedPlan, CompressedPlanShape
 from finback.kernels.attention.packing import Arrays, Packing
 from finback.kernels.attention.plan import AttentionPlan, PlanShape, page_counts
 from finback.kernels.attention.sparse_plan import SparsePlanShape
 from finback.kernels.attention.tiling import Heads, Sequences, Tiling
 
 NO_SLOT = -1
+
+AnyPlanShape = PlanShape | CompressedPlanShape
 
 
 class TokenPages(NamedTuple):
@@ -37,6 +40,7 @@ class Batch:
     by_window: dict[Window, TokenPages]
     pages: Tensor  # the sequences' page tables end to end, for each window in turn
     plans: dict[Heads, AttentionPlan]  # one for each kind of attention in the model
+    compressed_plans: dict[Heads, CompressedPlan]  # in their place, for compressed attention
     # For sparse attention, the latest indexer's choice in this pass, which later layers may reuse.
     selected: dict[Heads, Tensor] = field(default_factory=dict)
 
@@ -56,7 +60,7 @@ class BatchShape:
 
     @cached_property
     def _windows(self) -> tuple[Window, ...]:
-        return table_order(tiling.heads.window for tiling in self.tilings)
+        return table_order(window for tiling in self.tilings for window in tiling.heads.windows)
 
     @cached_property
     def _token_arrays(self) -> Packing:
@@ -65,12 +69,15 @@ class BatchShape:
         return Packing(dict.fromkeys(names, (self.tokens,)))
 
     @cached_property
-    def _plans(self) -> list[PlanShape]:
-        plans = []
+    def _plans(self) -> list[AnyPlanShape]:
+        plans: list[AnyPlanShape] = []
         start = self._token_arrays.end
         for tiling in self.tilings:
-            kind = SparsePlanShape if tiling.heads.sparsity else PlanShape
-            plans.append(kind(self.tokens, self.prefill_pages, tiling, start))
+            if tiling.heads.compress_ratio is None:
+                kind = SparsePlanShape if tiling.heads.sparsity else PlanShape
+                plans.append(kind(self.tokens, self.prefill_pages, tiling, start))
+            else:
+                plans.append(CompressedPlanShape(self.tokens, tiling, start))
             start = plans[-1].end
         return plans
 
@@ -97,7 +104,7 @@ class BatchShape:
             arrays: Arrays = {f"page_offsets {window}": page_offsets, f"slots {window}": slots}
             packing.write(buffer, arrays)
             for plan in self._plans:
-                if plan.tiling.heads.window == window:
+                if plan.tiling.heads.windows[0] == window:
                     plan.write(buffer, step, sequence_offsets, page_offsets, positions)
             sequence_offsets = sequence_offsets + len(step.pages) // len(self._windows)
         buffer[self.pages_start :][: len(step.pages)] = step.pages
@@ -111,7 +118,12 @@ class BatchShape:
         }
         pages = buffer[self.pages_start :]
         plans = {}
+        compressed_plans = {}
         for plan in self._plans:
             heads = plan.tiling.heads
-            plans[heads] = plan.view(buffer, positions, by_window[heads.window].page_offsets, pages)
-        return Batch(arrays["tokens"], positions, by_window, pages, plans)
+            page_offsets = by_window[heads.windows[0]].page_offsets
+            if isinstance(plan, CompressedPlanShape):
+                compressed_plans[heads] = plan.view(buffer, positions, page_offsets, pages)
+            else:
+                plans[heads] = plan.view(buffer, positions, page_offsets, pages)
+        return Batch(arrays["tokens"], positions, by_window, pages, plans, compressed_plans)

@@ -33,6 +33,11 @@ class IndexQueries(NamedTuple):
     q: Tensor  # [rows, heads, width]
     weights: Tensor  # [rows, heads] in float32
 
+    @staticmethod
+    def empty(q: Tensor, in_fp8: bool) -> "IndexQueries":
+        weights = q.new_empty(q.shape[:2], dtype=torch.float32)
+        return IndexQueries(q.new_empty(q.shape, dtype=FP8 if in_fp8 else q.dtype), weights)
+
 
 def index_rope_and_cache_reference(
     q: Tensor, key_weights: Tensor, norm: Tensor, angles: Tensor,
@@ -111,12 +116,8 @@ def index_rope_and_cache_triton(
     q: Tensor, key_weights: Tensor, norm: Tensor, angles: Tensor,
     positions: Tensor, slots: Tensor, cache: Tensor, tokens: range, interleaved: bool,
 ) -> IndexQueries:  # fmt: skip
-    rows, heads, width = q.shape
-    in_fp8 = cache.dtype == FP8 and device.card().multiplies_fp8
-    out = IndexQueries(
-        q.new_empty(q.shape, dtype=FP8 if in_fp8 else q.dtype),
-        q.new_empty(rows, heads, dtype=torch.float32),
-    )
+    _, heads, width = q.shape
+    out = IndexQueries.empty(q, in_fp8=cache.dtype == FP8 and device.card().multiplies_fp8)
     device.launch(
         _index_rope_and_cache, (len(key_weights),),
         q, key_weights, norm, angles, positions, slots, as_bytes(cache),

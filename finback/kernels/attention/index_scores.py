@@ -3,9 +3,9 @@
     scores   [rows, columns] in float32, by the key's position
     q        [rows, heads, width]
     weights  [rows, heads] in float32
-    keys     [pages, 1, PAGE, width]
+    keys     [pages, 1, entries, width]: PAGE a page, or a multiple where each is of several tokens
 
-Only rows of more than `top_k` tokens are scored. Past a row's context it may hold anything.
+Only rows of more than `top_k` keys are scored. Past a row's context it may hold anything.
 
 A tile has a page's keys as its rows, and the heads of a few queries as its columns. So the sum over
 heads stays nearly within a thread, and a key that is not in use spoils only its own score.
@@ -40,13 +40,14 @@ from finback.kernels.quant.weight import FP8
 def index_scores_reference(
     q: Tensor, weights: Tensor, keys: Tensor, scores: Tensor, plan: IndexRound
 ) -> None:
-    lengths = plan.positions[plan.tokens] + 1
+    lengths = plan.lengths()
+    entries = keys.shape[2]
     page_offsets = plan.page_offsets[plan.tokens]
     for offset in page_offsets[lengths > plan.top_k].unique().tolist():
         sequence_rows = torch.nonzero(page_offsets == offset)[:, 0]
         length = int(lengths[sequence_rows].max())
-        pages = plan.pages[offset : offset + (length - 1) // PAGE + 1]
-        k = keys[pages].flatten(0, 2)[:length].float()
+        slots = plan.slots(offset, torch.arange(length, device=keys.device))
+        k = keys[slots // entries, 0, slots % entries].float()
         for rows in sequence_rows.split(max(REFERENCE_ELEMENTS // (q.shape[1] * length), 1)):
             products = (q.float()[rows] @ k.T).relu()
             scores[rows, :length] = (weights[rows, :, None] * products).sum(1)
@@ -56,13 +57,15 @@ def index_scores_reference(
 def _score_item(q: tl.tensor, weights: tl.tensor, keys: tl.tensor, scores: tl.tensor,
                 pages: tl.tensor, item: tl.tensor, COLUMNS: tl.constexpr, HEADS: tl.constexpr,
                 WIDTH: tl.constexpr, PAGE: tl.constexpr, BLOCK_Q: tl.constexpr,
-                BLOCK_H: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+                BLOCK_H: tl.constexpr, RATIO: tl.constexpr, ENTRIES: tl.constexpr,
+                PAGE_STRIDE: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+    """The item's pages are of PAGE keys, so each takes RATIO entries of the page table."""
     first_row = tl.load(item + INDEX_ROW)
     num_rows = tl.load(item + INDEX_NUM_ROWS)
     page_table = pages + tl.load(item + INDEX_PAGE_OFFSET)
     start = tl.load(item + INDEX_FIRST_PAGE)
     end = tl.load(item + INDEX_END_PAGE)
-    page = tl.load(page_table + start)
+    page = tl.load(page_table + start * RATIO)
 
     n = tl.arange(0, PAGE)[:, None]
     d = tl.arange(0, WIDTH)[None, :]
@@ -74,9 +77,15 @@ def _score_item(q: tl.tensor, weights: tl.tensor, keys: tl.tensor, scores: tl.te
     row = tl.arange(0, BLOCK_Q)[None, :]
     places = scores + first_row * COLUMNS + (row * COLUMNS + n)
     for index in range(start, end):
-        k = tl.load(keys + page.to(tl.int64) * (PAGE * WIDTH) + (n * WIDTH + d))
+        if RATIO == 1:
+            block = keys + page.to(tl.int64) * PAGE_STRIDE
+        else:
+            TABLE_ENTRIES: tl.constexpr = ENTRIES * RATIO // PAGE  # that a page of the cache takes
+            block = keys + (page // TABLE_ENTRIES).to(tl.int64) * PAGE_STRIDE
+            block += page % TABLE_ENTRIES * (PAGE // RATIO * WIDTH)
+        k = tl.load(block + (n * WIDTH + d))
         # Fetched an iteration ahead, so that the pipeline spends its stages on keys.
-        page = tl.load(page_table + index + 1, index + 1 < end, 0)
+        page = tl.load(page_table + index * RATIO + RATIO, index + 1 < end, 0)
         products = tl.dot(from_fp8(k, q_tile.dtype, HOPPER), tl.trans(q_tile))
         weighted = tl.maximum(products, 0.0) * w[None, :]
         sums = tl.sum(tl.reshape(weighted, (PAGE, BLOCK_Q, BLOCK_H)), 2)
@@ -88,6 +97,7 @@ def _index_scores(q: tl.tensor, weights: tl.tensor, keys: tl.tensor, scores: tl.
                   pages: tl.tensor, item_starts: tl.tensor, items: tl.tensor,
                   COLUMNS: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
                   PAGE: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_H: tl.constexpr,
+                  RATIO: tl.constexpr, ENTRIES: tl.constexpr, PAGE_STRIDE: tl.constexpr,
                   HOPPER: tl.constexpr) -> None:  # fmt: skip
     """A program takes one share of the items."""
     first_item = tl.load(item_starts + tl.program_id(0))
@@ -99,12 +109,12 @@ def _index_scores(q: tl.tensor, weights: tl.tensor, keys: tl.tensor, scores: tl.
         if BLOCK_Q == 1 or tl.load(item + INDEX_NUM_ROWS) == 1:
             _score_item(
                 q, weights, keys, scores, pages, item,
-                COLUMNS, HEADS, WIDTH, PAGE, 1, BLOCK_H, HOPPER,
+                COLUMNS, HEADS, WIDTH, PAGE, 1, BLOCK_H, RATIO, ENTRIES, PAGE_STRIDE, HOPPER,
             )  # fmt: skip
         else:
             _score_item(
                 q, weights, keys, scores, pages, item,
-                COLUMNS, HEADS, WIDTH, PAGE, BLOCK_Q, BLOCK_H, HOPPER,
+                COLUMNS, HEADS, WIDTH, PAGE, BLOCK_Q, BLOCK_H, RATIO, ENTRIES, PAGE_STRIDE, HOPPER,
             )  # fmt: skip
 
 
@@ -118,6 +128,7 @@ def index_scores_triton(
         q, weights, keys if q.dtype == FP8 else as_bytes(keys), scores,
         plan.pages, plan.item_starts, plan.items,
         COLUMNS=scores.stride(0), HEADS=heads, WIDTH=width, PAGE=PAGE,
+        RATIO=plan.ratio, ENTRIES=keys.shape[2], PAGE_STRIDE=keys.stride(0),
         BLOCK_Q=tile.queries, BLOCK_H=tile.heads, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 

@@ -15,11 +15,11 @@ from torch import Tensor
 from finback.arrays import Array, cdiv, ragged_range, starts_of
 from finback.config import PAGE
 from finback.kernels.attention.decode_plan import equal_shares, plan_merge, share_unit
-from finback.kernels.attention.index_plan import INDEX_FIELDS, IndexRound, plan_index, round_rows
+from finback.kernels.attention.index_plan import IndexPlanShape, IndexRound
 from finback.kernels.attention.packing import Arrays, Packing
 from finback.kernels.attention.plan import AttentionPlan, PlanShape, prefill_counts
 from finback.kernels.attention.prefill_plan import plan_prefill
-from finback.kernels.attention.tiling import DecodeTiling, Sequences, Tiling, choose_index_tile
+from finback.kernels.attention.tiling import DecodeTiling, Sequences, Tiling
 
 
 @dataclass(frozen=True)
@@ -62,18 +62,8 @@ class SparsePlanShape(PlanShape):
         max_pages = max_chunks * cdiv(self._sparsity.top_k, PAGE)
         super().__init__(tokens, min(prefill_pages, max_pages), tiling, start)
 
-        self._index_tile = choose_index_tile(self._sparsity.index_heads)
-        self._share = self._sparsity.share(tokens)
-        self._rounds = round_rows(len(self._share), self._sparsity)
-        programs = self._index_tile.programs
-        shapes = {
-            "item_starts": (len(self._rounds), programs + 1),
-            "items": (len(self._share) + len(self._rounds) * programs, INDEX_FIELDS.value),
-            "prefill_pages": (max_pages,),
-        }
-        self._own_packing = Packing(shapes, self.end)
-        # The indexer's `item_starts` says how much is in use, as the dense plan's first arrays do.
-        self._index_cleared = slice(self.end, self._own_packing.offsets["items"])
+        self._index = IndexPlanShape(tokens, self._sparsity, self.end)
+        self._own_packing = Packing({"prefill_pages": (max_pages,)}, self._index.end)
         self.end = self._own_packing.end
 
     def write(
@@ -85,18 +75,14 @@ class SparsePlanShape(PlanShape):
         positions: Array,
     ) -> None:
         buffer[self._cleared] = 0
-        buffer[self._index_cleared] = 0
-        lengths = positions + 1
-        own = slice(self._share.start, None, self._share.step)
-        arrays = plan_index(page_offsets[own], lengths[own], self._sparsity, self._index_tile)
-        self._own_packing.write(buffer, arrays)
+        self._index.write(buffer, page_offsets, positions)
 
         dense_counts = prefill_counts(step, self.tiling)
         if dense_counts.any():
             self._write_prefill(buffer, step, sequence_offsets, dense_counts)
         queries = ragged_range(starts_of(step.counts) + dense_counts, step.counts - dense_counts)
         if len(queries):
-            arrays = _plan_chosen(queries, lengths, self._sparsity.top_k, self.tiling.decode)
+            arrays = _plan_chosen(queries, positions + 1, self._sparsity.top_k, self.tiling.decode)
             self._packing.write(buffer, arrays)
 
     def _write_prefill(
@@ -121,18 +107,6 @@ class SparsePlanShape(PlanShape):
         self, buffer: Tensor, positions: Tensor, page_offsets: Tensor, pages: Tensor
     ) -> SparsePlan:
         arrays = self._own_packing.view(buffer)
-        rounds = [
-            IndexRound(
-                rows=rows,
-                tokens=self._share[rows],
-                top_k=self._sparsity.top_k,
-                positions=positions,
-                page_offsets=page_offsets,
-                pages=pages,
-                items=arrays["items"],
-                item_starts=starts,
-            )
-            for rows, starts in zip(self._rounds, arrays["item_starts"], strict=True)
-        ]
+        rounds = self._index.view(buffer, positions, page_offsets, pages)
         plan = super().view(buffer, positions, page_offsets, arrays["prefill_pages"])
         return SparsePlan(**vars(plan), index_rounds=rounds)

@@ -1,5 +1,6 @@
 """The rules that choose attention's kernels and tiles, from a rank's heads and the card."""
 
+import sys
 from typing import NamedTuple, Protocol
 
 import triton
@@ -8,6 +9,7 @@ from torch import Tensor
 from finback.arrays import Array, cdiv
 from finback.config import PAGE
 from finback.config.attention import MIN_SPLIT_INDEX_TOKENS
+from finback.config.windows import Window
 from finback.kernels import device
 from finback.kernels.gemm.tiling import Tile
 
@@ -51,6 +53,7 @@ class Sparsity(NamedTuple):
     max_length: int  # of a context
     rank: int = 0
     ranks: int = 1
+    ratio: int = 1  # tokens for each key
 
     def share(self, tokens: int) -> range:
         """The tokens of a step that this rank chooses for. Taking turns evens out the work."""
@@ -61,7 +64,7 @@ class Sparsity(NamedTuple):
     @property
     def score_columns(self) -> int:
         """A graph cannot know its contexts, so each query has room for the longest."""
-        return cdiv(self.max_length, PAGE) * PAGE
+        return cdiv(self.max_length, self.ratio * PAGE) * PAGE
 
     @property
     def round_queries(self) -> int:
@@ -79,6 +82,13 @@ class Heads(NamedTuple):
     window: int | None = None  # the most tokens that a query sees, its own included
     has_sinks: bool = False
     sparsity: Sparsity | None = None
+    # Only for compressed attention: the tokens for each compressed row, or 0 if it has none.
+    compress_ratio: int | None = None
+
+    @property
+    def windows(self) -> tuple[Window, ...]:
+        """Those whose page tables it reads. Its plan is written for the first."""
+        return (None, self.window) if self.compress_ratio else (self.window,)
 
     @property
     def is_plain(self) -> bool:
@@ -148,6 +158,14 @@ class TopKTile(NamedTuple):
     warps: int
 
 
+class CompressedTile(NamedTuple):
+    heads: int
+    block: int  # rows in one iteration
+    splits: int  # programs that share a query's rows
+    warps: int
+    stages: int
+
+
 class PrefillTile(NamedTuple):
     values: int  # of a value's columns that one program takes; each computes the scores anew
     stages: int
@@ -191,6 +209,8 @@ def _choose_decode(heads: Heads, queries: int, item_bytes: int) -> DecodeTiling:
 
 def _choose_short_chunk(heads: Heads) -> int:
     """For MLA, where a long context costs about the same absorbed as expanded."""
+    if heads.compress_ratio is not None:
+        return sys.maxsize  # it has no prefill kernel
     if not heads.expanded:
         return 16
     # Few heads are bound by reading the context once for each query, so their turn comes sooner.
@@ -229,6 +249,21 @@ def choose_index_tile(index_heads: int) -> IndexTile:
 def choose_top_k_tile(top_k: int) -> TopKTile:
     lanes = 2 * triton.next_power_of_2(top_k)
     return TopKTile(lanes, warps=min(max(lanes // 256, 1), 32))
+
+
+def choose_compressed_tile(heads: Heads, tokens: int, is_rounded: bool) -> CompressedTile:
+    """A graph cannot know its contexts, so the step's size alone decides how queries are split."""
+    assert heads.window
+    card = device.card()
+    most_splits = 2 * card.sms // (tokens * cdiv(heads.query, MIN_ROWS))
+    if not heads.compress_ratio:
+        most_splits = min(most_splits, cdiv(heads.window, 32))
+    # Powers of four, as each count is compiled apart.
+    splits = max(count for count in (1, 4, 16) if count <= max(most_splits, 1))
+    # Two programs should fit on an SM. Rounded rows take room again once they are widened.
+    block = 32 if card.hopper else 16
+    stages = 2 if is_rounded and card.hopper else 3
+    return CompressedTile(MIN_ROWS, block, splits, warps=4, stages=stages)  # more heads would spill
 
 
 def choose_merge_tile(tokens: int) -> MergeTile:

@@ -1,6 +1,6 @@
 """An exact top-k of each row of index scores, as the cache slots of the chosen tokens.
 
-    scores  [rows, columns] in float32. A row is as long as its token's context
+    scores  [rows, columns] in float32. A row is as long as its token's context, in keys
     out     [rows, top_k] in int32: the slots, unsorted, then -1
 
 Of equal scores the earlier tokens win, so all ranks that see the same scores choose alike. A row
@@ -35,14 +35,14 @@ STAGES = tl.constexpr(4)  # of a pass over a row, which only its own SM's loads 
 
 
 def choose_top_k_reference(scores: Tensor, out: Tensor, plan: IndexRound) -> None:
-    lengths = plan.positions[plan.tokens, None] + 1
+    lengths = plan.lengths()[:, None]
     positions = torch.arange(int(lengths.max()), device=out.device)
     seen = scores[:, : len(positions)].masked_fill(positions >= lengths, -torch.inf)
     chosen = seen.argsort(descending=True, stable=True)[:, : out.shape[1]].sort().values
     is_token = chosen < lengths
-    pages = plan.pages[plan.page_offsets[plan.tokens, None] + chosen * is_token // PAGE]
+    slots = plan.slots(plan.page_offsets[plan.tokens, None], chosen * is_token)
     out.fill_(NO_TOKEN.value)
-    out[:, : chosen.shape[1]] = torch.where(is_token, pages * PAGE + chosen % PAGE, NO_TOKEN.value)
+    out[:, : chosen.shape[1]] = torch.where(is_token, slots, NO_TOKEN.value)
 
 
 @triton.jit
@@ -133,10 +133,11 @@ def _list_candidates(row: tl.tensor, length: tl.tensor, floor: tl.tensor, candid
 
 
 @triton.jit
-def _slots(page_table: tl.tensor, positions: tl.tensor, live: tl.tensor, PAGE: tl.constexpr
-           ) -> tl.tensor:  # fmt: skip
+def _slots(page_table: tl.tensor, keys: tl.tensor, live: tl.tensor, PAGE: tl.constexpr,
+           RATIO: tl.constexpr) -> tl.tensor:  # fmt: skip
+    positions = keys * RATIO
     pages = tl.load(page_table + positions // PAGE, live, 0)
-    return tl.where(live, pages * PAGE + positions % PAGE, NO_TOKEN)
+    return tl.where(live, (pages * PAGE + positions % PAGE) // RATIO, NO_TOKEN)
 
 
 @triton.jit(do_not_specialize=["first_token", "token_step"])
@@ -144,9 +145,9 @@ def _top_k(scores: tl.tensor, out: tl.tensor, candidates: tl.tensor,
            positions: tl.tensor, page_offsets: tl.tensor, pages: tl.tensor,
            first_token: tl.tensor, token_step: tl.tensor,
            COLUMNS: tl.constexpr, K: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
-           HOPPER: tl.constexpr) -> None:  # fmt: skip
+           RATIO: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     token = first_token + tl.program_id(0) * token_step
-    length = tl.load(positions + token) + 1
+    length = (tl.load(positions + token) + 1) // RATIO
     page_table = pages + tl.load(page_offsets + token)
     row = scores + tl.program_id(0) * COLUMNS
     out += tl.program_id(0) * K
@@ -154,7 +155,7 @@ def _top_k(scores: tl.tensor, out: tl.tensor, candidates: tl.tensor,
     lanes = tl.arange(0, BLOCK)
     pdl_launch_and_wait(HOPPER)
     if length <= K:
-        tl.store(out + lanes, _slots(page_table, lanes, lanes < length, PAGE), lanes < K)
+        tl.store(out + lanes, _slots(page_table, lanes, lanes < length, PAGE, RATIO), lanes < K)
     else:
         # Neighbours, whose scores are alike, go to different lanes. That keeps the floor high.
         maxima = tl.full((BLOCK,), -float("inf"), tl.float32)
@@ -173,7 +174,7 @@ def _top_k(scores: tl.tensor, out: tl.tensor, candidates: tl.tensor,
         keys = _keys(tl.load(row + listed), listed, lanes < count)
         kept = (keys >= _threshold(keys, K, K)) & (lanes < count)
         places = tl.cumsum(kept.to(tl.int32), 0) - 1
-        tl.store(out + places, _slots(page_table, listed, kept, PAGE), kept)
+        tl.store(out + places, _slots(page_table, listed, kept, PAGE, RATIO), kept)
 
 
 def choose_top_k_triton(scores: Tensor, out: Tensor, plan: IndexRound) -> None:
@@ -182,7 +183,8 @@ def choose_top_k_triton(scores: Tensor, out: Tensor, plan: IndexRound) -> None:
     device.launch(
         _top_k, (rows,), scores, out, out.new_empty(rows, tile.lanes),
         plan.positions, plan.page_offsets, plan.pages, plan.tokens.start, plan.tokens.step,
-        COLUMNS=scores.stride(0), K=top_k, PAGE=PAGE, BLOCK=tile.lanes, num_warps=tile.warps,
+        COLUMNS=scores.stride(0), K=top_k, PAGE=PAGE, BLOCK=tile.lanes, RATIO=plan.ratio,
+        num_warps=tile.warps,
     )  # fmt: skip
 
 

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.arrays import cdiv
+from finback.config.mlp import ClampedSwiGLU
 from finback.kernels import device
 from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.gemm.epilogue import epilogue, weight_rows
@@ -179,12 +180,13 @@ def gemv_block(x: tl.tensor, out: tl.tensor,
 @triton.jit
 def _gemv(x: tl.tensor, bias: tl.tensor, out: tl.tensor,
           w: tl.tensor, scales: tl.tensor, channel_scales: tl.tensor, W: tl.constexpr,
-          N: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
-          HOPPER: tl.constexpr) -> None:  # fmt: skip
+          N: tl.constexpr, GATED: tl.constexpr, CLAMPED: tl.constexpr, ROWS: tl.constexpr,
+          LANES: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     block = tl.program_id(0)
     gemv_block(
-        x, out, w, scales, channel_scales, W, block, N, GATED, ROWS, LANES, HOPPER, bias=bias
-    )
+        x, out, w, scales, channel_scales, W, block, N, GATED, ROWS, LANES, HOPPER,
+        bias=bias, CLAMPED=CLAMPED,
+    )  # fmt: skip
 
 
 def gemv_arguments(weight: Weight) -> WeightArguments:
@@ -193,9 +195,10 @@ def gemv_arguments(weight: Weight) -> WeightArguments:
 
 
 def gemv(
-    x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, tile: GemvTile, gated: bool
-) -> None:
+    x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, tile: GemvTile, gated: bool,
+    clamped: ClampedSwiGLU | None,
+) -> None:  # fmt: skip
     device.launch(
         _gemv, (cdiv(weight.rows, tile.rows),), x, bias, out, *gemv_arguments(weight),
-        N=out.shape[1], GATED=gated, **tile.options(),
+        N=out.shape[1], GATED=gated, CLAMPED=clamped, **tile.options(),
     )  # fmt: skip

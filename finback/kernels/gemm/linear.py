@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.arrays import cdiv
+from finback.config.mlp import ClampedSwiGLU
 from finback.kernels import device
 from finback.kernels.activation import swiglu_reference, swiglu_triton
 from finback.kernels.device import pdl_launch_and_wait
@@ -36,12 +37,14 @@ def linear_reference(
     return torch.nn.functional.linear(x, weight.dequantize(x.dtype), bias).to(dtype or x.dtype)
 
 
-def gated_linear_reference(x: Activations, weight: Weight, out_group: int = 0) -> Activations:
+def gated_linear_reference(
+    x: Activations, weight: Weight, out_group: int = 0, clamped: ClampedSwiGLU | None = None
+) -> Activations:
     """silu(x @ gate.T) * (x @ up.T), where `weight` holds the gate's rows and then up's.
 
     `out_group` is the `act_quant_group` of the weight that comes next.
     """
-    return swiglu_reference(linear_reference(x, weight))
+    return swiglu_reference(linear_reference(x, weight), clamped)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -50,7 +53,7 @@ def _gemm(x: tl.tensor, x_scales: tl.tensor,
           partials: tl.tensor, arrivals: tl.tensor, bias: tl.tensor, out: tl.tensor,
           tokens: tl.tensor, X_STRIDE: tl.constexpr, N: tl.constexpr, GATED: tl.constexpr,
           SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-          STAGES: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+          STAGES: tl.constexpr, CLAMPED: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     """Grid: a group's tiles of tokens, then blocks of columns with their splits, then groups."""
     block_n = tl.program_id(1) // SPLITS
     split = tl.program_id(1) % SPLITS
@@ -68,7 +71,7 @@ def _gemm(x: tl.tensor, x_scales: tl.tensor,
         acc, live = split_k_reduce(acc, m < tokens, partials, arrivals, tile, split, SPLITS)
         if bias is not None:
             acc += load_bias(bias, block_n, N, GATED, BLOCK_N).to(tl.float32)[None, :]
-        epilogue(out + m * N, live, acc, block_n, N, GATED)
+        epilogue(out + m * N, live, acc, block_n, N, GATED, CLAMPED=CLAMPED)
 
 
 @cache
@@ -79,13 +82,13 @@ def _split_k_arrivals(where: torch.device) -> Tensor:
 
 def _ours(
     x: Activations, weight: Weight, bias: Tensor | None, dtype: torch.dtype,
-    tile: Tile | GemvTile, gated: bool,
+    tile: Tile | GemvTile, gated: bool, clamped: ClampedSwiGLU | None = None,
 ) -> Tensor:  # fmt: skip
     tokens = x.shape[0]
     width = weight.rows // 2 if gated else weight.rows
     out = torch.empty(tokens, width, dtype=dtype, device=x.device)
     if isinstance(tile, GemvTile):
-        gemv(plain(x), weight, bias, out, tile, gated)
+        gemv(plain(x), weight, bias, out, tile, gated, clamped)
         return out
     data, x_scales = gemm_operand(x, weight)
     blocks_m = cdiv(tokens, tile.m)
@@ -99,7 +102,8 @@ def _ours(
     device.launch(
         _gemm, (min(blocks_m, GROUP_M), blocks_n * tile.splits, cdiv(blocks_m, GROUP_M)),
         data, x_scales, *weight_arguments(weight), partials, arrivals, bias, out, tokens,
-        X_STRIDE=data.stride(0), N=width, GATED=gated, SPLITS=tile.splits, **tile.options(weight),
+        X_STRIDE=data.stride(0), N=width, GATED=gated, CLAMPED=clamped, SPLITS=tile.splits,
+        **tile.options(weight),
     )  # fmt: skip
     return out
 
@@ -130,17 +134,21 @@ def linear_triton(
     return _ours(x, weight, bias, dtype or x.dtype, choice, gated=False)
 
 
-def gated_linear_triton(x: Activations, weight: Weight, out_group: int = 0) -> Activations:
+def gated_linear_triton(
+    x: Activations, weight: Weight, out_group: int = 0, clamped: ClampedSwiGLU | None = None
+) -> Activations:
     choice = choose_dense(x.shape[0], x.dtype, weight, gated=True)
     if isinstance(choice, str):
-        return swiglu_triton(_cublas(x, weight), out_group)
-    return _ours(x, weight, None, x.dtype, choice, gated=True)
+        return swiglu_triton(_cublas(x, weight), out_group, clamped)
+    return _ours(x, weight, None, x.dtype, choice, gated=True, clamped=clamped)
 
 
 linear = device.dispatch(linear_triton, linear_reference)
 gated_linear = device.dispatch(gated_linear_triton, gated_linear_reference)
 
 
-def gated_mlp(x: Activations, projections: Projections) -> Tensor:
+def gated_mlp(
+    x: Activations, projections: Projections, clamped: ClampedSwiGLU | None = None
+) -> Tensor:
     gate_up, down = projections
-    return linear(gated_linear(x, gate_up, act_quant_group(down)), down)
+    return linear(gated_linear(x, gate_up, act_quant_group(down), clamped), down)

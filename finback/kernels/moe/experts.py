@@ -120,18 +120,20 @@ def experts_with_shared_mlp(
     route: Callable[[], tuple[Tensor, Tensor]],
     top_k: int,
     ep_size: int,
+    clamped: ClampedSwiGLU | None = None,
 ) -> Tensor:
     """The sum of each token's experts and of a shared MLP that is not among them, [tokens, width].
 
     `route` gives the ids and the weights. The shared MLP does not wait for it.
     """
-    if fuses_shared_mlp(x.shape[0], top_k, ep_size, routed, shared):
+    if not clamped and fuses_shared_mlp(x.shape[0], top_k, ep_size, routed, shared):
         return token_experts(plain(x), routed, shared, *route(), ep_size)
 
     def run_routed() -> tuple[Tensor, Tensor]:
         ids, weights = route()
-        return experts(x, routed, ids, weights, ep_size), ids
+        return experts(x, routed, ids, weights, ep_size, clamped=clamped), ids
 
-    routed_out, shared_out = on_two_streams(x.device, run_routed, partial(gated_mlp, x, shared))
+    run_shared = partial(gated_mlp, x, shared, clamped)
+    routed_out, shared_out = on_two_streams(x.device, run_routed, run_shared)
     pairs, ids = routed_out
     return combine(pairs, ids, shared_out)

@@ -22,6 +22,12 @@ from finback.kernels.device import pdl_launch_and_wait
 DROPPED = tl.constexpr(-(2**31))
 
 
+def scores_reference(logits: Tensor, routing: Routing) -> Tensor:
+    if routing.scoring == "sqrtsoftplus":
+        return torch.nn.functional.softplus(logits).sqrt()
+    return logits.sigmoid() if routing.scoring == "sigmoid" else logits.softmax(-1)
+
+
 def route_reference(
     logits: Tensor, bias: Tensor | None, slots: Tensor, routing: Routing, local_experts: range,
     logit_bias: Tensor | None = None,
@@ -29,7 +35,7 @@ def route_reference(
     """`logit_bias` is the router's own. It is added here so that the logits stay in float32."""
     if logit_bias is not None:
         logits = logits + logit_bias
-    scores = logits.sigmoid() if routing.scoring == "sigmoid" else logits.softmax(-1)
+    scores = scores_reference(logits, routing)
     biased = (scores if bias is None else scores + bias).unflatten(-1, (routing.num_groups, -1))
     group_scores = biased.topk(2 if routing.group_score == "top2_sum" else 1).values.sum(-1)
     kept = torch.zeros_like(group_scores, dtype=torch.bool)
@@ -45,6 +51,14 @@ def route_reference(
     ids = torch.cat([ids, shared], 1).int()
     ids[slots < 0] = -1
     return ids, torch.cat([weights * routing.scaling_factor, torch.ones_like(shared)], 1)
+
+
+@triton.jit
+def sqrt_softplus(z: tl.tensor) -> tl.tensor:
+    e = tl.exp(-tl.abs(z))
+    # 1 + e would lose the digits of a small e, so that takes the series of the logarithm.
+    log1p = tl.where(e < 2.0**-5, e * (1 - e * (1 / 2 - e * (1 / 3 - e / 4))), tl.log(1 + e))
+    return tl.sqrt(tl.maximum(z, 0.0) + log1p)
 
 
 @triton.jit
@@ -81,7 +95,7 @@ def _route(logits: tl.tensor, logit_bias: tl.tensor, bias: tl.tensor, slots: tl.
            ids: tl.tensor, weights: tl.tensor,
            EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr,
            GROUPS: tl.constexpr, TOPK_GROUPS: tl.constexpr, TOP2_SUM: tl.constexpr,
-           SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr, SCALE: tl.constexpr,
+           SCORING: tl.constexpr, RENORMALIZE: tl.constexpr, SCALE: tl.constexpr,
            FIRST_LOCAL: tl.constexpr, NUM_LOCAL: tl.constexpr,
            BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     """Experts lie in BLOCK_G groups of BLOCK_E, both padded to powers of two."""
@@ -97,8 +111,10 @@ def _route(logits: tl.tensor, logit_bias: tl.tensor, bias: tl.tensor, slots: tl.
     z = tl.load(logits + token * EXPERTS + expert, real, -float("inf"))
     if logit_bias is not None:
         z += logit_offsets
-    if SIGMOID:
+    if SCORING == "sigmoid":
         scores = tl.sigmoid(z)
+    elif SCORING == "sqrtsoftplus":
+        scores = sqrt_softplus(z)
     else:
         scores = tl.exp(z - tl.max(z))
         scores /= tl.sum(scores)
@@ -128,7 +144,7 @@ def route_triton(
         _route, (len(logits),), logits, logit_bias, bias, slots, ids, weights,
         EXPERTS=routing.num_experts, TOP_K=routing.top_k, SHARED=routing.num_shared_experts,
         GROUPS=routing.num_groups, TOPK_GROUPS=routing.topk_groups,
-        TOP2_SUM=routing.group_score == "top2_sum", SIGMOID=routing.scoring == "sigmoid",
+        TOP2_SUM=routing.group_score == "top2_sum", SCORING=routing.scoring,
         RENORMALIZE=routing.renormalize, SCALE=routing.scaling_factor,
         FIRST_LOCAL=local_experts.start, NUM_LOCAL=len(local_experts),
         BLOCK_G=triton.next_power_of_2(routing.num_groups),

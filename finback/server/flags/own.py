@@ -22,7 +22,7 @@ from finback.server.flags.values import (
 LEVELS = ["debug", "info", "warning", "error", "critical"]
 # Other names for a value, from SGLang and vLLM.
 DTYPES = {"half": "float16", "float": "float32"}
-CACHE_DTYPES = {"fp8": "fp8_e4m3", "bf16": "auto", "bfloat16": "auto"}
+CACHE_DTYPES = {"fp8": "fp8_e4m3", "bf16": "bfloat16"}
 LOAD_FORMATS = {"fastsafetensors": "safetensors", "runai_streamer": "safetensors"}
 TOOL_PARSERS = {
     "deepseek_v3": "deepseekv3",
@@ -75,8 +75,12 @@ def _model_flags(add: Callable[..., Any]) -> None:
         choices=quantization.FLAGS,
         help="The stored format, which is otherwise detected. fp8 also quantizes 16-bit weights",
     )
-    caches = {"type": renamed(CACHE_DTYPES), "choices": ["auto", "fp8_e4m3"]}
-    add("--kv-cache-dtype", **caches, help="auto is the model's type")
+    caches = {"type": renamed(CACHE_DTYPES), "choices": ["auto", "bfloat16", "fp8_e4m3"]}
+    add(
+        "--kv-cache-dtype",
+        **caches,
+        help="auto and bfloat16 are the model's type, but auto is FP8 for DeepSeek-V4 in 16 bits",
+    )
     add("--device", choices=["auto", "cuda", "cpu"], help="auto is cuda if there is a GPU")
     add("--attention-backend", help="For decodes: triton or flashinfer")
 

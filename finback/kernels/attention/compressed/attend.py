@@ -1,0 +1,232 @@
+"""Attention to a window's rows and to compressed rows, in one softmax with a sink.
+
+    q, result  [tokens, heads, width]
+    selected   [tokens, top_k]: the slots of each query's compressed rows, or None for all of them
+
+A row is both key and value, so its rotary part reaches the result, which is rotated back by the
+query's position.
+
+A program takes one query and a block of its heads, for prompts as for decodes. That is 2 FLOPs a
+byte for each head, so it is bound by gathering rows: from memory for a decode, and from L2 for a
+chunk. In a small step, several programs share each query's rows, and a second launch merges their
+results.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from finback.arrays import cdiv
+from finback.config import PAGE
+from finback.kernels import device
+from finback.kernels.attention.batch import Batch
+from finback.kernels.attention.compressed.rows import (
+    entry_at,
+    layout_of,
+    load_rows,
+    read_rows_reference,
+    rotate_tail,
+    rotate_tail_reference,
+)
+from finback.kernels.attention.decode import REFERENCE_ELEMENTS
+from finback.kernels.attention.merge import Partials
+from finback.kernels.attention.sinks import add_sinks, softmax_with_sinks
+from finback.kernels.attention.tiling import Heads, choose_compressed_tile
+from finback.kernels.device import pdl_launch_and_wait
+
+
+class Rows(NamedTuple):
+    """What a layer's queries attend to."""
+
+    window: Tensor
+    compressed: Tensor | None
+    selected: Tensor | None
+
+
+def _slots_reference(batch: Batch, window: int | None, positions: Tensor, seen: Tensor) -> Tensor:
+    """Of [tokens, n] positions in each token's sequence, or -1 where they are not seen."""
+    offsets = batch.by_window[window].page_offsets[:, None]
+    pages = batch.pages[(offsets + positions // PAGE).where(seen, 0)]
+    return torch.where(seen, pages * PAGE + positions % PAGE, -1)
+
+
+def attend_rows_reference(
+    q: Tensor, rows: Rows, sinks: Tensor, angles: Tensor, batch: Batch, heads: Heads, scale: float
+) -> Tensor:
+    assert heads.window
+    width = q.shape[2]
+    live = (batch.slots >= 0)[:, None]
+    positions = batch.positions[:, None]
+    earlier = positions - torch.arange(heads.window, device=q.device)
+    sources = [(rows.window, _slots_reference(batch, heads.window, earlier, live & (earlier >= 0)))]
+    if rows.compressed is not None and rows.selected is not None:
+        sources.append((rows.compressed, rows.selected))
+    elif rows.compressed is not None and (ratio := heads.compress_ratio):
+        group_ends = torch.arange(0, int(positions.max()) + 1, ratio, device=q.device) + ratio - 1
+        slots = _slots_reference(batch, None, group_ends[None], group_ends <= positions)
+        sources.append((rows.compressed, slots // ratio))
+
+    unseen = torch.cat([slots < 0 for _, slots in sources], dim=1)
+    out = torch.empty_like(q, dtype=torch.float32)
+    size = max(REFERENCE_ELEMENTS // (unseen.shape[1] * width), 1)
+    for some in torch.arange(len(q), device=q.device).split(size):
+        k = torch.cat([read_rows_reference(each, slots[some], width) for each, slots in sources], 1)
+        scores = (q[some].float() @ k.mT * scale).masked_fill(unseen[some, None], -torch.inf)
+        out[some] = softmax_with_sinks(scores, sinks) @ k
+    cos, sin = angles[batch.positions].chunk(2, dim=1)
+    return rotate_tail_reference(out, torch.cat([cos, -sin], dim=1)).to(q.dtype)
+
+
+@triton.jit
+def _slots(table: tl.tensor, first: tl.tensor, end: tl.tensor, live: tl.tensor, RATIO: tl.constexpr,
+           PAGE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """Of a block of a sequence's rows, each of RATIO tokens. `table` is its page table.
+
+    With a RATIO of 0 it is a list of slots. Past `end` the last repeats, so rows need no mask.
+    """
+    row = tl.minimum(first + tl.arange(0, BLOCK), end - 1)
+    if RATIO:
+        position = row * RATIO
+        return (tl.load(table + position // PAGE, live, 0) * PAGE + position % PAGE) // RATIO
+    else:
+        # A benchmark's rank has no peers, and finds -1 in the choices that they would make.
+        return tl.maximum(tl.load(table + row, live, 0), 0)
+
+
+@triton.jit
+def _attend_span(q: tl.tensor, acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor,
+                 cache: tl.tensor, table: tl.tensor, start: tl.tensor, end: tl.tensor,
+                 LAYOUT: tl.constexpr, RATIO: tl.constexpr, SCALE: tl.constexpr, PAGE: tl.constexpr,
+                 BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """Online softmax over the rows from `start` to `end`, which `_slots` finds."""
+    slots = _slots(table, start, end, start < end, RATIO, PAGE, BLOCK)
+    for first in range(start, end, BLOCK):
+        k = load_rows(entry_at(cache, slots, LAYOUT), q.shape[1], q.dtype, HOPPER)
+        # Fetched an iteration ahead, which leaves the pipeline's stages to the rows.
+        slots = _slots(table, first + BLOCK, end, True, RATIO, PAGE, BLOCK)
+        n = first + tl.arange(0, BLOCK)
+        scores = tl.where((n < end)[None, :], tl.dot(q, tl.trans(k)) * SCALE, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        p = tl.exp2(scores - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        row_max = new_max
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        acc = tl.dot(p.to(k.dtype), k, acc * rescale[:, None])
+    return acc, row_max, row_sum
+
+
+@triton.jit
+def _attend_rows(q: tl.tensor, window_rows: tl.tensor, rows: tl.tensor, selected: tl.tensor,
+                 sinks: tl.tensor, angles: tl.tensor, out: tl.tensor, partial_lse: tl.tensor,
+                 positions: tl.tensor, slots: tl.tensor, window_offsets: tl.tensor,
+                 full_offsets: tl.tensor, pages: tl.tensor,
+                 WINDOW_LAYOUT: tl.constexpr, LAYOUT: tl.constexpr, SCALE: tl.constexpr,
+                 HEADS: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr, WINDOW: tl.constexpr,
+                 RATIO: tl.constexpr, TOP_K: tl.constexpr, PAGE: tl.constexpr, SPLITS: tl.constexpr,
+                 BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr
+                 ) -> None:  # fmt: skip
+    """Grid: each token's blocks of heads, then splits. With several, `out` is partial results."""
+    HEAD_BLOCKS: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
+    token = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64)
+    split = tl.program_id(1)
+    head = tl.program_id(0) % HEAD_BLOCKS * BLOCK_H + tl.arange(0, BLOCK_H)
+    live = head < HEADS
+    d = tl.arange(0, WIDTH)[None, :]
+    position = tl.load(positions + token)
+    length = tl.where(tl.load(slots + token) >= 0, position + 1, 0)
+    window_table = pages + tl.load(window_offsets + token)
+
+    # The window's blocks and then the compressed rows' lie on one line, which the splits share.
+    window_start = tl.maximum(length - WINDOW, 0)
+    window_span = tl.cdiv(length - window_start, BLOCK) * BLOCK
+    num_rows = 0
+    if rows is not None:
+        num_rows = length // RATIO if selected is None else tl.minimum(length // RATIO, TOP_K)
+    share = tl.cdiv(window_span + num_rows, SPLITS * BLOCK) * BLOCK
+    start = split * share
+    end = start + share
+
+    pdl_launch_and_wait(HOPPER)
+    q_tile = tl.load(q + (token * HEADS + head)[:, None] * WIDTH + d, live[:, None], 0.0)
+    acc = tl.zeros((BLOCK_H, WIDTH), tl.float32)
+    row_max = tl.full((BLOCK_H,), -1e30, tl.float32)  # finite, as a split may have no row
+    row_sum = tl.zeros((BLOCK_H,), tl.float32)
+    acc, row_max, row_sum = _attend_span(
+        q_tile, acc, row_max, row_sum, window_rows, window_table,
+        window_start + start, tl.minimum(window_start + end, length),
+        WINDOW_LAYOUT, 1, SCALE, PAGE, BLOCK, HOPPER,
+    )  # fmt: skip
+    if rows is not None:
+        if selected is None:
+            table = pages + tl.load(full_offsets + token)
+        else:
+            table = selected + token * TOP_K
+        acc, row_max, row_sum = _attend_span(
+            q_tile, acc, row_max, row_sum, rows, table,
+            tl.maximum(start - window_span, 0), tl.minimum(end - window_span, num_rows),
+            LAYOUT, RATIO if selected is None else 0, SCALE, PAGE, BLOCK, HOPPER,
+        )  # fmt: skip
+    own_sinks = sinks + tl.minimum(head, HEADS - 1)
+    acc, row_max, row_sum = add_sinks(acc, row_max, row_sum, own_sinks, split)
+    row_sum = tl.maximum(row_sum, 1e-30)
+    result = acc * (1 / row_sum)[:, None]
+    places = (token * SPLITS + split) * HEADS + head
+    if SPLITS == 1:
+        result = rotate_tail(result, angles + position * ROPE, ROPE, BACK=True)
+    else:
+        tl.store(partial_lse + places, row_max + tl.log2(row_sum), live)
+    tl.store(out + places[:, None] * WIDTH + d, result, live[:, None])
+
+
+@triton.jit
+def _merge_and_rotate(partials: tl.tensor, partial_lse: tl.tensor, angles: tl.tensor,
+                      positions: tl.tensor, out: tl.tensor, HEADS: tl.constexpr,
+                      WIDTH: tl.constexpr, ROPE: tl.constexpr, SPLITS: tl.constexpr,
+                      HOPPER: tl.constexpr) -> None:  # fmt: skip
+    """Grid: tokens, then heads."""
+    token = tl.program_id(0)
+    head = tl.program_id(1)
+    angles += tl.load(positions + token) * ROPE
+    places = (token * SPLITS + tl.arange(0, SPLITS)) * HEADS + head
+    d = tl.arange(0, WIDTH)[None, :]
+    pdl_launch_and_wait(HOPPER)
+    lse = tl.load(partial_lse + places)
+    weights = tl.exp2(lse - tl.max(lse))
+    weighted = (
+        tl.load(partials + places[:, None] * WIDTH + d) * (weights / tl.sum(weights))[:, None]
+    )
+    result = rotate_tail(tl.sum(weighted, 0)[None, :], angles, ROPE, BACK=True)
+    tl.store(out + (token * HEADS + head) * WIDTH + d, result)
+
+
+def attend_rows_triton(
+    q: Tensor, rows: Rows, sinks: Tensor, angles: Tensor, batch: Batch, heads: Heads, scale: float
+) -> Tensor:
+    tokens, num_heads, width = q.shape
+    tile = choose_compressed_tile(heads, tokens, is_rounded=rows.window.dtype == torch.uint8)
+    out = torch.empty_like(q)
+    partials = Partials.empty(out, tokens * tile.splits) if tile.splits > 1 else None
+    shape = {"HEADS": num_heads, "WIDTH": width, "ROPE": angles.shape[1], "SPLITS": tile.splits}
+    device.launch(
+        _attend_rows, (tokens * cdiv(num_heads, tile.heads), tile.splits),
+        q, *rows, sinks, angles, *(partials or (out, None)), batch.positions, batch.slots,
+        batch.by_window[heads.window].page_offsets, batch.by_window[heads.windows[0]].page_offsets,
+        batch.pages, WINDOW_LAYOUT=layout_of(rows.window),
+        LAYOUT=None if rows.compressed is None else layout_of(rows.compressed),
+        SCALE=scale / math.log(2), WINDOW=heads.window, RATIO=heads.compress_ratio,
+        TOP_K=None if rows.selected is None else rows.selected.shape[1], PAGE=PAGE,
+        BLOCK_H=tile.heads, BLOCK=tile.block, num_warps=tile.warps, num_stages=tile.stages, **shape,
+    )  # fmt: skip
+    if partials:
+        device.launch(
+            _merge_and_rotate, (tokens, num_heads), *partials, angles, batch.positions, out,
+            num_warps=8, **shape,
+        )  # fmt: skip
+    return out
+
+
+attend_rows = device.dispatch(attend_rows_triton, attend_rows_reference)
