@@ -40,13 +40,14 @@ INDEXER = {"q_lora_rank": 48, "index_topk": 45, "index_n_heads": 24, "index_head
 V32 = DEEPSEEK | INDEXER
 # Layers 0 and 3 have an indexer, and the others reuse its choice.
 GLM_5 = GLM_FLASH | INDEXER | {"index_topk_freq": 3, "index_skip_topk_offset": 1}
-# Two ranks get whole FP8 blocks, and two groups of heads each. The clamp is low enough to matter.
+# Two ranks get two groups of heads each, and unequal numbers of the shared expert's FP8 blocks.
+# The clamp is low enough to matter.
 V4 = {
     "hidden_size": 128, "num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4],
     "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 128, "q_lora_rank": 128,
     "o_groups": 4, "o_lora_rank": 128, "index_topk": 20, "index_n_heads": 32,
     "n_routed_experts": 8, "num_experts_per_tok": 3, "num_hash_layers": 2,
-    "moe_intermediate_size": 256, "swiglu_limit": 2.0, "expert_dtype": None,
+    "moe_intermediate_size": 384, "swiglu_limit": 2.0, "expert_dtype": None,
     "intermediate_size": None, "max_position_embeddings": 2048,
     "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 128},
 }  # fmt: skip

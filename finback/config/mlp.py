@@ -60,6 +60,8 @@ class MoEConfig:
     projection_names: ProjectionNames = GATE_UP_DOWN
     activation: ClampedSwiGLU | None = None  # in place of SwiGLU
     has_expert_biases: bool = False  # on all three projections
+    # The shared MLP never joins the routed experts, so ranks may hold unequal shares of it.
+    shared_is_apart: bool = False
     is_stacked: bool = False  # one stored tensor holds all experts: see `weights.shards.Stack`
 
     def __post_init__(self) -> None:
@@ -83,7 +85,11 @@ class MoEConfig:
             may_be_unequal=not self.routing.num_shared_experts,
         )
         yield Partition(
-            "shared channels", self.shared_intermediate_size, tp_size, f"shared_experts.{down}"
+            "shared channels",
+            self.shared_intermediate_size,
+            tp_size,
+            f"shared_experts.{down}",
+            may_be_unequal=self.shared_is_apart,
         )
 
 

@@ -18,13 +18,19 @@ class MLPTokens(NamedTuple):
     ids: Tensor | None  # only in a model that routes by them
 
 
+def channel_block(weights: WeightStore, name: str, projection_names: ProjectionNames) -> int:
+    """How many of an MLP's intermediate channels must stay on one rank."""
+    *_, down = projection_names
+    return weights.quantization.block_of(f"{name}.{down}") if weights.quantization else 1
+
+
 def mlp_shards(
     weights: WeightStore,
     name: str,
     hidden_size: int,
     intermediate_size: int,
     projection_names: ProjectionNames,
-    block: int = 1,
+    block: int,
 ) -> tuple[Shard, Shard, Shard]:
     """This rank's share of the gate, up and down projections, in whole blocks of channels."""
     gate, up, down = projection_names
@@ -47,7 +53,10 @@ class MLP:
         projection_names: ProjectionNames = GATE_UP_DOWN,
         activation: ClampedSwiGLU | None = None,
     ) -> None:
-        gate, up, down = mlp_shards(weights, name, hidden_size, intermediate_size, projection_names)
+        block = channel_block(weights, name, projection_names)
+        gate, up, down = mlp_shards(
+            weights, name, hidden_size, intermediate_size, projection_names, block
+        )
         self._activation = activation
         gate_up = weights.weight(gate, up)
         self.projections = (gate_up, weights.weight(down))

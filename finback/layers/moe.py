@@ -16,7 +16,7 @@ from finback.kernels.moe.routing import route
 from finback.kernels.moe.token_routing import route_by_token
 from finback.kernels.quant.fp8 import Activations, act_quant_group
 from finback.kernels.quant.weight import Weight
-from finback.layers.mlp import MLP, MLPTokens, mlp_shards
+from finback.layers.mlp import MLP, MLPTokens, channel_block, mlp_shards
 from finback.weights.shards import Shard, Stack
 from finback.weights.store import WeightStore
 
@@ -49,15 +49,14 @@ def _can_fuse_shared(weights: WeightStore, name: str, config: MoEConfig) -> bool
 
     block = weights.quantization.group_size if weights.quantization else 1
     is_alike = formats("experts.0") == formats("shared_experts")
-    return is_alike and config.intermediate_size % block == 0 and not config.routing.by_token
+    return is_alike and config.intermediate_size % block == 0 and not config.shared_is_apart
 
 
 def _banks(
     weights: WeightStore, local: list[_Expert], hidden_size: int, config: MoEConfig
 ) -> tuple[Projections, Biases]:
-    quantization = weights.quantization
     names = config.projection_names
-    block = quantization.block_of(f"{local[0].mlp}.{names[-1]}") if quantization else 1
+    block = channel_block(weights, local[0].mlp, names)
     gate_up = []
     down = []
     for expert in local:

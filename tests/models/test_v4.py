@@ -43,7 +43,8 @@ def v4(checkpoint):
 @pytest.fixture(scope="module")
 def drafty(v4, tmp_path_factory):
     tensors = read_tensors(v4)
-    favour_two_tokens(tensors["head.weight"])
+    head = tensors["head.weight"] = tensors["head.weight"].roll(5, 0)  # so that neither always wins
+    favour_two_tokens(head)
     return write_copy(v4, tmp_path_factory.mktemp("drafty"), tensors)
 
 

@@ -156,4 +156,5 @@ class DeepSeekV4(Family):
             bias_name="bias",
             projection_names=("w1", "w3", "w2"),
             activation=ClampedSwiGLU(limit, alpha=1.0, up_offset=0),
+            shared_is_apart=True,
         )
