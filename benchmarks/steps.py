@@ -19,6 +19,7 @@ import torch
 
 from finback.config import Options
 from finback.config.roofline import GPUS, known_gpu
+from finback.config.windows import Window
 from finback.distributed.groups import Groups
 from finback.engine.messages import Sampling, Submit
 from finback.engine.runner.graphs import Graphs, Job
@@ -56,11 +57,33 @@ def start(options: Options) -> Runner:
     alone = choose_device(Options(options.model_path), 0)
     with mock.patch.multiple(startup, Decoder=builder, choose_device=lambda *_: alone):
         runner = startup.start_rank(options, 0, lambda _: Groups.unconnected(options.parallel))
-    # Real values draw more power than zeros, which lowers the clock.
-    for tensor in runner.cache.tensors:
-        for piece in tensor.view(-1).split(2**27):
-            piece.copy_(torch.empty_like(piece, dtype=runner.dtype).normal_(std=0.5))
+    fill_cache(runner)
     return runner
+
+
+def pages_for(runner: Runner, window: Window) -> range:
+    """Tables that lay a page out differently must not read each other's, so each gets half."""
+    pages = range(runner.cache.num_pages)
+    if runner.limits.page_span == 1:
+        return pages
+    return pages[len(pages) // 2 :] if window else pages[: len(pages) // 2]
+
+
+def fill_cache(runner: Runner) -> None:
+    """Real values draw more power than zeros, which lowers the clock."""
+    layers = zip(runner.model.cache_specs(runner.cache_dtype), runner.cache.layers, strict=True)
+    for specs, tensors in layers:
+        for spec in specs:
+            pages = pages_for(runner, spec.window)
+            for piece in tensors[spec.name][pages.start : pages.stop].split(
+                2**27 // spec.page_bytes
+            ):
+                if (
+                    piece.dtype == torch.uint8
+                ):  # a rounded row: these are finite as any of its types
+                    piece.random_(0x30, 0x40)
+                else:
+                    piece.copy_(torch.empty_like(piece, dtype=runner.dtype).normal_(std=0.5))
 
 
 def make_step(
@@ -69,8 +92,11 @@ def make_step(
     limits = replace(runner.limits, running=count, max_length=cached + new + drafts + 1)
     table = RequestTable(limits)
     kv = KVManager(table, limits, runner.cache.num_pages)
-    for each in kv.page_tables:
-        each.pages[:] = RNG.choice(runner.cache.num_pages, each.pages.shape, replace=False)
+    for window, each in zip(limits.windows, kv.page_tables, strict=True):
+        pages = pages_for(runner, window)
+        # A window reads only its last few entries, so its table may name more pages than there are.
+        repeats = bool(window) and each.pages.size > len(pages)
+        each.pages[:] = pages.start + RNG.choice(len(pages), each.pages.shape, replace=repeats)
     for index in range(count):
         prompt = RNG.integers(limits.vocab, size=cached + new).tolist()
         request = Request(Submit(index, prompt, sampling), index, None)
@@ -117,8 +143,8 @@ def experts_hit(runner: Runner, step: ForwardStep) -> float:
     route = moe.route
     hits = []
 
-    def noting(logits, bias, slots, routing, held):
-        ids, weights = route(logits, bias, slots, routing, held)
+    def noting(logits, bias, slots, routing, held, logit_bias):
+        ids, weights = route(logits, bias, slots, routing, held, logit_bias)
         used = torch.zeros(len(held) + 1, device=ids.device)
         hits.append(used.index_fill_(0, ids[:, : routing.top_k].flatten().long() + 1, 1)[1:].mean())
         return ids, weights

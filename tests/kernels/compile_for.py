@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -31,6 +32,7 @@ from finback.weights.store import WeightStore
 CONFIGS = Path(__file__).parents[2] / "benchmarks" / "configs"
 GROUPS = {"fp8": 1, "fp8_blocks": 128, "awq": 128, "nvfp4": 16, "mxfp4": 32}
 LAYOUTS = {"tp8": ParallelConfig(8), "ep8": ParallelConfig(8, 8)}
+SUBSETS = {"attention": "attention", "v4": ("attention", "hyper", "moe.token_routing")}
 V4_LAYERS = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1}
 CARDS = {
     "A100": device.GpuInfo(80, 108, 166_912),
@@ -55,19 +57,20 @@ def pretend(card):
     runner.PendingOutput = lambda *_: None  # there is nothing to copy back
 
 
-def launch_only_attention(kernel, *arguments, **options):
-    if kernel.fn.__module__.startswith("finback.kernels.attention"):
+def launch_only(modules, kernel, *arguments, **options):
+    if kernel.fn.__module__.removeprefix("finback.kernels.").startswith(modules):
         launch(kernel, *arguments, **options)
 
 
 def kernels_of(model):
     """A config's name, then any of a format or "published", "cache", "ngram" and a layout.
 
-    They are joined by colons. With "attention" too, the other kernels are left out, which saves
-    most of the time.
+    They are joined by colons. With one of `SUBSETS` too, the other kernels are left out, which
+    saves most of the time.
     """
     name, *extras = model.split(":")
-    device.launch = launch_only_attention if "attention" in extras else launch
+    modules = next((SUBSETS[each] for each in extras if each in SUBSETS), "")
+    device.launch = partial(launch_only, modules)
     overrides = {"num_hidden_layers": 2, "first_k_dense_replace": 1}
     config = read_config(CONFIGS / name, overrides | (V4_LAYERS if "V4" in name else {}))
     drafts = 3 * ("ngram" in extras)

@@ -19,6 +19,7 @@ MODELS = {
         "GLM-4.7-Flash:attention",
         "Mistral-7B-v0.1:attention",
         "DeepSeek-V3.2:attention:cache",
+        "DeepSeek-V4-Flash:v4:cache:tp8",
     ],
     "A100": [
         "DeepSeek-V3:nvfp4:tp8:ngram",
@@ -28,8 +29,14 @@ MODELS = {
         "Qwen3-32B:attention",
         "DeepSeek-V3.2:attention:tp8:ngram",
         "gpt-oss-120b:mxfp4:tp8",
+        "DeepSeek-V4-Flash:v4:tp8",
     ],
-    "A40": ["DeepSeek-V3:fp8_blocks:tp8:ngram", "SmolLM2-135M-Instruct", "GLM-4.7-Flash:attention"],
+    "A40": [
+        "DeepSeek-V3:fp8_blocks:tp8:ngram",
+        "SmolLM2-135M-Instruct",
+        "GLM-4.7-Flash:attention",
+        "DeepSeek-V4-Flash:v4:cache:tp8",
+    ],
 }
 KERNELS = {
     "_decode", "_merge", "_prefill", "_expand", "_route", "_sort", "_grouped_gemm", "_gemm",
@@ -38,6 +45,10 @@ KERNELS = {
     "_merge_and_project", "_apply_penalties",
 }  # fmt: skip
 INDEXERS = {"_index_rope_and_cache", "_index_scores", "_top_k"}
+V4S = {
+    "_attend_rows", "_merge_and_rotate", "_rope_and_cache_rows", "_compress", "_write_carries",
+    "_index_queries", "_update_streams", "_collapse_and_norm", "_route_by_token",
+}  # fmt: skip
 HOPPERS = {"mla_decode_hopper", "_grouped_gemm_hopper", "_prefill_hopper", "_quantize"}
 
 
@@ -50,7 +61,7 @@ def test_kernels_compile_and_fit(card):
     )
     kernels = [json.loads(line) for line in output.splitlines()]
     names = {k["name"] for k in kernels}
-    assert names >= KERNELS and names & HOPPERS == (HOPPERS if card == "H100" else set())
+    assert names >= KERNELS | V4S and names & HOPPERS == (HOPPERS if card == "H100" else set())
     assert (names >= INDEXERS) == any("V3.2" in model for model in MODELS[card])
     assert ("_token_down" in names) == any("ep8" in model for model in MODELS[card])
     assert [k for k in kernels if k["shared"] > CARDS[card].shared_bytes] == []

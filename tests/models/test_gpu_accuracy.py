@@ -13,7 +13,7 @@ import triton
 from tokenizers import Tokenizer
 
 from finback.arrays import starts_of
-from finback.config import model_folder
+from finback.config import model_folder, read_config
 from finback.engine.step import PageCopy
 from finback.kernels.attention.batch import BatchShape
 from finback.kernels.attention.plan import page_counts
@@ -41,11 +41,17 @@ SMALL_GPT_OSS = {"num_hidden_layers": 4, "num_local_experts": 16, "num_attention
                  "num_key_value_heads": 4}  # fmt: skip
 # The fourth of GLM-5.2's layers reuses the third's choice. The oracle holds all index scores too.
 SMALL_SPARSE = SMALL_V3 | {"num_hidden_layers": 4, "n_routed_experts": 32}
+# One layer of each kind, and a second indexer. Only the first routes by token id.
+SMALL_V4 = {
+    "num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4], "num_hash_layers": 1,
+    "n_routed_experts": 32, "num_attention_heads": 32, "o_groups": 4,
+}  # fmt: skip
 CASES = {
     "smollm2-bf16": ("SmolLM2-135M-Instruct", {}, "bfloat16"),
     "smollm2-fp16": ("SmolLM2-135M-Instruct", {}, "float16"),
     "v3": ("DeepSeek-V3", SMALL_V3, "bfloat16"),
     "v3.2": ("DeepSeek-V3.2", SMALL_SPARSE, "bfloat16"),
+    "v4": ("DeepSeek-V4-Flash", SMALL_V4, "bfloat16"),
     "llama-3-8b": ("Meta-Llama-3-8B", {}, "bfloat16"),
     "mistral": ("Mistral-7B-v0.1", {"num_hidden_layers": 4}, "bfloat16"),
     "qwen3": ("Qwen3-32B", {"num_hidden_layers": 4}, "bfloat16"),
@@ -62,6 +68,7 @@ CASES = {
 def with_a_dropped_page(runner, run):
     """Each sequence reads zeros in place of its second page."""
     write = BatchShape.write
+    span = runner.limits.page_span
     spare = runner.cache.num_pages - 1
     for tensor in runner.cache.tensors:
         tensor[spare] = 0
@@ -69,7 +76,9 @@ def with_a_dropped_page(runner, run):
     def faulty(shape, buffer, step):
         write(shape, buffer, step)
         counts = page_counts(step)
-        buffer[shape.pages_start + starts_of(counts)[counts > 2] + 1] = spare
+        for place in range(span):
+            entries = starts_of(counts)[counts > 2 * span] + span + place
+            buffer[shape.pages_start + entries] = spare * span + place
 
     with mock.patch.object(BatchShape, "write", faulty):
         return run()
@@ -81,7 +90,8 @@ def with_restored_pages(runner, run):
     numbers = count(1)
 
     def after_a_round_trip(step):
-        pages = np.unique(step.pages).tolist()
+        first, *others = np.split(step.pages, len(runner.limits.windows))
+        pages = np.unique([first // runner.limits.page_span, *others]).tolist()
         host_pages = list(reversed(range(len(pages))))
         saved = PageCopy(next(numbers), pages, host_pages, to_host=True)
         runner.copy(saved)
@@ -120,9 +130,17 @@ def refuse_to_compile(**details):
     pytest.fail(f"compiling after start-up: {details['repr']}")
 
 
-def finback_runs(folder, dtype, prompts, temperature):
+def start(folder, dtype):
+    """With a cache that is not rounded, as transformers' is not."""
     free_gpu_memory()
-    runner = start_runner(folder, dtype=dtype, max_total_tokens=16384)
+    pool_tokens = 256 * read_config(folder).page_tokens
+    return start_runner(
+        folder, dtype=dtype, kv_cache_dtype="bfloat16", max_total_tokens=pool_tokens
+    )
+
+
+def finback_runs(folder, dtype, prompts, temperature):
+    runner = start(folder, dtype)
     assert runner.graphs.captured
     run = partial(generate, runner, prompts, temperature)
     with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", refuse_to_compile):
@@ -156,13 +174,12 @@ def test_logprobs_agree_with_transformers(case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ["smollm2-bf16", "v3", "v3.2"])
+@pytest.mark.parametrize("case", ["smollm2-bf16", "v3", "v3.2", "v4"])
 def test_pages_from_the_host_tier(case):
     name, overrides, dtype = CASES[case]
     prompts = [random_prompt(length, vocab=32000) for length in LENGTHS]
     with full_size(name, overrides) as folder:
-        free_gpu_memory()
-        runner = start_runner(folder, dtype=dtype, max_total_tokens=16384)
+        runner = start(folder, dtype)
         results = with_restored_pages(runner, partial(generate, runner, prompts, SEED_ALONE))
         assert_only_faults_err(case, folder, dtype, prompts, {"finback, restored": results})
 
