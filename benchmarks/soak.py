@@ -4,7 +4,7 @@
 
 The pool is made small enough to force retractions. The exit status says whether every answer
 repeated, the gauges read zero, the whole pool is usable, and memory grew under 5% after warm-up.
-Answers repeat exactly only in float32.
+Answers repeat exactly only in float32. With a host tier, it prints how many tokens came from there.
 """
 
 import argparse
@@ -76,7 +76,7 @@ async def soak(url: str, pid: int, requests: int) -> bool:
             print(f"{dict(outcomes)}, memory {memory[-1] / memory[0] - 1:+.1%}", flush=True)
         await asyncio.sleep(2)
         page = await (await http.get("/metrics")).text()
-        metrics = dict(re.findall(r"(?m)^finback:(num_\w+)\{.*\} (\S+)", page))
+        metrics = dict(re.findall(r"(?m)^finback:((?:num|load_back)_\w+)\{.*\} (\S+)", page))
         body = {"prompt": [7] * (POOL - 1), "max_tokens": 1}
         whole_pool = (await asyncio.wait_for(http.post(ROUTE, json=body), 60)).status == 200
     print(metrics, f"whole pool usable: {whole_pool}")
