@@ -1,6 +1,7 @@
 """Prefixes that the pool has no room for come back from host memory, and change no answer."""
 
 from collections import defaultdict
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -220,6 +221,16 @@ def test_it_is_the_default_on_a_gpu(flags, on_cpu, on_gpu):
     options = parse_options(["--model-path", "any", *flags])
     assert host_tier.asked_host_pages(options, 10, 1, on_gpu=False) == on_cpu
     assert host_tier.asked_host_pages(options, 10, 1, on_gpu=True) == on_gpu
+
+
+def test_memory_that_cannot_be_pinned_is_used_with_one_warning(caplog):
+    refusal = mock.Mock(side_effect=RuntimeError("out of memory (2)"))
+    with mock.patch.multiple(
+        torch.cuda, set_device=mock.Mock(), cudart=mock.Mock(), check_error=refusal
+    ):
+        slabs = [host_cache._new_slab(2, 8, torch.device("cuda")) for _ in range(3)]
+    assert all(slab.shape == (2, 8) for slab in slabs)
+    assert caplog.text.count("could not be pinned (out of memory (2))") == 1
 
 
 def test_a_size_that_the_machine_lacks_is_refused(checkpoint, monkeypatch):

@@ -1,11 +1,13 @@
 """The KV pages in host memory, and the copies to and from them, which run beside the steps."""
 
+import logging
 import mmap
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,8 @@ from finback.distributed.groups import Group
 from finback.engine.runner.kv_cache import Bank
 from finback.engine.runner.transfer import upload
 from finback.engine.step import PageCopy
+
+log = logging.getLogger(__name__)
 
 STAGED_BYTES = 64 * 2**20  # of pages that are on their way at one time, and take GPU memory
 # That are pinned at one time. No kernel can be launched meanwhile, so it must take less than the
@@ -51,13 +55,31 @@ def _new_slab(pages: int, page_words: int, device: torch.device) -> Tensor:
     with suppress(OSError):  # from a kernel without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
     slab = torch.frombuffer(memory, dtype=torch.int64).view(pages, page_words)
-    if device.type == "cuda":  # torch's own pinned allocator would round up to a power of two
-        torch.cuda.set_device(device)  # or this thread would open a context on GPU 0
-        slab.zero_()  # so that the page faults do not come while the driver holds its lock
-        runtime = torch.cuda.cudart()
-        torch.cuda.check_error(runtime.cudaHostRegister(slab.data_ptr(), slab.nbytes, 0))
-        weakref.finalize(slab, runtime.cudaHostUnregister, slab.data_ptr()).atexit = False
+    if device.type == "cuda":
+        _pin(slab, device)
     return slab
+
+
+def _pin(slab: Tensor, device: torch.device) -> None:
+    """Torch's own pinned allocator would round the size up to a power of two."""
+    torch.cuda.set_device(device)  # or this thread would open a context on GPU 0
+    slab.zero_()  # so that the page faults do not come while the driver holds its lock
+    runtime = torch.cuda.cudart()
+    try:
+        torch.cuda.check_error(runtime.cudaHostRegister(slab.data_ptr(), slab.nbytes, 0))
+    except RuntimeError as error:  # some sandboxes cap pinned memory. Copies work without it
+        _warn_unpinned(str(error))
+    else:
+        weakref.finalize(slab, runtime.cudaHostUnregister, slab.data_ptr()).atexit = False
+
+
+@cache
+def _warn_unpinned(cause: str) -> None:
+    log.warning(
+        "Part of the host tier could not be pinned (%s), so its copies will stall steps: "
+        "lower --hicache-size, or give --disable-hierarchical-cache",
+        cause,
+    )
 
 
 class _Launched(NamedTuple):
