@@ -13,8 +13,8 @@ FormatName = Literal[
     "fp8_blocks", "fp8", "fp8_on_load", "awq", "gptq", "gptq_v2", "int4", "nvfp4", "mxfp4"
 ]
 SUPPORTED = (
-    "finback loads FP8 (per tensor, row or 128 x 128 block), INT4 in groups (AWQ, GPTQ or "
-    "compressed-tensors), MXFP4 and ModelOpt's NVFP4"
+    "finback loads FP8 (per tensor, row or 128 x 128 block, or 32 x 32 with ue8m0 scales), INT4 in "
+    "groups (AWQ, GPTQ or compressed-tensors), MXFP4 and ModelOpt's NVFP4"
 )
 # The values of --quantization, and the formats that each may be said of.
 FLAGS: dict[str, tuple[FormatName, ...]] = {
@@ -37,6 +37,7 @@ FLAGS: dict[str, tuple[FormatName, ...]] = {
 }
 INT4_GROUPS = (128, 64, 32)
 MXFP4_GROUP = 32  # inputs that share a scale
+SMALL_BLOCK = 32  # the side of DeepSeek-V4.1's FP8 blocks
 GPTQ_SKIP = "-:"  # before a regular expression among the keys of `dynamic`
 TEXT_MODEL = "language_model."  # where a multimodal checkpoint keeps it
 NEVER_QUANTIZED = ("eh_proj", "weights_proj")  # MTP's and the indexer's, which exporters don't list
@@ -88,8 +89,11 @@ def _skipped(settings: Settings, patterns: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _fp8(settings: Settings, block_key: str) -> Quantization:
-    has_blocks = settings.require(block_key, None, [128, 128])
-    return Quantization("fp8_blocks", 128) if has_blocks else Quantization("fp8")
+    blocks = [[128, 128]]
+    if settings.values.get("scale_fmt") == "ue8m0":  # only powers of two widen exactly
+        blocks.append([SMALL_BLOCK, SMALL_BLOCK])
+    block = settings.require(block_key, None, *blocks)
+    return Quantization("fp8_blocks", block[0]) if block else Quantization("fp8")
 
 
 def _compressed_weights(weights: Settings) -> Quantization:

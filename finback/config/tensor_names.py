@@ -13,6 +13,7 @@ class TensorNames:
     final_norm: str = "model.norm"
     layers: str = "model.layers"
     unused_prefixes: tuple[str, ...] = ()  # of parts that are not served, such as a vision tower
+    unused_endings: tuple[str, ...] = ()
     own_prefixes: tuple[tuple[int, str], ...] = ()  # by index, of layers that are not in `layers`
     # Within a layer:
     attention_norm: str = "input_layernorm"

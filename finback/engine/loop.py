@@ -273,7 +273,8 @@ def run_rank(place: Placement, process: int, frontend: zmq.Socket) -> None:
     inbox = frontend.context.socket(zmq.PULL)
     endpoint = network.endpoint(place.host) if place.host else f"ipc://{place.folder}/rank{process}"
     address = network.bind(inbox, endpoint)
-    runner = start_rank(place.options, process, partial(join_ranks, place, process))
+    join = partial(join_ranks, place, process)
+    runner = start_rank(place.options, process, join, place.shared_memory)
     updater = _new_updater(place, process, runner, frontend.context)
     gc.enable()
     group = runner.model.groups.attn_tp

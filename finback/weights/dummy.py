@@ -6,15 +6,17 @@ Embeddings dominate the residual, so routing uses every expert, as in a trained 
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from finback.kernels.quant.weight import E2M1, Kind, Weight
-from finback.weights.formats import Indices
+from finback.weights.formats import Indices, Verbatim
 from finback.weights.shards import Shard
 from finback.weights.store import WeightStore
 
 # The standard deviations of random codes.
 INT4_STD = 4.64
 FP4_STD = (sum(level**2 for level in E2M1) / len(E2M1)) ** 0.5
+DISTINCT_HOST_ROWS = 2**16
 UNIT_FP4_SCALES = 0xB0B0B0B0B0B0B0B0 - 2**64
 
 
@@ -32,6 +34,17 @@ def randomize(weight: Weight, std: float, generator: torch.Generator) -> None:
     else:  # zero points of 7 and 8 centre the codes
         scale_bits = int(torch.tensor(std / INT4_STD).half().view(torch.int16))
         scales.random_(7, 9, generator=generator).mul_(2**16).add_(scale_bits)
+
+
+def _fill_host_table(table: Tensor, generator: torch.Generator) -> None:
+    """Its rows repeat, as drawing all of them would take minutes. Its scales are 1."""
+    shape = (min(len(table), DISTINCT_HOST_ROWS), table.shape[1])
+    rows = torch.randn(shape, generator=generator, device=generator.device).cpu()
+    if table.dtype == torch.float8_e8m0fnu:
+        rows.fill_(1)
+    rows = rows.to(table.dtype)
+    for piece in table.split(len(rows)):
+        piece.copy_(rows[: len(piece)])
 
 
 def _std(shard: Shard) -> float:
@@ -54,6 +67,8 @@ def load_random(weights: WeightStore) -> Iterator[None]:
             randomize(target, _std(task.shard), generator)
         elif isinstance(task.format, Indices):
             target.random_(task.format.limit, generator=generator)
+        elif isinstance(task.format, Verbatim):
+            _fill_host_table(target, generator)
         elif target.ndim > 1:
             target.normal_(std=_std(task.shard), generator=generator)
         elif task.shard.name.endswith("bias"):

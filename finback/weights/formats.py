@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from finback.arrays import cdiv
 from finback.config import Quantization, StartupError
-from finback.config.quantization import MXFP4_GROUP
+from finback.config.quantization import MXFP4_GROUP, SMALL_BLOCK
 from finback.kernels.quant.fp8 import WHOLE_ROW, quantize_reference
 from finback.kernels.quant.weight import (
     FP4_GROUP,
@@ -67,6 +68,16 @@ class Indices(Format):
         return Weight.plain(table)
 
 
+@dataclass(frozen=True)
+class Verbatim(Format):
+    """A tensor of one of these types, which is copied as it is."""
+
+    dtypes: tuple[str, ...]
+
+    def stored(self, shard: Shard) -> list[StoredSlice]:
+        return [shard.stored(dtypes=self.dtypes)]
+
+
 class Fp8Rows(Format):
     """One scale for a tensor or for each row. A stored scale for the input is not needed."""
 
@@ -104,6 +115,7 @@ class Fp8Blocks(Format):
     """DeepSeek's: one scale for each block of 128 x 128."""
 
     scale_name: str = "weight_scale_inv"  # a factor, despite the name
+    side: ClassVar[int] = RUN
 
     def allocate(self, heights: list[int], k: int, empty: Empty) -> Weight:
         rows = sum(heights)
@@ -114,13 +126,26 @@ class Fp8Blocks(Format):
         return Weight(Kind.FP8_BLOCKS, data, k, scales=scales, scale_rows=scale_rows, group=RUN)
 
     def stored(self, shard: Shard) -> list[StoredSlice]:
-        scales = shard.stored(self.scale_name, FLOATS + E8M0, per=(RUN, RUN))
+        scales = shard.stored(self.scale_name, FLOATS + E8M0, per=(self.side, self.side))
         return [shard.stored("weight", E4M3), scales]
 
     def convert(self, shard: Shard, *tensors: Tensor) -> Weight:
         data, scales = tensors
         k = data.shape[1]
-        return Weight(Kind.FP8_BLOCKS, data, k, scales=scales.float(), scale_rows=RUN, group=RUN)
+        side = self.side
+        return Weight(Kind.FP8_BLOCKS, data, k, scales=scales.float(), scale_rows=side, group=side)
+
+
+class SmallFp8Blocks(Fp8Blocks):
+    """Blocks of 32 x 32, which no GEMM here takes. So they are widened as they load.
+
+    Their scales are powers of two, which makes that exact in bfloat16.
+    """
+
+    side = SMALL_BLOCK
+
+    def allocate(self, heights: list[int], k: int, empty: Empty) -> Weight:
+        return Format().allocate(heights, k, empty)
 
 
 def _allocate_packed(kind: Kind, heights: list[int], k: int, group: int, empty: Empty) -> Weight:
@@ -283,8 +308,10 @@ def format_of(
     if quantization is None:
         return Format()
     group = quantization.group_size
+    has_blocks = quantization.format == "fp8_blocks"
+    blocks = SmallFp8Blocks if has_blocks and group == SMALL_BLOCK else Fp8Blocks
     declared = {
-        "fp8_blocks": Fp8Blocks(),
+        "fp8_blocks": blocks(),
         "fp8": Fp8Rows(),
         "fp8_on_load": Fp8OnLoad(),
         "awq": Awq(group),
@@ -300,14 +327,13 @@ def format_of(
         return declared if quantization.covers(shard.module) else Format()
     if shard.stack:
         return Mxfp4() if f"{shard.stack.name}_blocks" in names else Format()
-    has_blocks = quantization.format == "fp8_blocks"
     by_suffix = {
         "qweight": declared,
         "weight_packed": declared,
         "weight_scale_2": Nvfp4(),
-        "weight_scale_inv": Fp8Blocks(),
-        "scale": Fp8Blocks("scale"),
-        "weight_scale": Fp8Blocks("weight_scale") if has_blocks else Fp8Rows(),
+        "weight_scale_inv": blocks(),
+        "scale": blocks("scale"),
+        "weight_scale": blocks("weight_scale") if has_blocks else Fp8Rows(),
     }
     found = (each for suffix, each in by_suffix.items() if f"{shard.module}.{suffix}" in names)
     return next(found, Format())

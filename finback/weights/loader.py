@@ -10,7 +10,7 @@ from torch import Tensor
 
 from finback.config import ModelConfig, StartupError
 from finback.kernels.quant.weight import Weight
-from finback.weights.formats import Format
+from finback.weights.formats import Format, Verbatim
 from finback.weights.shards import StoredSlice
 from finback.weights.source import Source, SourceTensor
 from finback.weights.store import LoadTask
@@ -34,7 +34,8 @@ def is_unused(name: str, config: ModelConfig, expert_parallel: bool) -> bool:
         and expert is not None
         and any(expert < routing.num_experts for routing in config.routings)
     )
-    skipped = name.startswith(names.unused_prefixes) or name.endswith(UNUSED_ENDINGS)
+    endings = UNUSED_ENDINGS + names.unused_endings
+    skipped = name.startswith(names.unused_prefixes) or name.endswith(endings)
     return past_the_end or tied or elsewhere or skipped
 
 
@@ -93,7 +94,7 @@ def _copy(values: Tensor, target: Tensor) -> Tensor:
 def fill(task: LoadTask, tensors: list[Tensor]) -> None:
     """From the slices that the task's format reads, in its order."""
     target = task.target
-    if isinstance(target, Tensor) and task.format == Format():
+    if isinstance(target, Tensor) and type(task.format) in (Format, Verbatim):
         _copy(tensors[0], target.T if task.shard.is_transposed else target)
         return
     device = target.data.device

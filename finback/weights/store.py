@@ -8,12 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from finback.arrays import cdiv
 from finback.config import Quantization, StartupError
 from finback.distributed.groups import Group
-from finback.kernels.quant.weight import Weight
-from finback.weights.formats import Format, Fp8OnLoad, Indices, format_of
+from finback.kernels.quant.weight import Kind, Weight
+from finback.weights.formats import Format, Fp8OnLoad, Indices, Verbatim, format_of
+from finback.weights.host import NodeMemory
 from finback.weights.shards import Shard
 from finback.weights.source import Source
+
+HOST_TASK_ROWS = 2**20  # so that a large table has many readers, and shows progress
 
 
 class LoadTask(NamedTuple):
@@ -41,6 +45,7 @@ class WeightStore:
     quantization: Quantization | None = None
     source: Source | None = None  # its tensors' names tell each module's format
     group: Group = field(default_factory=Group)  # the ranks that split the layer being built
+    host: NodeMemory = field(default_factory=NodeMemory)
     tasks: list[LoadTask] = field(default_factory=list)
     _tensors: list[Tensor] = field(default_factory=list)
     _gemms: list[object] = field(default_factory=list)
@@ -84,6 +89,15 @@ class WeightStore:
         self._add_tasks([shard], Indices(limit), tensor)
         return tensor
 
+    def host_table(self, whole: Shard, dtype: torch.dtype, stored_as: tuple[str, ...]) -> Tensor:
+        """In the node's memory, where kernels read it. It is no part of `nbytes`."""
+        table = self.host.allocate(whole.shape, dtype, self.device)
+        own = whole.split(self.host.ranks, self.host.rank)
+        pieces = cdiv(own.length, HOST_TASK_ROWS)
+        shards = [own.split(pieces, index) for index in range(pieces)]
+        self._add_tasks(shards, Verbatim(stored_as), table[own.start :])
+        return table
+
     def bias(self, *shards: Shard) -> Tensor:
         """The biases of these shards of weights, in turn. It is zero where another rank adds it."""
         tensor = self._empty(sum(shard.size[0] for shard in shards), dtype=self.dtype).zero_()
@@ -119,7 +133,7 @@ class WeightStore:
         empty = partial(self._empty, dtype=self.dtype)
         weight = stored_as.allocate(heights, shards[0].size[1], empty)
         self._gemms.append((stored_as, weight.rows, weight.k))
-        self._add_tasks(shards, stored_as, weight.data if stored_as == Format() else weight)
+        self._add_tasks(shards, stored_as, weight.data if weight.kind == Kind.PLAIN else weight)
         return weight
 
     def take_gemms(self) -> tuple[object, ...]:

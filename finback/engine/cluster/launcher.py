@@ -35,6 +35,7 @@ class Placement(Struct):
     store: tuple[str, int] | None = None  # and where the ranks meet
     store_socket: int | None = None  # which rank 0 inherits, already bound
     download: tuple[str, str] | None = None  # the hub id and commit of weights to fetch
+    shared_memory: int | None = None  # an empty memfd that all inherit: see `NodeMemory`
 
 
 def python_child(module: str, *arguments: str) -> tuple[list[str], dict[str, str]]:
@@ -97,15 +98,20 @@ class Ranks:
             place.store = (head_host, welcome.store_port)
             log.info("Node %d listens on %s", options.node_rank, place.host)
         self.placement = place
-        self.processes = {number: self._start(number) for number in options.processes}
+        place.shared_memory = os.memfd_create("finback")
+        try:
+            self.processes = {number: self._start(number) for number in options.processes}
+        finally:
+            os.close(place.shared_memory)  # so that it is freed when the ranks end
 
     def _start(self, number: int) -> subprocess.Popen[bytes]:
         place = msgspec.structs.replace(self.placement, options=self._rank_options)
         command, inherited = python_child("finback.engine.worker", str(number))
         environment = rank_environment(inherited, place.options, place.host)
-        store = [self.head.store.fileno()] if self.head and number == 0 else []
+        files = (place.shared_memory, place.store_socket if number == 0 else None)
+        passed = [file for file in files if file is not None]
         process = subprocess.Popen(
-            command, 0, stdin=subprocess.PIPE, env=environment, pass_fds=store
+            command, 0, stdin=subprocess.PIPE, env=environment, pass_fds=passed
         )
         assert process.stdin  # stays open: a rank exits when it closes
         process.stdin.write(msgspec.json.encode(place) + b"\n")

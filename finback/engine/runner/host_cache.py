@@ -1,12 +1,10 @@
 """The KV pages in host memory, and the copies to and from them, which run beside the steps."""
 
 import logging
-import mmap
-import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import cache
 from typing import NamedTuple
 
@@ -18,6 +16,7 @@ from finback.distributed.groups import Group
 from finback.engine.runner.kv_cache import Bank
 from finback.engine.runner.transfer import upload
 from finback.engine.step import PageCopy
+from finback.weights.host import host_buffer, pin
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +50,7 @@ def host_page_bytes(banks: Sequence[Bank], group: Group) -> int:
 
 
 def _new_slab(pages: int, page_words: int, device: torch.device) -> Tensor:
-    memory = mmap.mmap(-1, pages * page_words * torch.int64.itemsize, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):  # from a kernel without huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    memory = host_buffer(pages * page_words * torch.int64.itemsize)
     slab = torch.frombuffer(memory, dtype=torch.int64).view(pages, page_words)
     if device.type == "cuda":
         _pin(slab, device)
@@ -61,16 +58,12 @@ def _new_slab(pages: int, page_words: int, device: torch.device) -> Tensor:
 
 
 def _pin(slab: Tensor, device: torch.device) -> None:
-    """Torch's own pinned allocator would round the size up to a power of two."""
     torch.cuda.set_device(device)  # or this thread would open a context on GPU 0
     slab.zero_()  # so that the page faults do not come while the driver holds its lock
-    runtime = torch.cuda.cudart()
     try:
-        torch.cuda.check_error(runtime.cudaHostRegister(slab.data_ptr(), slab.nbytes, 0))
+        pin(slab)
     except RuntimeError as error:  # some sandboxes cap pinned memory. Copies work without it
         _warn_unpinned(str(error))
-    else:
-        weakref.finalize(slab, runtime.cudaHostUnregister, slab.data_ptr()).atexit = False
 
 
 @cache

@@ -31,6 +31,7 @@ from finback.engine.startup.memory import pool_pages
 from finback.kernels.device import runs_triton
 from finback.models.decoder import Decoder
 from finback.weights.dummy import load_random
+from finback.weights.host import NodeMemory
 from finback.weights.loader import check_source, load
 from finback.weights.source import open_checkpoint
 from finback.weights.store import WeightStore
@@ -122,8 +123,12 @@ def _make_ready(options: Options, runner: Runner, weight_bytes: int) -> None:
 
 
 def start_rank(
-    options: Options, process: int = 0, join: Callable[[torch.device], Groups] = lambda _: ALONE
+    options: Options,
+    process: int = 0,
+    join: Callable[[torch.device], Groups] = lambda _: ALONE,
+    shared_memory: int | None = None,
 ) -> Runner:
+    """`shared_memory` is the file of the node's `NodeMemory`."""
     config = options.model_config()
     device = choose_device(options, process)
     dtype = choose_dtype(options, config, device.type == "cuda")
@@ -141,6 +146,9 @@ def start_rank(
     if device.type == "cuda" and groups.attn_tp.handle and options.tries_fused_all_reduce(config):
         groups = with_fused_all_reduce(groups, options, config.hidden_size, dtype, device)
     weights = WeightStore(device, dtype, config.quantization)
+    if shared_memory is not None:
+        local = options.processes
+        weights.host = NodeMemory(shared_memory, local.index(process), len(local))
     runner = _load(options, config, weights, groups)
-    _make_ready(options, runner, weights.nbytes)
+    _make_ready(options, runner, weights.nbytes + weights.host.nbytes // weights.host.ranks)
     return runner
