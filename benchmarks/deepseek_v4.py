@@ -29,6 +29,11 @@ def compressor(c: dict, ratio: int, width: int) -> Shapes:
     yield "norm.weight", (width,)
 
 
+def indexer(c: dict) -> Shapes:
+    yield "indexer.wq_b.weight", (c["index_n_heads"] * c["index_head_dim"], c["q_lora_rank"])
+    yield "indexer.weights_proj.weight", (c["index_n_heads"], c["hidden_size"])
+
+
 def attention(c: dict, ratio: int) -> Shapes:
     hidden = c["hidden_size"]
     width = c["head_dim"]
@@ -46,8 +51,7 @@ def attention(c: dict, ratio: int) -> Shapes:
     if ratio:
         yield from within("compressor", compressor(c, ratio, width))
     if ratio == 4:
-        yield "indexer.wq_b.weight", (c["index_n_heads"] * c["index_head_dim"], q_rank)
-        yield "indexer.weights_proj.weight", (c["index_n_heads"], hidden)
+        yield from indexer(c)
         yield from within("indexer.compressor", compressor(c, ratio, c["index_head_dim"]))
 
 
@@ -83,10 +87,13 @@ def mtp_layer(c: dict) -> Shapes:
         yield f"mtp.0.{projection}.weight", (hidden, hidden)
 
 
-def shards(c: dict) -> Iterator[dict[str, tuple[int, ...]]]:
+def tables(c: dict) -> dict[str, tuple[int, ...]]:
     table = (c["vocab_size"], c["hidden_size"])
-    outer = {"embed.weight": table, "head.weight": table, "norm.weight": table[1:]}
-    yield outer | dict(hyper_connection(c, "hc_head"))
+    return {"embed.weight": table, "head.weight": table, "norm.weight": table[1:]}
+
+
+def shards(c: dict) -> Iterator[dict[str, tuple[int, ...]]]:
+    yield tables(c) | dict(hyper_connection(c, "hc_head"))
     for i, ratio in enumerate(c["compress_ratios"][: c["num_hidden_layers"]]):
         yield dict(within(f"layers.{i}", layer(c, ratio, by_token=i < c["num_hash_layers"])))
 
@@ -102,7 +109,7 @@ def weight(c: dict, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         return gain * (1 + 0.1 * torch.randn(shape).bfloat16())
     if not name.endswith(".weight"):
         return torch.randn(shape) * (shape[1] ** -0.5 if name.endswith("_fn") else 1)
-    std = 1.0 if name == "embed.weight" else shape[1] ** -0.5
+    std = 1.0 if name.endswith("embed.weight") else shape[1] ** -0.5
     if name.endswith(("wo_b.weight", "w2.weight")):
         std *= 0.2
     device = "cuda" if torch.cuda.is_available() else "cpu"

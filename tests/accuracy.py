@@ -2,6 +2,8 @@
 
 The error is the mean absolute difference from transformers in float32, over that run's top five
 logprobs. The maximum would measure only routing flips.
+
+transformers lacks DeepSeek-V4.1, so there finback's own torch references take its place.
 """
 
 import gc
@@ -13,14 +15,19 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 
 from benchmarks import make_checkpoint
+from finback.arrays import cdiv
+from finback.config import PAGE, read_config
 from finback.engine.messages import Sampling, Submit
+from finback.engine.step import ForwardStep
+from finback.kernels import device
 from tests.checkpoints import CONFIGS, from_pretrained
-from tests.offline import pipeline_of, run
+from tests.offline import pipeline_of, run, start_runner
 
 SMALL_V3 = {"num_hidden_layers": 3, "first_k_dense_replace": 1, "moe_intermediate_size": 256}
 # Prompt lengths by the step they arrive at: they meet running decodes in graphs and outside
@@ -72,11 +79,36 @@ def transformers_logprobs(folder, dtype, sequences):
         yield model(ids, use_cache=False).logits[0].log_softmax(-1, dtype=torch.float32)
 
 
+def reference_logprobs(folder, dtype, sequences):
+    """Each sequence is one step, with no Triton kernel and a cache that is not rounded."""
+    free_gpu_memory()
+    longest = max(map(len, sequences))
+    table_size = cdiv(longest, PAGE)
+    with mock.patch.object(device, "is_gpu", lambda _: False):
+        runner = start_runner(
+            folder,
+            dtype=dtype,
+            kv_cache_dtype="bfloat16",
+            chunked_prefill_size=longest,
+            max_total_tokens=2 * table_size * read_config(folder).page_tokens,
+        )
+        for tokens in sequences:
+            count = len(tokens) - 1
+            full_table = np.arange(cdiv(count, PAGE))
+            pages = np.concatenate([full_table, table_size + full_table])
+            runner.forward(
+                ForwardStep(np.array([0]), np.array([count]), pages, np.array(tokens[:-1]))
+            )
+            yield runner.model.vocabulary.logits(runner.hidden[:count]).log_softmax(-1)
+
+
 @cache
 def transformers_runs(folder, dtype, sequences):
     """The float32 run's top five ids, its logprobs, and the 16-bit run's: each by sequence."""
-    best = [found.topk(5) for found in transformers_logprobs(folder, "float32", sequences)]
-    rounded = transformers_logprobs(folder, dtype, sequences)
+    is_v41 = read_config(folder).model_type == "deepseek_v41"
+    logprobs = reference_logprobs if is_v41 else transformers_logprobs
+    best = [found.topk(5) for found in logprobs(folder, "float32", sequences)]
+    rounded = logprobs(folder, dtype, sequences)
     theirs = [found.gather(1, top.indices) for top, found in zip(best, rounded, strict=True)]
     return Oracle(
         ids=[top.indices.cpu().numpy() for top in best],
@@ -118,7 +150,7 @@ def free_gpu_memory():
 
 def error_ratio(label, folder, dtype, prompts, results):
     """A run's error as a multiple of transformers', in [prefill, decode]."""
-    vocab = json.loads((folder / "config.json").read_text())["vocab_size"]
+    vocab = read_config(folder).vocab_size
     oracle = oracle_for(folder, dtype, prompts, results)
     ours = [ours_at(result, ids, vocab) for result, ids in zip(results, oracle.ids, strict=True)]
     baseline = mean_errors(oracle.theirs, oracle.exact, prompts)

@@ -114,6 +114,15 @@ def v4_blocks(w):
     return {"weight": q, "scale": grid.to(E8M0)}, q.float() * scale
 
 
+def small_blocks(w, rows=32):
+    """DeepSeek-V4.1's FP8. In Engram's tables a block is one row high."""
+    blocks = w.unflatten(1, (-1, 32)).unflatten(0, (-1, rows))
+    grid = (blocks.abs().amax((1, 3), keepdim=True).double() / 448).log2().ceil().exp2().float()
+    q = (blocks / grid).to(FP8)
+    stored = {"weight": q.view(w.shape), "scale": grid[:, 0, :, 0].to(E8M0)}
+    return stored, (q.float() * grid).view(w.shape)
+
+
 def v4_mxfp4(w):
     stored, value = mxfp4(w)
     codes = stored["weight_packed"].view(torch.int8)

@@ -202,4 +202,20 @@ class CompressedConfig:
         yield Partition("attention channels", self.o_groups * self.o_rank, tp_size, "wo_b")
 
 
+@dataclass(frozen=True)
+class Candidates:
+    """The blocks of rows that one indexer leaves for the later ones to choose from."""
+
+    num_blocks: int
+    block: int  # rows
+
+
+@dataclass(frozen=True)
+class SharedRowsConfig(CompressedConfig):
+    """DeepSeek-V4.1's, in which most layers use an earlier one's compressed rows and choice."""
+
+    makes_rows: bool = False
+    candidates: Candidates | None = None  # it chooses them if it makes rows, or else keeps to them
+
+
 AttentionConfig = GQAConfig | MLAConfig | CompressedConfig

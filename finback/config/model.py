@@ -1,8 +1,10 @@
 """A model as finback sees it, whatever its family: a stack of layers, each with its own config."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from finback.config.attention import AttentionConfig
+from finback.config.engram import EngramConfig
 from finback.config.files import StartupError
 from finback.config.mlp import MLPConfig, MoEConfig, Routing
 from finback.config.quantization import Quantization
@@ -16,6 +18,7 @@ class LayerConfig:
     attention: AttentionConfig
     mlp: MLPConfig
     rope: Rope
+    engram: EngramConfig | None = None  # it edits the residual before attention reads it
 
     def __post_init__(self) -> None:
         width = self.attention.rope_head_dim
@@ -38,6 +41,7 @@ class HyperConfig:
     streams: int
     sinkhorn_iters: int
     eps: float
+    pre_is_late: bool = False  # whether a block reads the streams by the last block's `pre`
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class ModelConfig:
     hyper_connections: HyperConfig | None
     trained_with_fp8_cache: bool
     max_drafts: int = 0  # from the options. A layer that keeps a state must be able to undo them
+    tokenizer_folder: Path | None = None  # from the options too, and only for Engram
 
     @property
     def distinct_layers(self) -> dict[LayerConfig, list[int]]:

@@ -131,6 +131,8 @@ class Options:
         config = replace(config, quantization=with_flag(config.quantization, self.quantization))
         if self.speculative_algorithm:
             config = replace(config, max_drafts=self.speculative_num_steps)
+        if any(layer.engram for layer in config.layers):
+            config = replace(config, tokenizer_folder=self.tokenizer_folder())
         self.parallel.check(config)
         if self.context_length and self.context_length > config.context_length:
             raise StartupError(

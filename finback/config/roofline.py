@@ -34,6 +34,7 @@ class Costs:
     """The roofline of one rank: bytes and FLOPs, summed over its layers."""
 
     weight_bytes: float = 0
+    host_weight_bytes: float = 0  # tables that a node holds once, for all of its ranks
     always_bytes: float = 0  # that every step reads
     expert_bytes: float = 0  # of the routed experts
     token_flops: float = 0  # for each token, in 16 bits
@@ -56,6 +57,7 @@ class Costs:
     index_pair_flops: float = 0  # to score a key for a query, on the one rank that does
     index_fp8_pair_flops: float = 0
     index_kv_bytes: float = 0  # the indexers' part of `full_kv_bytes`
+    shared_kv_bytes: float = 0  # read beyond `full_kv_bytes`, where layers share their caches
     index_ranks: int = 0  # that split a large step's queries
     # A sparse model's layers that have no indexer, and see all of their compressed context:
     unindexed_pair_flops: float = 0
@@ -83,7 +85,8 @@ class Costs:
 
     @property
     def _attended_kv_bytes(self) -> float:
-        return self.full_kv_bytes - self.index_kv_bytes - self.unindexed_kv_bytes
+        read_bytes = self.full_kv_bytes + self.shared_kv_bytes
+        return read_bytes - self.index_kv_bytes - self.unindexed_kv_bytes
 
     def _indexing_ranks(self, tokens: int) -> int:
         return self.index_ranks if tokens >= MIN_SPLIT_INDEX_TOKENS else 1

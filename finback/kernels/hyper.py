@@ -12,6 +12,8 @@ With m = fn . RMS(X) cut in three, and each part scaled and shifted:
 The first launch writes the new streams and projects them, so it reads them only once. It is bound
 by memory, and with few tokens by reading the 1.5 MB of `fn`, which is why programs split the width.
 It multiplies in TF32. The second sums the streams by `pre` and normalises that.
+
+Given a `late_pre` of [tokens, streams], it sums by that, and leaves its own `pre` in its place.
 """
 
 from typing import NamedTuple
@@ -56,7 +58,7 @@ def update_streams_reference(
 
 def collapse_and_norm_reference(
     streams: Tensor, sums: Tensor, weights: HyperWeights, config: HyperConfig,
-    norm_weight: Tensor, eps: float, act_quant_group: int = 0,
+    norm_weight: Tensor, eps: float, act_quant_group: int = 0, late_pre: Tensor | None = None,
 ) -> tuple[Activations, Tensor | None]:  # fmt: skip
     """The next block's input, and the mixing for its output if `weights` has those rows."""
     _, n, width = streams.shape
@@ -67,7 +69,9 @@ def collapse_and_norm_reference(
         return m[:, rows] * weights.scale[part] + weights.base[rows]
 
     pre = logits(0, slice(n)).sigmoid() + config.eps
-    collapsed = (pre[..., None] * streams).sum(1)
+    collapsed = ((pre if late_pre is None else late_pre)[..., None] * streams).sum(1)
+    if late_pre is not None:
+        late_pre.copy_(pre)
     normed = rms_norm_reference(collapsed, norm_weight, eps).to(streams.dtype)
     if len(weights.base) == n:
         return normed, None
@@ -172,10 +176,10 @@ def _sinkhorn(logits: tl.tensor, ITERS: tl.constexpr, EPS: tl.constexpr) -> tl.t
 @triton.jit
 def _collapse_and_norm(streams: tl.tensor, sums: tl.tensor, base: tl.tensor, scale: tl.tensor,
                        weight: tl.tensor, mixing: tl.tensor, out: tl.tensor, out_fp8: tl.tensor,
-                       scales: tl.tensor, EPS: tl.constexpr, HC_EPS: tl.constexpr,
-                       ITERS: tl.constexpr, STREAMS: tl.constexpr, SPLITS: tl.constexpr,
-                       N: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
-                       HOPPER: tl.constexpr) -> None:  # fmt: skip
+                       scales: tl.tensor, late_pre: tl.tensor, EPS: tl.constexpr,
+                       HC_EPS: tl.constexpr, ITERS: tl.constexpr, STREAMS: tl.constexpr,
+                       SPLITS: tl.constexpr, N: tl.constexpr, GROUP: tl.constexpr,
+                       BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     """A token has two programs, so that its norm does not wait for Sinkhorn's iterations."""
     token = tl.program_id(0).to(tl.int64)
     sums += token * (SPLITS * SUMS)
@@ -186,6 +190,12 @@ def _collapse_and_norm(streams: tl.tensor, sums: tl.tensor, base: tl.tensor, sca
     if tl.program_id(1) == 0:
         n = tl.arange(0, BLOCK)
         pre = tl.sigmoid(_logits(sums, base, scale, stream, inverse_rms, SPLITS)) + HC_EPS
+        if late_pre is not None:
+            places = late_pre + token * STREAMS + stream
+            last_pre = tl.load(places)
+            tl.debug_barrier()  # every warp reads it
+            tl.store(places, pre)
+            pre = last_pre
         total = tl.zeros((BLOCK,), tl.float32)
         for i in tl.static_range(STREAMS):
             values = tl.load(streams + (token * STREAMS + i) * N + n, n < N, 0.0)
@@ -204,7 +214,7 @@ def _collapse_and_norm(streams: tl.tensor, sums: tl.tensor, base: tl.tensor, sca
 
 def collapse_and_norm_triton(
     streams: Tensor, sums: Tensor, weights: HyperWeights, config: HyperConfig,
-    norm_weight: Tensor, eps: float, act_quant_group: int = 0,
+    norm_weight: Tensor, eps: float, act_quant_group: int = 0, late_pre: Tensor | None = None,
 ) -> tuple[Activations, Tensor | None]:  # fmt: skip
     tokens, n, width = streams.shape
     block, warps = choose_norm_block(width)
@@ -214,7 +224,7 @@ def collapse_and_norm_triton(
     device.launch(
         _collapse_and_norm, (tokens, 1 if mixing is None else 2),
         streams, sums, weights.base, weights.scale, norm_weight, mixing, out,
-        *(quantized.arguments() if quantized else (None, None)),
+        *(quantized.arguments() if quantized else (None, None)), late_pre,
         EPS=eps, HC_EPS=config.eps, ITERS=config.sinkhorn_iters, STREAMS=n, SPLITS=sums.shape[1],
         N=width, GROUP=act_quant_group, BLOCK=block, num_warps=warps,
     )  # fmt: skip

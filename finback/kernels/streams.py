@@ -1,4 +1,4 @@
-"""Two independent pieces of a layer on two CUDA streams, each filling the other's idle time."""
+"""Independent pieces of a step on two CUDA streams, each filling the other's idle time."""
 
 from collections.abc import Callable
 from functools import cache
@@ -29,3 +29,25 @@ def on_two_streams(
     a = first()
     main.wait_stream(side)
     return a, b
+
+
+@cache
+def _background_stream() -> torch.cuda.Stream:
+    """Not the side stream, where every layer's work would queue behind a long task."""
+    return torch.cuda.Stream()
+
+
+def in_background(device: torch.device, task: Callable[[], None]) -> Callable[[], None]:
+    """Start a task, and return what makes later kernels wait for it. The host never waits.
+
+    The caller must hold the task's tensors until then, or their memory could be reused.
+    """
+    if device.type != "cuda":
+        task()
+        return lambda: None
+    background = _background_stream()
+    background.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(background):
+        task()
+    done = background.record_event()
+    return lambda: torch.cuda.current_stream().wait_event(done)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from finback.config import LayerConfig, ModelConfig
-from finback.config.attention import CompressedConfig, MLAConfig
+from finback.config.attention import CompressedConfig, MLAConfig, SharedRowsConfig
 from finback.kernels.attention.batch import Batch
 from finback.kernels.attention.tiling import Heads
 from finback.kernels.quant.fp8 import Activations
@@ -14,6 +14,7 @@ from finback.layers.cache import CacheSpec, LayerCache
 from finback.layers.compressed import CompressedAttention
 from finback.layers.gqa import GQA
 from finback.layers.mla import MLA
+from finback.layers.shared_rows import SharedRowsAttention
 from finback.weights.store import WeightStore
 
 
@@ -36,6 +37,8 @@ def build_attention(
     hidden_size = config.hidden_size
     if isinstance(layer.attention, MLAConfig):
         return MLA(weights, name, hidden_size, layer.attention, layer.rope, angles)
+    if isinstance(layer.attention, SharedRowsConfig):
+        return SharedRowsAttention(weights, name, config, layer.attention, angles)
     if isinstance(layer.attention, CompressedConfig):
         return CompressedAttention(weights, name, config, layer.attention, angles)
     return GQA(weights, name, hidden_size, layer.attention, angles, config.rms_norm_eps)

@@ -9,6 +9,8 @@ The `top_k` best tokens are chosen, for all of the layer's heads. The paper's po
 DeepSeek's Hadamard rotation of q and k leave that order as it is, so they are left out.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -30,6 +32,8 @@ from finback.weights.store import WeightStore
 
 INDEX_KEYS = "index_keys"  # its cache's name
 
+ScoreHook = Callable[[Tensor, IndexRound], None]  # it may read or change a round's scores
+
 
 def sparsity_of(config: SparseConfig, max_length: int, group: Group) -> Sparsity:
     return Sparsity(
@@ -49,6 +53,7 @@ def choose(
     batch: Batch,
     sparsity: Sparsity,
     group: Group,
+    on_scores: ScoreHook | None = None,
 ) -> Tensor:
     """From this rank's queries, every token's [top_k] slots, as `choose_top_k` gives them."""
     q, weights = queries
@@ -61,6 +66,8 @@ def choose(
     for each in rounds:
         round_scores = scores[: len(each.tokens)]
         index_scores(q[each.rows], weights[each.rows], keys, round_scores, each)
+        if on_scores:
+            on_scores(round_scores, each)
         choose_top_k(round_scores, selected[: len(share)][each.rows], each)
     if share.step > 1:  # side by side, the ranks' rows are in the order of their tokens
         return group.all_gather_columns(selected).view(-1, sparsity.top_k)[:tokens]

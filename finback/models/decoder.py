@@ -41,6 +41,7 @@ class Decoder:
             DecoderLayer(config, layer, index, weights, groups, rotary_tables)
             for index, layer in enumerate(config.layers)
         ]
+        self._engrams = {layer.index: layer.engram for layer in self.layers if layer.engram}
         self.mtp = MTP(config, weights, groups, rotary_tables) if config.mtp_layer else None
         self.vocabulary = Vocabulary(weights.split_among(groups.attn_tp), config)
         self.final_norm = residual_norm(
@@ -48,13 +49,16 @@ class Decoder:
         )
 
     @property
+    def _all_layers(self) -> list[DecoderLayer]:
+        """By their indices. The MTP layer is the last."""
+        return [*self.layers, self.mtp.layer] if self.mtp else self.layers
+
+    @property
     def attentions(self) -> list[Attention]:
-        """Each layer's, by its index. The MTP layer is the last."""
-        layers = [*self.layers, self.mtp.layer] if self.mtp else self.layers
-        return [layer.attention for layer in layers]
+        return [layer.attention for layer in self._all_layers]
 
     def cache_specs(self, dtype: torch.dtype) -> list[tuple[CacheSpec, ...]]:
-        return [attention.cache_specs(dtype) for attention in self.attentions]
+        return [layer.cache_specs(dtype) for layer in self._all_layers]
 
     def __call__(self, tokens: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
         """[tokens, output_width]. `vocabulary` makes logits of the first `hidden_size` columns."""
@@ -77,4 +81,5 @@ class Decoder:
     def _context(self, tokens: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> ForwardContext:
         for_mlp = self._boundary.for_mlp
         ids = for_mlp(tokens) if self._routes_by_token else None
-        return ForwardContext(tokens, batch, cache, MLPTokens(for_mlp(batch.slots), ids))
+        edits = {i: engram.start(tokens, batch, cache[i]) for i, engram in self._engrams.items()}
+        return ForwardContext(tokens, batch, cache, MLPTokens(for_mlp(batch.slots), ids), edits)

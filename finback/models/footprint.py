@@ -6,7 +6,7 @@ from dataclasses import astuple, replace
 import torch
 
 from finback.config import PAGE, LayerConfig, ModelConfig, MoEConfig, ParallelConfig
-from finback.config.attention import AttentionConfig
+from finback.config.attention import AttentionConfig, SharedRowsConfig
 from finback.config.roofline import Costs
 from finback.distributed.groups import Groups
 from finback.kernels.quant.weight import FP8, Weight
@@ -14,6 +14,7 @@ from finback.layers.cache import CacheSpec
 from finback.models.decoder import Decoder
 from finback.models.layer import DecoderLayer, RotaryTables
 from finback.models.mtp import MTP
+from finback.weights.formats import Verbatim
 from finback.weights.store import WeightStore
 
 META = torch.device("meta")
@@ -98,6 +99,8 @@ class _Footprint:
         token_flops = 0.0
         token_fp8_flops = 0.0
         for task in weights.tasks:
+            if isinstance(task.format, Verbatim):  # a step reads only a few of its rows
+                continue
             shard = task.shard
             target = task.target
             tensors = target.tensors if isinstance(target, Weight) else [target]
@@ -118,6 +121,7 @@ class _Footprint:
         return replace(
             self._attention_costs(layer, built),
             weight_bytes=weights.nbytes,
+            host_weight_bytes=weights.host.nbytes,
             always_bytes=always_bytes,
             expert_bytes=expert_bytes,
             token_flops=token_flops,
@@ -125,11 +129,14 @@ class _Footprint:
         )
 
     def _attention_costs(self, layer: LayerConfig, built: DecoderLayer) -> Costs:
-        specs = built.attention.cache_specs(self._cache_dtype)
+        specs = built.cache_specs(self._cache_dtype)
         in_window = [spec for spec in specs if spec.window]
         in_full = [spec for spec in specs if not spec.window]
         ratio = built.attention.heads.compress_ratio or 1
-        costs = self._full_costs(layer.attention, in_full, ratio) if in_full else Costs()
+        has_context = None in layer.attention.windows
+        costs = self._full_costs(layer.attention, in_full, ratio) if has_context else Costs()
+        if has_context and isinstance(layer.attention, SharedRowsConfig):
+            costs = self._with_shared_rows(costs, layer.attention, window_rows=specs[0])
         if not in_window:
             return costs
         read_bytes = sum(spec.page_bytes for spec in in_window if spec.entries == PAGE)
@@ -166,6 +173,20 @@ class _Footprint:
         if self._cache_dtype == FP8:
             return replace(costs, index_fp8_pair_flops=sparse.index_pair_flops / ratio)
         return replace(costs, index_pair_flops=sparse.index_pair_flops / ratio)
+
+    def _with_shared_rows(
+        self, costs: Costs, attention: SharedRowsConfig, window_rows: CacheSpec
+    ) -> Costs:
+        """It reads rows like its window's, whichever layer caches them."""
+        assert attention.sparse
+        # `Costs.top_k` counts tokens, and is that of the layers with the highest ratio.
+        rows_per_token = attention.sparse.top_k / self._config.index_top_k
+        read_bytes = rows_per_token * window_rows.page_bytes / PAGE + costs.index_kv_bytes
+        return replace(
+            costs,
+            chosen_pair_flops=costs.chosen_pair_flops * attention.ratio * rows_per_token,
+            shared_kv_bytes=read_bytes - costs.full_kv_bytes,
+        )
 
     def _pool_bytes(self, specs: list[CacheSpec]) -> float:
         """For each token that a page counts as."""

@@ -1,6 +1,6 @@
 """A pre-norm transformer layer, and the state that passes from one layer to the next."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,8 +12,9 @@ from finback.distributed.groups import Groups
 from finback.kernels.attention.batch import Batch
 from finback.kernels.quant.fp8 import Activations, plain
 from finback.layers.attention import build_attention
-from finback.layers.cache import LayerCache
-from finback.layers.hyper import HyperNorm, Streams
+from finback.layers.cache import CacheSpec, LayerCache
+from finback.layers.engram import Engram
+from finback.layers.hyper import HyperNorm, StreamEdit, Streams
 from finback.layers.mlp import MLP, MLPTokens
 from finback.layers.moe import MoE
 from finback.layers.norm import RMSNorm
@@ -28,6 +29,7 @@ class ForwardContext(NamedTuple):
     batch: Batch
     cache: Sequence[LayerCache]  # by the layers' indices
     mlp_tokens: MLPTokens
+    edits: Mapping[int, StreamEdit]  # to the residual, before the layers that have an `Engram`
 
 
 ResidualNorm = RMSNorm | HyperNorm
@@ -121,13 +123,25 @@ class DecoderLayer:
         )
         self.attention_norm = norm(names.attention_norm, names.attention)
         self.mlp_norm = norm(names.mlp_norm, names.mlp)
+        self.engram = None
+        if layer.engram:
+            assert layer.attention.window
+            name = names.in_layer(index, "engram")
+            self.engram = Engram(weights, name, config, layer.engram, layer.attention.window)
         # Layers with the same config and the same formats of weights launch the same kernels.
         self.kernel_key = (layer, weights.take_gemms())
+
+    def cache_specs(self, dtype: torch.dtype) -> tuple[CacheSpec, ...]:
+        specs = self.attention.cache_specs(dtype)
+        return (*specs, self.engram.cache_spec) if self.engram else specs
 
     def __call__(self, state: LayerState, context: ForwardContext) -> LayerState:
         hidden, residual = state
         boundary = self.boundary
         attention = self.attention
+        if self.engram:
+            assert isinstance(residual, Streams)
+            residual.edit = context.edits[self.index]
         x = boundary.reduce_norm(hidden, residual, self.attention_norm, attention.act_quant_group)
         hidden = attention(x, context.batch, context.cache[self.index])
         x = boundary.enter_mlp(hidden, residual, self.mlp_norm, self.mlp.act_quant_group)

@@ -45,6 +45,8 @@ def _report(options: Options, config: ModelConfig, name: str) -> bool:
         "KV for a token": f"{costs.kv_bytes / 1024:.1f} KiB on each GPU",
         "KV pool": f"{pool:,} tokens{pools}",
     }
+    if costs.host_weight_bytes:
+        lines["Tables in each node's host memory"] = f"{costs.host_weight_bytes / GIB:.1f} GiB"
     page = config.page_tokens
     host_pages = asked_host_pages(options, pool // page, page * costs.host_kv_bytes, on_gpu=True)
     if host_tokens := page * host_pages:

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's kernels. On a GPU they run at its sizes."""
+"""DeepSeek-V4's kernels, and V4.1's forms of them. On a GPU they run at their sizes."""
 
 import numpy as np
 import pytest
@@ -22,6 +22,7 @@ TOP_K = 512 if GPU else 40
 LONG = 40_000 if GPU else 700
 SPAN = WIDE_PAGE // PAGE
 ROUNDED = torch.uint8
+FINE = rows.FINE_ROWS
 EPS = 1e-6
 ANGLES = 7 * torch.rand(LONG + 3000, 32, device=DEVICE)
 ANGLES = torch.cat([ANGLES.cos(), ANGLES.sin()], 1)
@@ -32,7 +33,7 @@ def floats(*shape, scale=1.0):
 
 
 def heads_of(ratio, query=8):
-    sparsity = Sparsity(TOP_K, 32, LONG + 1, ratio=4) if ratio == 4 else None
+    sparsity = Sparsity(TOP_K, 32, LONG + 1, ratio=ratio) if ratio in (1, 2, 4) else None
     return Heads(query, 1, WIDTH, 0, 128, True, sparsity, compress_ratio=ratio)
 
 
@@ -58,13 +59,14 @@ class Sequences:
 
     def cache(self, entries, width, dtype):
         """Full of NaN, with a gap between its pages."""
-        width = rows.rounded_row_bytes(width) if dtype == ROUNDED else width
+        row_bytes = {ROUNDED: rows.rounded_row_bytes, FINE: rows.fine_row_bytes}
+        width = row_bytes[dtype](width) if dtype in row_bytes else width
         shape = (self.num_pages, 1, entries + 1, width * dtype.itemsize)
         return torch.full(shape, 255, dtype=torch.uint8, device=DEVICE).view(dtype)[:, :, :-1]
 
     def filled(self, tables, lengths, ratio, width, dtype):
         """With random rows for these numbers of tokens."""
-        cache = self.cache(WIDE_PAGE // ratio if ratio > 1 else PAGE, width, dtype)
+        cache = self.cache(WIDE_PAGE // ratio if tables is self.full else PAGE, width, dtype)
         for table, length in zip(tables, lengths, strict=False):
             positions = np.arange(length // ratio) * ratio
             slots = ints((table[positions // PAGE] * PAGE + positions % PAGE) // ratio)
@@ -112,7 +114,7 @@ def test_a_rounded_key_is_turned_and_then_has_four_bits():
     assert torch.equal(rows.round_key_reference(turned[0] @ hadamard), turned[1])
 
 
-@pytest.mark.parametrize(("num_heads", "dtype"), [(8, DTYPE), (12, ROUNDED)])
+@pytest.mark.parametrize(("num_heads", "dtype"), [(8, DTYPE), (12, ROUNDED), (4, FINE)])
 def test_rope_and_cache(form, num_heads, dtype):
     sequences = Sequences(1, LONG + 1, 66)
     batch = sequences.batch(heads_of(0), [(0, 1), (LONG, 1), (62, 4)])
@@ -122,8 +124,8 @@ def test_rope_and_cache(form, num_heads, dtype):
     inputs = (randn(tokens, 2 * WIDTH)[:, WIDTH:], randn(WIDTH), EPS, ANGLES)
     found, wanted = (sequences.cache(PAGE, WIDTH, dtype) for _ in range(2))
     where = (batch.positions, batch.slots)
-    rope_cache.rope_and_cache_rows_triton(q, *inputs, *where, found)
-    rope_cache.rope_and_cache_rows_reference(wanted_q, *inputs, *where, wanted)
+    rope_cache.rope_and_cache_rows_triton(q, *inputs, *where, found, norms_q=dtype != FINE)
+    rope_cache.rope_and_cache_rows_reference(wanted_q, *inputs, *where, wanted, dtype != FINE)
     assert_close(q, wanted_q)
     assert_same_cache(found, wanted, WIDTH)
 
@@ -195,14 +197,17 @@ def test_compress_after_a_hit_on_a_page_of_the_same_step():
     assert owning.isfinite().all()
 
 
-@pytest.mark.parametrize(("rounds", "share"), [(False, (0, 1)), (True, (1, 3))])
-def test_index_queries(form, rounds, share):
+@pytest.mark.parametrize(
+    ("rounds", "turns", "share"),
+    [(False, True, (0, 1)), (True, True, (1, 3)), (True, False, (0, 2))],
+)
+def test_index_queries(form, rounds, turns, share):
     positions = ints([0, 5, LONG, 63, 64, 65, 0])
     tokens = range(share[0], len(positions), share[1])
     head_weights = floats(len(positions), 40)[:, 16:]
     arguments = (randn(len(tokens), 24, 128), head_weights, ANGLES, positions, tokens, rounds)
-    q, weights = index_queries.index_queries_triton(*arguments)
-    wanted_q, wanted_weights = index_queries.index_queries_reference(*exact(*arguments))
+    q, weights = index_queries.index_queries_triton(*arguments, turns)
+    wanted_q, wanted_weights = index_queries.index_queries_reference(*exact(*arguments), turns)
     scales = weights / wanted_weights
     assert (scales > 0).all()
     (assert_rounded_alike if rounds else assert_close)(q.float() * scales[..., None], wanted_q)
@@ -212,15 +217,15 @@ def test_index_queries(form, rounds, share):
 RAGGED = [(0, 1), (2, 1), (4 * TOP_K - 1, 1), (4 * TOP_K + 3, 1), (LONG - 4, 4), (125, 5)]
 
 
-@pytest.mark.parametrize("dtype", [DTYPE, FP8])
+@pytest.mark.parametrize(("ratio", "dtype"), [(4, DTYPE), (4, FP8), (2, DTYPE), (1, FP8)])
 @pytest.mark.parametrize("back", [0, 3])
-def test_the_indexer_chooses_among_compressed_rows(dtype, back):
-    heads = heads_of(4)
+def test_the_indexer_chooses_among_compressed_rows(ratio, dtype, back):
+    heads = heads_of(ratio)
     chunks = [(start + back, count) for start, count in RAGGED]
     sequences = Sequences(*map(sum, chunks))
     batch = sequences.batch(heads, chunks)
     batch.positions[:-3] -= back
-    keys = sequences.filled(sequences.full, map(sum, RAGGED), 4, 128, dtype)
+    keys = sequences.filled(sequences.full, map(sum, RAGGED), ratio, 128, dtype)
     (each,) = batch.compressed_plans[heads].index_rounds
     tokens = len(each.tokens)
     q = randn(tokens, 32, 128)
@@ -243,6 +248,8 @@ def test_the_indexer_chooses_among_compressed_rows(dtype, back):
 @pytest.mark.parametrize(
     ("ratio", "num_heads", "dtype", "splits"),
     [(0, 8, DTYPE, 4), (4, 8, ROUNDED, 1), (4, 4, DTYPE, 4), (128, 32, ROUNDED, 1)]
+    + [(1, 8, FINE, 4)]
+    + [(2, 64, FINE, None), (1, 8, FINE, 16)] * GPU
     + [(4, 64, ROUNDED, None), (128, 8, ROUNDED, None), (128, 8, DTYPE, 16)] * GPU,
 )
 def test_attention(monkeypatch, ratio, num_heads, dtype, splits):
@@ -291,6 +298,12 @@ def test_hyper_connections(tokens, width, terms, is_final):
     wanted_normed, wanted_mixing = hyper.collapse_and_norm_reference(streams.float(), *rest)
     assert_close(normed, wanted_normed)
     torch.testing.assert_close(mixing, wanted_mixing, rtol=1e-4, atol=1e-6)
+
+    pre, wanted_pre = floats(tokens, 4).repeat(2, 1, 1)
+    late, _ = hyper.collapse_and_norm_triton(streams, *rest, late_pre=pre)
+    wanted_late, _ = hyper.collapse_and_norm_reference(streams.float(), *rest, late_pre=wanted_pre)
+    assert_close(late, wanted_late)
+    torch.testing.assert_close(pre, wanted_pre, rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("local_experts", [range(12), range(4, 8)])

@@ -283,7 +283,6 @@ def test_mtp_drafts_as_its_layer_written_out_does(drafty, tmp_path):
         ({}, {"o_groups": 3}, "o_groups does not divide 64 heads"),
         ({}, {"index_head_dim": 32}, "room for the 64 values"),
         ({}, {"quantization_config": {"quant_method": "mxfp4"}}, "unquantised or as published"),
-        ({}, {"model_type": "deepseek_v41"}, "not a supported architecture"),
         ({"speculative_algorithm": "NEXTN"}, {"dspark_block_size": 5}, "no MTP layer"),
         ({"tp_size": 16}, {}, "does not divide the 8 groups of attention heads"),
     ],

@@ -4,6 +4,7 @@ from finback.config.families.base import Family
 from finback.config.families.deepseek import DeepSeekV2, DeepSeekV3
 from finback.config.families.deepseek_v4 import DeepSeekV4
 from finback.config.families.deepseek_v32 import DeepSeekV32
+from finback.config.families.deepseek_v41 import DeepSeekV41
 from finback.config.families.glm4 import Glm4MoE, Glm4MoELite
 from finback.config.families.glm5 import GlmMoeDsa
 from finback.config.families.gpt_oss import GptOss
@@ -23,6 +24,7 @@ FAMILIES: dict[str, type[Family]] = {
     "deepseek_v3": DeepSeekV3,
     "deepseek_v32": DeepSeekV32,
     "deepseek_v4": DeepSeekV4,
+    "deepseek_v41": DeepSeekV41,
     "glm4_moe": Glm4MoE,
     "glm4_moe_lite": Glm4MoELite,
     "glm_moe_dsa": GlmMoeDsa,

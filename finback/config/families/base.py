@@ -10,6 +10,12 @@ from finback.config.settings import Settings
 from finback.config.tensor_names import TensorNames
 
 
+def flatten_text_config(values: dict[str, Any]) -> dict[str, Any]:
+    """A key that is given at both levels is the outer one, unless that is null."""
+    outer = Settings(values)
+    return values | outer.get("text_config", dict, {}) | outer.values
+
+
 class Family(ABC):
     """Reads a config.json's layers, and refuses any setting that finback would compute wrongly."""
 

@@ -13,7 +13,6 @@ from finback.config.rope import Rope
 from finback.config.settings import Settings
 from finback.config.tensor_names import TensorNames
 
-RATIOS = (0, 4, 128)
 INDEXED_RATIO = 4  # these layers have an indexer, and pool overlapping groups
 NAMES = TensorNames(
     embedding="embed.weight",
@@ -30,6 +29,7 @@ NAMES = TensorNames(
 
 
 class DeepSeekV4(Family):
+    ratios: ClassVar[tuple[int, int, int]] = (0, 4, 128)
     overflows_float16 = True
     trained_with_fp8_cache = True
     defaults: ClassVar = {
@@ -56,18 +56,12 @@ class DeepSeekV4(Family):
         self.tensor_names = replace(NAMES, own_prefixes=((self._num_layers, "mtp.0"),))
 
     def layers(self, count: int, rope: Rope) -> list[LayerConfig]:
-        window_rope = Rope(rope_theta=rope.rope_theta)
-        theta = self.settings.get("compress_rope_theta", float)
-        if not theta > 1:
-            raise StartupError(f"config.json needs a compress_rope_theta above 1, not {theta}")
-        # YaRN stretches the angles here, and scales nothing.
-        compress_rope = replace(rope, rope_theta=theta, attention_factor=rope.attention_factor or 1)
         num_hashed = self.settings.get("num_hash_layers", int)
         return [
             LayerConfig(
                 self._attention(ratio),
                 self._moe(by_token=index < min(num_hashed, self._num_layers)),
-                compress_rope if ratio else window_rope,
+                self._rope(rope, ratio),
             )
             for index, ratio in enumerate(self._ratios()[:count])
         ]
@@ -92,8 +86,19 @@ class DeepSeekV4(Family):
                 f"this checkpoint is stored as {declared.format}; finback loads DeepSeek-V4 "
                 "unquantised or as published, in FP8 blocks with FP8 or MXFP4 experts"
             )
-        has_fp4_experts = self.settings.require("expert_dtype", "fp8", "fp4") == "fp4"
-        return replace(declared, has_mxfp4_experts=has_fp4_experts)
+        return replace(declared, has_mxfp4_experts=self._expert_dtype() == "fp4")
+
+    def _expert_dtype(self) -> str:
+        return self.settings.require("expert_dtype", "fp8", "fp4")
+
+    def _rope(self, rope: Rope, ratio: int) -> Rope:
+        if not ratio:
+            return Rope(rope_theta=rope.rope_theta)
+        theta = self.settings.get("compress_rope_theta", float)
+        if not theta > 1:
+            raise StartupError(f"config.json needs a compress_rope_theta above 1, not {theta}")
+        # YaRN stretches the angles here, and scales nothing.
+        return replace(rope, rope_theta=theta, attention_factor=rope.attention_factor or 1)
 
     def _ratios(self) -> list[int]:
         """Each layer's, and then the MTP layer's, which has only a window."""
@@ -104,23 +109,27 @@ class DeepSeekV4(Family):
                     "names: finback loads DeepSeek-V4 in its published layout"
                 )
         ratios = self.settings.get("compress_ratios", list[int])[: self._num_layers]
-        if len(ratios) < self._num_layers or not set(ratios) <= set(RATIOS):
+        if len(ratios) < self._num_layers or not set(ratios) <= set(self.ratios):
+            allowed = "{}, {} or {}".format(*self.ratios)
             raise StartupError(
-                f"config.json's compress_ratios must be 0, 4 or 128 for each of "
+                f"config.json's compress_ratios must be {allowed} for each of "
                 f"{self._num_layers} layers"
             )
         return [*ratios, 0]
 
-    def _attention(self, ratio: int) -> CompressedConfig:
+    def _indexer(self, ratio: int) -> SparseConfig:
         size = self.settings.size
-        self.settings.require("num_key_value_heads", 1)
-        indexer = SparseConfig(
+        return SparseConfig(
             top_k=size("index_topk"),
             index_heads=size("index_n_heads"),
             index_head_dim=size("index_head_dim"),
             rope_interleave=True,
-            ratio=INDEXED_RATIO,
+            ratio=ratio,
         )
+
+    def _attention(self, ratio: int) -> CompressedConfig:
+        size = self.settings.size
+        self.settings.require("num_key_value_heads", 1)
         return CompressedConfig(
             num_heads=size("num_attention_heads"),
             head_dim=size("head_dim"),
@@ -131,7 +140,7 @@ class DeepSeekV4(Family):
             window=size("sliding_window"),
             ratio=ratio,
             overlaps=ratio == INDEXED_RATIO,
-            sparse=indexer if ratio == INDEXED_RATIO else None,
+            sparse=self._indexer(ratio) if ratio == INDEXED_RATIO else None,
         )
 
     def _moe(self, by_token: bool) -> MoEConfig:

@@ -1,9 +1,7 @@
 """Kimi-K2.5 and later: K2, which is DeepSeek-V3 at other sizes, beside a vision tower."""
 
-from typing import Any
-
+from finback.config.families.base import flatten_text_config
 from finback.config.families.deepseek import DeepSeekV3
-from finback.config.settings import Settings
 from finback.config.tensor_names import TensorNames
 
 
@@ -18,9 +16,4 @@ class KimiK25(DeepSeekV3):
         layers="language_model.model.layers",
         unused_prefixes=("vision_tower.", "mm_projector."),
     )
-
-    @staticmethod
-    def text_settings(values: dict[str, Any]) -> dict[str, Any]:
-        """A key that is given at both levels is the outer one, unless that is null."""
-        outer = Settings(values)
-        return values | outer.get("text_config", dict, {}) | outer.values
+    text_settings = staticmethod(flatten_text_config)

@@ -86,20 +86,26 @@ def layouts_that_fit(options: Options, config: ModelConfig, memory: float) -> It
 def check_fit(options: Options, config: ModelConfig, memory: float) -> None:
     """Only the weights are judged. What the steps need is measured later."""
     dtype = choose_dtype(options, config, on_gpu=True)
-    needed = rank_costs(config, options.parallel, dtype).weight_bytes
+    costs = rank_costs(config, options.parallel, dtype)
+    needed = costs.weight_bytes
     if needed + CONTEXT_BYTES > memory:
         others = "; ".join(layouts_that_fit(options, config, memory)) or "none up to --tp 32"
         raise StartupError(
             f"with {options.parallel.flags()} each GPU needs {needed / GIB:.1f} GiB for weights, "
             f"and has {memory / GIB:.1f}. These fit: {others}"
         )
+    if costs.host_weight_bytes > host_memory():
+        raise StartupError(
+            f"this model keeps {costs.host_weight_bytes / GIB:.1f} GiB of tables in host memory, "
+            f"and the machine or its cgroup allows {host_memory() / GIB:.1f}"
+        )
 
 
 def check_cpu_fit(options: Options, config: ModelConfig) -> None:
     """Linux would grant the memory, and kill the ranks without a word once they filled it."""
     dtype = choose_dtype(options, config, on_gpu=False)
-    weight_bytes = rank_costs(config, options.parallel, dtype).weight_bytes
-    needed = len(options.processes) * (weight_bytes + PROCESS_BYTES)
+    costs = rank_costs(config, options.parallel, dtype)
+    needed = len(options.processes) * (costs.weight_bytes + PROCESS_BYTES) + costs.host_weight_bytes
     memory = host_memory()
     if needed > memory:
         smaller = "--dtype bfloat16" if dtype == torch.float32 else "a smaller model"

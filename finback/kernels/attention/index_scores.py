@@ -3,7 +3,7 @@
     scores   [rows, columns] in float32, by the key's position
     q        [rows, heads, width]
     weights  [rows, heads] in float32
-    keys     [pages, 1, entries, width]: PAGE a page, or a multiple where each is of several tokens
+    keys     [pages, 1, entries, width]: PAGE a page, or a multiple where the pages are wide
 
 Only rows of more than `top_k` keys are scored. Past a row's context it may hold anything.
 
@@ -77,7 +77,7 @@ def _score_item(q: tl.tensor, weights: tl.tensor, keys: tl.tensor, scores: tl.te
     row = tl.arange(0, BLOCK_Q)[None, :]
     places = scores + first_row * COLUMNS + (row * COLUMNS + n)
     for index in range(start, end):
-        if RATIO == 1:
+        if ENTRIES * RATIO == PAGE:
             block = keys + page.to(tl.int64) * PAGE_STRIDE
         else:
             TABLE_ENTRIES: tl.constexpr = ENTRIES * RATIO // PAGE  # that a page of the cache takes

@@ -6,6 +6,8 @@
 Of equal scores the earlier tokens win, so all ranks that see the same scores choose alike. A row
 of no more than `top_k` takes all of its tokens, and its scores are not read.
 
+With a `span` above 1, a score stands for a block of so many keys, and `out` numbers the blocks.
+
 A program takes a row, and reads it twice, with no sort and no atomics:
 
 1. It folds the row into 2 * top_k lanes. The k-th largest of their maxima is a floor for the k-th
@@ -34,15 +36,16 @@ WORD_BITS = tl.constexpr(32)
 STAGES = tl.constexpr(4)  # of a pass over a row, which only its own SM's loads can hide
 
 
-def choose_top_k_reference(scores: Tensor, out: Tensor, plan: IndexRound) -> None:
-    lengths = plan.lengths()[:, None]
+def choose_top_k_reference(scores: Tensor, out: Tensor, plan: IndexRound, span: int = 1) -> None:
+    lengths = (plan.lengths()[:, None] + span - 1) // span
     positions = torch.arange(int(lengths.max()), device=out.device)
     seen = scores[:, : len(positions)].masked_fill(positions >= lengths, -torch.inf)
     chosen = seen.argsort(descending=True, stable=True)[:, : out.shape[1]].sort().values
     is_token = chosen < lengths
-    slots = plan.slots(plan.page_offsets[plan.tokens, None], chosen * is_token)
+    if span == 1:
+        chosen = plan.slots(plan.page_offsets[plan.tokens, None], chosen * is_token)
     out.fill_(NO_TOKEN.value)
-    out[:, : chosen.shape[1]] = torch.where(is_token, slots, NO_TOKEN.value)
+    out[:, : chosen.shape[1]] = torch.where(is_token, chosen, NO_TOKEN.value)
 
 
 @triton.jit
@@ -134,10 +137,13 @@ def _list_candidates(row: tl.tensor, length: tl.tensor, floor: tl.tensor, candid
 
 @triton.jit
 def _slots(page_table: tl.tensor, keys: tl.tensor, live: tl.tensor, PAGE: tl.constexpr,
-           RATIO: tl.constexpr) -> tl.tensor:  # fmt: skip
-    positions = keys * RATIO
-    pages = tl.load(page_table + positions // PAGE, live, 0)
-    return tl.where(live, (pages * PAGE + positions % PAGE) // RATIO, NO_TOKEN)
+           RATIO: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:  # fmt: skip
+    if SPAN > 1:
+        return tl.where(live, keys, NO_TOKEN)
+    else:
+        positions = keys * RATIO
+        pages = tl.load(page_table + positions // PAGE, live, 0)
+        return tl.where(live, (pages * PAGE + positions % PAGE) // RATIO, NO_TOKEN)
 
 
 @triton.jit(do_not_specialize=["first_token", "token_step"])
@@ -145,9 +151,11 @@ def _top_k(scores: tl.tensor, out: tl.tensor, candidates: tl.tensor,
            positions: tl.tensor, page_offsets: tl.tensor, pages: tl.tensor,
            first_token: tl.tensor, token_step: tl.tensor,
            COLUMNS: tl.constexpr, K: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
-           RATIO: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+           RATIO: tl.constexpr, SPAN: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     token = first_token + tl.program_id(0) * token_step
     length = (tl.load(positions + token) + 1) // RATIO
+    if SPAN > 1:
+        length = tl.cdiv(length, SPAN)
     page_table = pages + tl.load(page_offsets + token)
     row = scores + tl.program_id(0) * COLUMNS
     out += tl.program_id(0) * K
@@ -155,7 +163,8 @@ def _top_k(scores: tl.tensor, out: tl.tensor, candidates: tl.tensor,
     lanes = tl.arange(0, BLOCK)
     pdl_launch_and_wait(HOPPER)
     if length <= K:
-        tl.store(out + lanes, _slots(page_table, lanes, lanes < length, PAGE, RATIO), lanes < K)
+        targets = out + lanes
+        tl.store(targets, _slots(page_table, lanes, lanes < length, PAGE, RATIO, SPAN), lanes < K)
     else:
         # Neighbours, whose scores are alike, go to different lanes. That keeps the floor high.
         maxima = tl.full((BLOCK,), -float("inf"), tl.float32)
@@ -174,17 +183,17 @@ def _top_k(scores: tl.tensor, out: tl.tensor, candidates: tl.tensor,
         keys = _keys(tl.load(row + listed), listed, lanes < count)
         kept = (keys >= _threshold(keys, K, K)) & (lanes < count)
         places = tl.cumsum(kept.to(tl.int32), 0) - 1
-        tl.store(out + places, _slots(page_table, listed, kept, PAGE, RATIO), kept)
+        tl.store(out + places, _slots(page_table, listed, kept, PAGE, RATIO, SPAN), kept)
 
 
-def choose_top_k_triton(scores: Tensor, out: Tensor, plan: IndexRound) -> None:
+def choose_top_k_triton(scores: Tensor, out: Tensor, plan: IndexRound, span: int = 1) -> None:
     rows, top_k = out.shape
     tile = choose_top_k_tile(top_k)
     device.launch(
         _top_k, (rows,), scores, out, out.new_empty(rows, tile.lanes),
         plan.positions, plan.page_offsets, plan.pages, plan.tokens.start, plan.tokens.step,
         COLUMNS=scores.stride(0), K=top_k, PAGE=PAGE, BLOCK=tile.lanes, RATIO=plan.ratio,
-        num_warps=tile.warps,
+        SPAN=span, num_warps=tile.warps,
     )  # fmt: skip
 
 

@@ -64,7 +64,7 @@ def attend_rows_reference(
     earlier = positions - torch.arange(heads.window, device=q.device)
     sources = [(rows.window, _slots_reference(batch, heads.window, earlier, live & (earlier >= 0)))]
     if rows.compressed is not None and rows.selected is not None:
-        sources.append((rows.compressed, rows.selected))
+        sources.append((rows.compressed, rows.selected.where(live, -1)))
     elif rows.compressed is not None and (ratio := heads.compress_ratio):
         group_ends = torch.arange(0, int(positions.max()) + 1, ratio, device=q.device) + ratio - 1
         slots = _slots_reference(batch, None, group_ends[None], group_ends <= positions)
@@ -207,7 +207,7 @@ def attend_rows_triton(
     q: Tensor, rows: Rows, sinks: Tensor, angles: Tensor, batch: Batch, heads: Heads, scale: float
 ) -> Tensor:
     tokens, num_heads, width = q.shape
-    tile = choose_compressed_tile(heads, tokens, is_rounded=rows.window.dtype == torch.uint8)
+    tile = choose_compressed_tile(heads, tokens, is_rounded=rows.window.itemsize == 1)
     out = torch.empty_like(q)
     partials = Partials.empty(out, tokens * tile.splits) if tile.splits > 1 else None
     shape = {"HEADS": num_heads, "WIDTH": width, "ROPE": angles.shape[1], "SPLITS": tile.splits}

@@ -158,8 +158,8 @@ def _add_token(mean: tl.tensor, lse: tl.tensor, projected: tl.tensor, gate_bias:
 
 
 @triton.jit
-def _state_at(states: tl.tensor, page: tl.tensor, position: tl.tensor, STATES: tl.constexpr
-              ) -> tl.tensor:  # fmt: skip
+def state_at(states: tl.tensor, page: tl.tensor, position: tl.tensor, STATES: tl.constexpr
+             ) -> tl.tensor:  # fmt: skip
     RING: tl.constexpr = STATES[1]
     return states + page.to(tl.int64) * STATES[0] + position % RING * STATES[2]
 
@@ -178,7 +178,7 @@ def _write_carries(projected: tl.tensor, gate_bias: tl.tensor, states: tl.tensor
     pdl_launch_and_wait(HOPPER)
     if (slot >= 0) & (position % PAGE == PAGE - 1):
         page = slot // PAGE
-        before = _state_at(states, page, position - count, STATES)
+        before = state_at(states, page, position - count, STATES)
         mean, lse = _load_pool(before, count < RATIO, WIDTH)
         for place in range(RATIO - count, RATIO):
             row = projected + (token + place + 1 - RATIO) * STRIDE
@@ -209,7 +209,7 @@ def _compress(projected: tl.tensor, gate_bias: tl.tensor, norm: tl.tensor, angle
         d = tl.arange(0, WIDTH)[None, :]
         last = tl.maximum(start - 1, 0)
         last_page = tl.load(page_table + last // PAGE)
-        before = _state_at(states, last_page, last, STATES)
+        before = state_at(states, last_page, last, STATES)
         mean, lse = _load_pool(before + OWN, start % RATIO != 0, WIDTH)
         next_mean, next_lse = _empty_pool(WIDTH)
         if carries is not None:
@@ -221,7 +221,7 @@ def _compress(projected: tl.tensor, gate_bias: tl.tensor, norm: tl.tensor, angle
             place = position % RATIO
             source = projected + (token + i) * STRIDE
             bias = gate_bias + place * (SIDES * WIDTH)
-            state = _state_at(states, tl.load(page_table + position // PAGE), position, STATES)
+            state = state_at(states, tl.load(page_table + position // PAGE), position, STATES)
             is_kept = rest - i <= STATES[1]
             mean = tl.where(place == 0, next_mean, mean)
             lse = tl.where(place == 0, next_lse, lse)

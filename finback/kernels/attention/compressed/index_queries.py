@@ -29,12 +29,13 @@ BLOCK_HEADS = 16
 
 
 def index_queries_reference(
-    q: Tensor, head_weights: Tensor, angles: Tensor, positions: Tensor, tokens: range, rounds: bool
-) -> IndexQueries:
-    """`tokens` are those of `q`'s rows."""
+    q: Tensor, head_weights: Tensor, angles: Tensor, positions: Tensor, tokens: range, rounds: bool,
+    turns: bool = True,
+) -> IndexQueries:  # fmt: skip
+    """`tokens` are those of `q`'s rows. With `turns`, rounding begins with a Hadamard matrix."""
     own = slice(tokens.start, tokens.stop, tokens.step)
     rotated = rotate_tail_reference(q.float(), angles[positions[own]])
-    rotated = round_key_reference(rotated) if rounds else rotated
+    rotated = round_key_reference(rotated, turns) if rounds else rotated
     return IndexQueries(rotated.to(q.dtype), head_weights[own])
 
 
@@ -43,7 +44,8 @@ def _index_queries(q: tl.tensor, head_weights: tl.tensor, angles: tl.tensor, pos
                    out_q: tl.tensor, out_weights: tl.tensor, FIRST_TOKEN: tl.constexpr,
                    TOKEN_STEP: tl.constexpr, WEIGHTS_STRIDE: tl.constexpr, HEADS: tl.constexpr,
                    WIDTH: tl.constexpr, ROPE: tl.constexpr, ROUNDS: tl.constexpr,
-                   BLOCK_H: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+                   TURNS: tl.constexpr, BLOCK_H: tl.constexpr, HOPPER: tl.constexpr
+                   ) -> None:  # fmt: skip
     """Grid: rows, then blocks of heads."""
     row = tl.program_id(0).to(tl.int64)
     token = FIRST_TOKEN + row * TOKEN_STEP
@@ -55,7 +57,7 @@ def _index_queries(q: tl.tensor, head_weights: tl.tensor, angles: tl.tensor, pos
     query = rotate_tail(tl.load(q + places, live[:, None], 0.0).to(tl.float32), angles, ROPE)
     weights = tl.load(head_weights + token * WEIGHTS_STRIDE + head, live)
     if ROUNDS:
-        query = round_key(query)
+        query = round_key(query, TURNS)
     if out_q.dtype.element_ty == tl.uint8:
         query, scales = scale_to_fit(query, MAX_VALUE, MIN_KEY_AMAX)
         weights *= scales
@@ -64,15 +66,17 @@ def _index_queries(q: tl.tensor, head_weights: tl.tensor, angles: tl.tensor, pos
 
 
 def index_queries_triton(
-    q: Tensor, head_weights: Tensor, angles: Tensor, positions: Tensor, tokens: range, rounds: bool
-) -> IndexQueries:
+    q: Tensor, head_weights: Tensor, angles: Tensor, positions: Tensor, tokens: range, rounds: bool,
+    turns: bool = True,
+) -> IndexQueries:  # fmt: skip
     rows, heads, width = q.shape
     out = IndexQueries.empty(q, in_fp8=rounds and device.card().multiplies_fp8)
     device.launch(
         _index_queries, (rows, cdiv(heads, BLOCK_HEADS)),
         q, head_weights, angles, positions, as_bytes(out.q), out.weights,
         FIRST_TOKEN=tokens.start, TOKEN_STEP=tokens.step, WEIGHTS_STRIDE=head_weights.stride(0),
-        HEADS=heads, WIDTH=width, ROPE=angles.shape[1], ROUNDS=rounds, BLOCK_H=BLOCK_HEADS,
+        HEADS=heads, WIDTH=width, ROPE=angles.shape[1], ROUNDS=rounds, TURNS=turns,
+        BLOCK_H=BLOCK_HEADS,
     )  # fmt: skip
     return out
 

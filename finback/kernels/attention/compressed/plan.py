@@ -5,7 +5,7 @@ rejected drafts move positions on the device. So the host says only where the ch
 the indexer's scores are divided.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -23,6 +23,8 @@ class CompressedPlan:
     chunk_rests: Tensor  # and how many do not. Padding has 0
 
     index_rounds: list[IndexRound]
+    # What layers have left, in this pass, for later ones of their kind.
+    latest: dict[str, Tensor] = field(default_factory=dict, init=False)
 
 
 class CompressedPlanShape:

@@ -10,6 +10,15 @@ The model was trained with its caches rounded, and an FP8 cache rounds them in t
 
 Such a row is bytes: its codes, its rotary part, then its scales in bfloat16. An index key is held
 as E4M3 with no scale, which is exact for groups whose largest value lies between 2^-5 and 384.
+
+V4.1 turns no index key, and rounds the rotary part of a row as it does the rest:
+
+    a window's row    E4M3, with a power of two for each 32 values
+    a compressed row  E2M1, with an E4M3 scale for each 16 values
+
+Both are held as fine rows: an E4M3 code for each value, then a bfloat16 scale for each 16. Packing
+E2M1 would not enlarge the pool, as the windows set the size of a page. The type of a cache tells
+the two models' rows apart: V4's are unsigned bytes, and fine rows are signed.
 """
 
 import torch
@@ -24,6 +33,10 @@ from finback.kernels.quant.weight import E2M1, FP8, FP8_MAX
 
 GROUP = tl.constexpr(64)  # of a rounded row's values. The rotary part must be one such group
 KEY_GROUP = tl.constexpr(32)
+FINE_ROWS = torch.int8
+FINE_GROUP = tl.constexpr(16)
+WINDOW_GROUP = tl.constexpr(32)  # of a fine row in a window
+MIN_E4M3 = tl.constexpr(2.0**-9)
 MIN_AMAX = tl.constexpr(1e-4)  # of a row's group, as in DeepSeek's code
 MIN_KEY_AMAX = tl.constexpr(1e-30)
 E2M1_MAX = tl.constexpr(float(E2M1[-1]))
@@ -32,6 +45,10 @@ E2M1_MAX = tl.constexpr(float(E2M1[-1]))
 def rounded_row_bytes(width: int) -> int:
     """Padded to whole loads of 16 bytes: 592 for 512 values."""
     return width + GROUP.value + cdiv(2 * width // GROUP.value, 16) * 16
+
+
+def fine_row_bytes(width: int) -> int:
+    return width + cdiv(2 * width // FINE_GROUP.value, 16) * 16
 
 
 def rotate_tail_reference(x: Tensor, angles: Tensor) -> Tensor:
@@ -46,16 +63,43 @@ def _scales_reference(groups: Tensor, largest: float, min_amax: float) -> Tensor
     return (amax.double() / largest).log2().ceil().exp2().float()
 
 
-def round_key_reference(x: Tensor) -> Tensor:
+def _nearest_e2m1_reference(x: Tensor) -> Tensor:
+    steps = torch.where(x.abs() < 2, 0.5, torch.where(x.abs() < 4, 1.0, 2.0))
+    return (x / steps).round() * steps
+
+
+def round_key_reference(x: Tensor, turns: bool = True) -> Tensor:
     """Index keys or queries, in float32."""
-    hadamard = x.new_ones(1, 1, dtype=torch.float32)
-    while len(hadamard) < x.shape[-1]:
-        hadamard = torch.kron(hadamard.new_tensor([[1, 1], [1, -1]]), hadamard)
-    groups = (x.float() @ hadamard * len(hadamard) ** -0.5).unflatten(-1, (-1, KEY_GROUP.value))
+    x = x.float()
+    if turns:
+        hadamard = x.new_ones(1, 1)
+        while len(hadamard) < x.shape[-1]:
+            hadamard = torch.kron(hadamard.new_tensor([[1, 1], [1, -1]]), hadamard)
+        x = x @ hadamard * len(hadamard) ** -0.5
+    groups = x.unflatten(-1, (-1, KEY_GROUP.value))
     scales = _scales_reference(groups, E2M1_MAX.value, MIN_KEY_AMAX.value)
-    scaled = groups / scales
-    steps = torch.where(scaled.abs() < 2, 0.5, torch.where(scaled.abs() < 4, 1.0, 2.0))
-    return ((scaled / steps).round() * steps * scales).flatten(-2)
+    return (_nearest_e2m1_reference(groups / scales) * scales).flatten(-2)
+
+
+def _encode_fine_reference(rows: Tensor, is_compressed: bool) -> Tensor:
+    if is_compressed:
+        groups = rows.float().unflatten(1, (-1, FINE_GROUP.value))
+        least = groups.abs().amax(2, keepdim=True) / E2M1_MAX.value
+        scales = saturate_to_fp8(least.clamp(min=MIN_E4M3.value)).float()
+        codes = _nearest_e2m1_reference((groups / scales).clamp(-E2M1_MAX.value, E2M1_MAX.value))
+    else:
+        groups = rows.float().unflatten(1, (-1, WINDOW_GROUP.value))
+        scales = _scales_reference(groups, FP8_MAX, MIN_AMAX.value)
+        codes = groups / scales
+        scales = scales.repeat_interleave(WINDOW_GROUP.value // FINE_GROUP.value, 1)
+    parts = (saturate_to_fp8(codes), scales.bfloat16())
+    return torch.cat([part.flatten(1).view(FINE_ROWS) for part in parts], dim=1)
+
+
+def _decode_fine_reference(stored: Tensor, width: int) -> Tensor:
+    codes, scales = stored.tensor_split([width], -1)
+    groups = codes.view(FP8).float().unflatten(-1, (-1, FINE_GROUP.value))
+    return (groups * scales.view(torch.bfloat16)[..., : groups.shape[-2], None]).flatten(-2)
 
 
 def _encode_reference(rows: Tensor) -> Tensor:
@@ -77,12 +121,17 @@ def _decode_reference(stored: Tensor, width: int) -> Tensor:
     return torch.cat([(groups * scales).flatten(-2), rotary], dim=-1)
 
 
-def write_rows_reference(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
-    """The cache's type tells how to round: bytes are rounded rows, and FP8 rounded index keys."""
+def write_rows_reference(cache: Tensor, slots: Tensor, rows: Tensor, shared: bool = False) -> None:
+    """The cache's type tells how to round: bytes are rounded rows, and FP8 rounded index keys.
+
+    `shared` marks V4.1's compressed rows and its keys.
+    """
     if cache.dtype == torch.uint8:
         rows = _encode_reference(rows)
+    elif cache.dtype == FINE_ROWS:
+        rows = _encode_fine_reference(rows, is_compressed=shared)
     elif cache.dtype == FP8:
-        rows = saturate_to_fp8(round_key_reference(rows))
+        rows = saturate_to_fp8(round_key_reference(rows, turns=not shared))
     entries = cache.shape[2]
     stored = as_bytes(rows.to(cache.dtype))
     as_bytes(cache)[slots // entries, 0, slots % entries, : rows.shape[1]] = stored
@@ -92,7 +141,8 @@ def read_rows_reference(cache: Tensor, slots: Tensor, width: int) -> Tensor:
     """In float32, with zeros where the slot is -1."""
     entries = cache.shape[2]
     stored = cache[slots // entries, 0, slots % entries]
-    rows = _decode_reference(stored, width) if cache.dtype == torch.uint8 else stored.float()
+    decode = {torch.uint8: _decode_reference, FINE_ROWS: _decode_fine_reference}.get(cache.dtype)
+    rows = decode(stored, width) if decode else stored.float()
     return rows.masked_fill_((slots < 0)[..., None], 0)
 
 
@@ -139,27 +189,54 @@ def scale_to_fit(groups: tl.tensor, LARGEST: tl.constexpr, LEAST_AMAX: tl.conste
 
 
 @triton.jit
-def round_key(x: tl.tensor) -> tl.tensor:
-    """Index keys or queries, [heads, width] in float32."""
-    HEADS: tl.constexpr = x.shape[0]
-    WIDTH: tl.constexpr = x.shape[1]
-    # The fast Hadamard transform, in the form whose stages are all alike.
-    for stage in tl.static_range(16):
-        if 2**stage < WIDTH:
-            even, odd = tl.split(tl.reshape(x, (HEADS, WIDTH // 2, 2)))
-            x = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (HEADS, WIDTH))
-    groups = tl.reshape(x * WIDTH**-0.5, (HEADS * WIDTH // KEY_GROUP, KEY_GROUP))
-    scaled, scales = scale_to_fit(groups, E2M1_MAX, MIN_KEY_AMAX)
-    size = tl.abs(scaled)
+def _nearest_e2m1(x: tl.tensor) -> tl.tensor:
+    size = tl.abs(x)
     # Next to 2^23 steps, float32's own rounding leaves whole steps, and breaks ties to even.
     offset = tl.where(size < 2, 2.0**22, tl.where(size < 4, 2.0**23, 2.0**24))
     size = (size + offset) - offset
-    return tl.reshape(tl.where(scaled < 0, -size, size) * scales[:, None], (HEADS, WIDTH))
+    return tl.where(x < 0, -size, size)
 
 
 @triton.jit
-def store_row(start: tl.tensor, row: tl.tensor, HOPPER: tl.constexpr) -> None:
-    """`row` is [1, width] in float32. It is rounded if the cache holds bytes."""
+def round_key(x: tl.tensor, TURNS: tl.constexpr = True) -> tl.tensor:
+    """Index keys or queries, [heads, width] in float32."""
+    HEADS: tl.constexpr = x.shape[0]
+    WIDTH: tl.constexpr = x.shape[1]
+    if TURNS:  # the fast Hadamard transform, in the form whose stages are all alike
+        for stage in tl.static_range(16):
+            if 2**stage < WIDTH:
+                even, odd = tl.split(tl.reshape(x, (HEADS, WIDTH // 2, 2)))
+                x = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), x.shape)
+        x *= WIDTH**-0.5
+    groups = tl.reshape(x, (HEADS * WIDTH // KEY_GROUP, KEY_GROUP))
+    scaled, scales = scale_to_fit(groups, E2M1_MAX, MIN_KEY_AMAX)
+    return tl.reshape(_nearest_e2m1(scaled) * scales[:, None], (HEADS, WIDTH))
+
+
+@triton.jit
+def _store_fine_row(start: tl.tensor, row: tl.tensor, IS_COMPRESSED: tl.constexpr,
+                    HOPPER: tl.constexpr) -> None:  # fmt: skip
+    WIDTH: tl.constexpr = row.shape[1]
+    if IS_COMPRESSED:
+        groups = tl.reshape(row, (WIDTH // FINE_GROUP, FINE_GROUP))
+        least = tl.maximum(tl.div_rn(tl.max(tl.abs(groups), 1), E2M1_MAX), MIN_E4M3)
+        scales = from_fp8(to_fp8(least, HOPPER), tl.float16, HOPPER).to(tl.float32)
+        scaled = tl.div_rn(groups, tl.broadcast_to(scales[:, None], groups.shape))
+        codes = _nearest_e2m1(tl.minimum(tl.maximum(scaled, -E2M1_MAX), E2M1_MAX))
+    else:
+        groups = tl.reshape(row, (WIDTH // WINDOW_GROUP, WINDOW_GROUP))
+        codes, scales = scale_to_fit(groups, MAX_VALUE, MIN_AMAX)
+        scales = tl.interleave(scales, scales)
+    code_bytes = tl.reshape(to_fp8(codes, HOPPER), (WIDTH,)).to(tl.int8, bitcast=True)
+    tl.store(start + tl.arange(0, WIDTH), code_bytes)
+    scale_places = (start + WIDTH).to(tl.pointer_type(tl.bfloat16))
+    tl.store(scale_places + tl.arange(0, WIDTH // FINE_GROUP), scales)
+
+
+@triton.jit
+def store_row(start: tl.tensor, row: tl.tensor, HOPPER: tl.constexpr, SHARED: tl.constexpr = False
+              ) -> None:  # fmt: skip
+    """`row` is [1, width] in float32. It is rounded as in `write_rows_reference`."""
     WIDTH: tl.constexpr = row.shape[1]
     if start.dtype.element_ty == tl.uint8:
         LAST: tl.constexpr = WIDTH // GROUP - 1
@@ -171,6 +248,8 @@ def store_row(start: tl.tensor, row: tl.tensor, HOPPER: tl.constexpr) -> None:
         rotary = (start + LAST * GROUP).to(tl.pointer_type(tl.bfloat16))
         tl.store(rotary + (places - LAST * GROUP), groups, (group == LAST)[:, None])
         tl.store(rotary + GROUP + group, scales)
+    elif start.dtype.element_ty == tl.int8:
+        _store_fine_row(start, row, SHARED, HOPPER)
     else:
         tl.store(start + tl.arange(0, WIDTH)[None, :], row)
 
@@ -192,5 +271,14 @@ def load_rows(starts: tl.tensor, WIDTH: tl.constexpr, DTYPE: tl.constexpr, HOPPE
             scales = scales.to(tl.float32).to(DTYPE)
             rotary = rotary.to(tl.float32).to(DTYPE)
         return tl.reshape(tl.where(group < LAST, codes * scales, rotary), (starts.shape[0], WIDTH))
+    elif starts.dtype.element_ty == tl.int8:
+        group = tl.arange(0, WIDTH // FINE_GROUP)[None, :, None]
+        rows = starts[:, None, None]
+        code_bytes = tl.load(rows + (group * FINE_GROUP + tl.arange(0, FINE_GROUP)[None, None, :]))
+        codes = from_fp8(code_bytes.to(tl.uint8, bitcast=True), DTYPE, HOPPER)
+        scales = tl.load((rows + WIDTH).to(tl.pointer_type(tl.bfloat16)) + group)
+        if tl.bfloat16 != DTYPE:
+            scales = scales.to(tl.float32).to(DTYPE)
+        return tl.reshape(codes * scales, (starts.shape[0], WIDTH))
     else:
         return tl.load(starts[:, None] + tl.arange(0, WIDTH)[None, :])

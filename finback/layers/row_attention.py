@@ -1,0 +1,126 @@
+"""What the attention of DeepSeek-V4 and of V4.1 have in common.
+
+A position has one row of 512 values, which is both key and value for every head. A query takes one
+softmax, with a sink, over a sliding window's rows and some compressed ones. A compressed row is
+seen once its last token is. The output projection has two stages, and in the first each group of
+heads has its own matrix.
+"""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from finback.config import ModelConfig
+from finback.config.attention import CompressedConfig
+from finback.kernels.attention.batch import Batch
+from finback.kernels.attention.compressed.attend import Rows, attend_rows
+from finback.kernels.attention.compressed.plan import CompressedPlan
+from finback.kernels.attention.compressed.rope_cache import rope_and_cache_rows
+from finback.kernels.attention.tiling import Heads
+from finback.kernels.quant.fp8 import Activations
+from finback.kernels.quant.weight import FP8
+from finback.layers.cache import CacheSpec, LayerCache
+from finback.layers.indexer import sparsity_of
+from finback.layers.linear import Linear
+from finback.layers.norm import RMSNorm
+from finback.weights.shards import Shard
+from finback.weights.store import WeightStore
+
+WINDOW_ROWS = "window_rows"
+COMPRESSED_ROWS = "compressed_rows"
+
+
+class RowAttention(ABC):
+    """Ranks split the groups of heads. Each computes and caches every row."""
+
+    norms_q: ClassVar[bool]  # each head, with no weight
+
+    def __init__(
+        self,
+        weights: WeightStore,
+        name: str,
+        model: ModelConfig,
+        config: CompressedConfig,
+        angles: Tensor,
+    ) -> None:
+        group = weights.group
+        hidden_size = model.hidden_size
+        width = config.head_dim
+        q_size = config.num_heads * width
+        self.angles = angles
+        self.scale = width**-0.5
+
+        q_a = Shard.whole(f"{name}.wq_a.weight", config.q_rank, hidden_size)
+        self.q_kv = Linear(weights, q_a, Shard.whole(f"{name}.wkv.weight", width, hidden_size))
+        self.act_quant_group = self.q_kv.act_quant_group
+        self.q_norm = RMSNorm(weights, f"{name}.q_norm", config.q_rank, model.rms_norm_eps)
+        self.kv_norm = RMSNorm(weights, f"{name}.kv_norm", width, model.rms_norm_eps)
+        self.q_b = Linear(weights, weights.column_parallel(f"{name}.wq_b", q_size, config.q_rank))
+        sinks = Shard.whole(f"{name}.attn_sink", config.num_heads).split(group.size, group.rank)
+        self.sinks = weights.tensor(sinks, dtype=torch.float32)
+
+        o_size = config.o_groups * config.o_rank
+        o_a = weights.column_parallel(f"{name}.wo_a", o_size, q_size // config.o_groups)
+        own_groups = config.o_groups // group.size
+        self.o_a = [Linear(weights, o_a.split(own_groups, index)) for index in range(own_groups)]
+        self.o_b = Linear(weights, weights.row_parallel(f"{name}.wo_b", hidden_size, o_size))
+
+        sparse = config.sparse
+        self.heads = Heads(
+            query=sinks.length,
+            kv=1,
+            width=width,
+            window=config.window,
+            has_sinks=True,
+            sparsity=sparsity_of(sparse, len(angles), group) if sparse else None,
+            compress_ratio=config.ratio,
+        )
+
+    def cache_specs(self, dtype: torch.dtype) -> tuple[CacheSpec, ...]:
+        heads = self.heads
+        rows = CacheSpec(WINDOW_ROWS, 1, heads.width, dtype, replicated=True, window=heads.window)
+        if dtype == FP8:
+            rows = self._rounded(rows)
+        return (rows, *self._compressed_specs(rows._replace(name=COMPRESSED_ROWS), dtype))
+
+    def __call__(self, x: Activations, batch: Batch, cache: LayerCache) -> Tensor:
+        heads = self.heads
+        q, kv = self.q_kv(x).tensor_split([-heads.width], dim=1)
+        low_rank_q = self.q_norm(q, act_quant_group=self.q_b.act_quant_group)
+        q = self.q_b(low_rank_q).unflatten(1, (heads.query, -1))
+        window_rows = cache[WINDOW_ROWS]
+        slots = batch.by_window[heads.window].slots
+        norm = self.kv_norm
+        rope_and_cache_rows(
+            q, kv, norm.weight, norm.eps, self.angles, batch.positions, slots, window_rows,
+            self.norms_q,
+        )  # fmt: skip
+        rows = Rows(window_rows, None, None)
+        if heads.compress_ratio:
+            plan = batch.compressed_plans[heads]
+            rows = Rows(window_rows, *self._compress_and_choose(x, low_rank_q, batch, plan, cache))
+        out = attend_rows(q, rows, self.sinks, self.angles, batch, heads, self.scale)
+        groups = out.flatten(1).chunk(len(self.o_a), dim=1)
+        outputs = [project(each) for project, each in zip(self.o_a, groups, strict=True)]
+        return self.o_b(outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1))
+
+    @abstractmethod
+    def _rounded(self, rows: CacheSpec) -> CacheSpec:
+        """The same rows in an FP8 cache."""
+
+    @abstractmethod
+    def _compressed_specs(self, rows: CacheSpec, dtype: torch.dtype) -> tuple[CacheSpec, ...]:
+        """All that it caches beside the window. `rows` has its compressed rows' name and type."""
+
+    @abstractmethod
+    def _compress_and_choose(
+        self,
+        x: Activations,
+        low_rank_q: Activations,
+        batch: Batch,
+        plan: CompressedPlan,
+        cache: LayerCache,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The compressed rows, and any indexer's choice among them."""
