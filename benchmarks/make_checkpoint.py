@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from benchmarks import deepseek_v4
+from benchmarks import deepseek_v4, deepseek_v41
 
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
 ROUTING_BIAS = "e_score_correction_bias"
@@ -26,8 +26,9 @@ QUERY_GAIN = 3  # peaked attention, so that a wrong mask or a missed page shows 
 MODEL_TYPES = (
     "llama", "mistral", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3", "glm4_moe",
     "glm4_moe_lite", "kimi_k2", "kimi_k25", "gpt_oss", "deepseek_v32", "glm_moe_dsa",
-    "deepseek_v4",
+    "deepseek_v4", "deepseek_v41",
 )  # fmt: skip
+V4_SHARDS = {"deepseek_v4": deepseek_v4.shards, "deepseek_v41": deepseek_v41.shards}
 
 
 def mlp(prefix: str, hidden: int, inner: int) -> Shapes:
@@ -166,9 +167,9 @@ def on_disk(name: str) -> str:
     return name if name.endswith(bare) else f"{name}.weight"
 
 
-def files(c: dict) -> Iterator[dict[str, torch.Tensor]]:
-    if c["model_type"] == "deepseek_v4":
-        for shapes in deepseek_v4.shards(c):
+def files(model_type: str, c: dict) -> Iterator[dict[str, torch.Tensor]]:
+    if model_type in V4_SHARDS:
+        for shapes in V4_SHARDS[model_type](c):
             yield {name: deepseek_v4.weight(c, name, shape) for name, shape in shapes.items()}
         return
     for shapes in shards(c):
@@ -179,11 +180,15 @@ def main(source: Path, out: Path, overrides: str = "{}") -> None:
     config = json.loads((source / "config.json").read_text())
     text = config.get("text_config", config)
     text |= json.loads(overrides)
-    prefix = "" if text is config else "language_model."
-    if config["model_type"] not in MODEL_TYPES:
-        sys.exit(f"{config['model_type']} is not supported")
+    model_type = config["model_type"]
+    prefix = "language_model." if model_type == "kimi_k25" else ""
+    if model_type not in MODEL_TYPES:
+        sys.exit(f"{model_type} is not supported")
     for key in ("auto_map", "quantization_config", "expert_dtype", "num_nextn_predict_layers"):
         text.pop(key, None)
+        config.pop(key, None)
+    if "engram_compressed_vocab_size" in text:  # no two of `write_tokenizer`'s words are alike
+        text["engram_compressed_vocab_size"] = text["vocab_size"]
     out.mkdir(parents=True, exist_ok=True)
     (out / "config.json").write_text(json.dumps(config))
     write_tokenizer(text, out)
@@ -191,7 +196,7 @@ def main(source: Path, out: Path, overrides: str = "{}") -> None:
     index = {}
     writes = []
     with ThreadPoolExecutor(4) as pool:
-        for number, unprefixed in enumerate(files(text)):
+        for number, unprefixed in enumerate(files(model_type, text)):
             file = f"model-{number:05}.safetensors"
             tensors = {prefix + name: tensor for name, tensor in unprefixed.items()}
             index |= dict.fromkeys(tensors, file)

@@ -78,10 +78,8 @@ def fill_cache(runner: Runner) -> None:
             for piece in tensors[spec.name][pages.start : pages.stop].split(
                 2**27 // spec.page_bytes
             ):
-                if (
-                    piece.dtype == torch.uint8
-                ):  # a rounded row: these are finite as any of its types
-                    piece.random_(0x30, 0x40)
+                if piece.dtype in (torch.uint8, torch.int8):
+                    piece.random_(0x30, 0x40)  # a rounded row: finite as any of its types
                 else:
                     piece.copy_(torch.empty_like(piece, dtype=runner.dtype).normal_(std=0.5))
 

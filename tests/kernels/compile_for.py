@@ -32,8 +32,22 @@ from finback.weights.store import WeightStore
 CONFIGS = Path(__file__).parents[2] / "benchmarks" / "configs"
 GROUPS = {"fp8": 1, "fp8_blocks": 128, "awq": 128, "nvfp4": 16, "mxfp4": 32}
 LAYOUTS = {"tp8": ParallelConfig(8), "ep8": ParallelConfig(8, 8)}
-SUBSETS = {"attention": "attention", "v4": ("attention", "hyper", "moe.token_routing")}
-V4_LAYERS = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1}
+SUBSETS = {
+    "attention": "attention",
+    "v4": ("attention", "hyper", "moe.token_routing"),
+    "v41": ("attention.compressed", "engram"),
+    "only-v41": ("attention.compressed.shared_rows", "attention.compressed.candidates", "engram"),
+}
+# One layer of each kind.
+LAYERS = {
+    "DeepSeek-V4-Flash": {
+        "num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1,
+    },
+    "DeepSeek-V4.1-Flash": {
+        "num_hidden_layers": 3, "compress_ratios": [2, 1, 1], "kv_source_layer_ids": [0, 1],
+        "index_source_layer_ids": [0, 1, 2], "candidate_source_layer_id": 1,
+    },
+}  # fmt: skip
 CARDS = {
     "A100": device.GpuInfo(80, 108, 166_912),
     "A40": device.GpuInfo(86, 84, 101_376),
@@ -72,7 +86,7 @@ def kernels_of(model):
     modules = next((SUBSETS[each] for each in extras if each in SUBSETS), "")
     device.launch = partial(launch_only, modules)
     overrides = {"num_hidden_layers": 2, "first_k_dense_replace": 1}
-    config = read_config(CONFIGS / name, overrides | (V4_LAYERS if "V4" in name else {}))
+    config = read_config(CONFIGS / name, overrides | LAYERS.get(name.replace("Pro", "Flash"), {}))
     drafts = 3 * ("ngram" in extras)
     quantization = next(
         (Quantization(each, GROUPS[each]) for each in extras if each in GROUPS), None

@@ -19,6 +19,7 @@ MODELS = {
         "GLM-4.7-Flash:attention",
         "Mistral-7B-v0.1:attention",
         "DeepSeek-V3.2:attention:cache",
+        "DeepSeek-V4.1-Flash:v41:published:cache:tp8",
         "DeepSeek-V4-Flash:v4:cache:tp8",
     ],
     "A100": [
@@ -30,12 +31,14 @@ MODELS = {
         "DeepSeek-V3.2:attention:tp8:ngram",
         "gpt-oss-120b:mxfp4:tp8",
         "DeepSeek-V4-Flash:v4:tp8",
+        "DeepSeek-V4.1-Flash:only-v41:tp8",
     ],
     "A40": [
         "DeepSeek-V3:fp8_blocks:tp8:ngram",
         "SmolLM2-135M-Instruct",
         "GLM-4.7-Flash:attention",
         "DeepSeek-V4-Flash:v4:cache:tp8",
+        "DeepSeek-V4.1-Flash:only-v41:published:cache:tp8",
     ],
 }
 KERNELS = {
@@ -49,6 +52,10 @@ V4S = {
     "_attend_rows", "_merge_and_rotate", "_rope_and_cache_rows", "_compress", "_write_carries",
     "_index_queries", "_update_streams", "_collapse_and_norm", "_route_by_token",
 }  # fmt: skip
+V41S = {
+    "_pool_rows", "_cache_shared_rows", "_score_blocks", "_keep_candidates", "_cache_classes",
+    "_look_up", "_add_gated",
+}  # fmt: skip
 HOPPERS = {"mla_decode_hopper", "_grouped_gemm_hopper", "_prefill_hopper", "_quantize"}
 
 
@@ -61,7 +68,8 @@ def test_kernels_compile_and_fit(card):
     )
     kernels = [json.loads(line) for line in output.splitlines()]
     names = {k["name"] for k in kernels}
-    assert names >= KERNELS | V4S and names & HOPPERS == (HOPPERS if card == "H100" else set())
+    assert names >= KERNELS | V4S | V41S
+    assert names & HOPPERS == (HOPPERS if card == "H100" else set())
     assert (names >= INDEXERS) == any("V3.2" in model for model in MODELS[card])
     assert ("_token_down" in names) == any("ep8" in model for model in MODELS[card])
     assert [k for k in kernels if k["shared"] > CARDS[card].shared_bytes] == []

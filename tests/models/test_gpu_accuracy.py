@@ -46,12 +46,21 @@ SMALL_V4 = {
     "num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4], "num_hash_layers": 1,
     "n_routed_experts": 32, "num_attention_heads": 32, "o_groups": 4,
 }  # fmt: skip
+# One layer of each kind. Candidates bite from 2,048 tokens on, and Engram's tables are small.
+SMALL_V41 = {
+    "num_hidden_layers": 6, "compress_ratios": [0, 2, 2, 1, 1, 1], "kv_source_layer_ids": [1, 3],
+    "index_source_layer_ids": [1, 3, 4], "candidate_source_layer_id": 3,
+    "candidate_topk_blocks": 256, "engram_layer_ids": [1, 4], "engram_vocab_size": 10_000,
+    "engram_num_embeddings": [250_000] * 2, "n_routed_experts": 16, "num_attention_heads": 32,
+    "o_groups": 4,
+}  # fmt: skip
 CASES = {
     "smollm2-bf16": ("SmolLM2-135M-Instruct", {}, "bfloat16"),
     "smollm2-fp16": ("SmolLM2-135M-Instruct", {}, "float16"),
     "v3": ("DeepSeek-V3", SMALL_V3, "bfloat16"),
     "v3.2": ("DeepSeek-V3.2", SMALL_SPARSE, "bfloat16"),
     "v4": ("DeepSeek-V4-Flash", SMALL_V4, "bfloat16"),
+    "v4.1": ("DeepSeek-V4.1-Flash", SMALL_V41, "bfloat16"),
     "llama-3-8b": ("Meta-Llama-3-8B", {}, "bfloat16"),
     "mistral": ("Mistral-7B-v0.1", {"num_hidden_layers": 4}, "bfloat16"),
     "qwen3": ("Qwen3-32B", {"num_hidden_layers": 4}, "bfloat16"),
@@ -174,7 +183,7 @@ def test_logprobs_agree_with_transformers(case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ["smollm2-bf16", "v3", "v3.2", "v4"])
+@pytest.mark.parametrize("case", ["smollm2-bf16", "v3", "v3.2", "v4", "v4.1"])
 def test_pages_from_the_host_tier(case):
     name, overrides, dtype = CASES[case]
     prompts = [random_prompt(length, vocab=32000) for length in LENGTHS]
