@@ -1,5 +1,6 @@
 """Starting and ending one node's ranks."""
 
+import ctypes
 import logging
 import os
 import shutil
@@ -23,6 +24,7 @@ from finback.engine.cluster.roll_call import RollCall, Stage, read_marks
 log = logging.getLogger(__name__)
 
 WATCH_SECONDS = 0.25  # between looks at the ranks' processes and the other nodes
+MFD_CLOEXEC = 1
 
 
 class Placement(Struct):
@@ -42,6 +44,14 @@ def python_child(module: str, *arguments: str) -> tuple[list[str], dict[str, str
     """A command and environment that import what this process would, and nothing more."""
     command = [sys.executable, "-P", "-m", module, *arguments]
     return command, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+
+def new_memfd() -> int:
+    """Through libc, as conda's builds of Python have no `os.memfd_create`."""
+    file: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"finback", MFD_CLOEXEC)
+    if file < 0:
+        raise StartupError(f"cannot make a memfd: {os.strerror(ctypes.get_errno())}")
+    return file
 
 
 def _make_folder() -> Path:
@@ -98,7 +108,7 @@ class Ranks:
             place.store = (head_host, welcome.store_port)
             log.info("Node %d listens on %s", options.node_rank, place.host)
         self.placement = place
-        place.shared_memory = os.memfd_create("finback")
+        place.shared_memory = new_memfd()
         try:
             self.processes = {number: self._start(number) for number in options.processes}
         finally:

@@ -1,7 +1,6 @@
 """DeepSeek-V4.1, well past its window of 128, its 20 chosen rows and its 48 candidates."""
 
 import json
-import os
 from dataclasses import replace
 
 import pytest
@@ -13,6 +12,7 @@ from finback.config.families.deepseek_v41 import DeepSeekV41
 from finback.config.model import HyperConfig
 from finback.config.roofline import GIB, GPUS
 from finback.config.windows import WIDE_PAGE
+from finback.engine.cluster.launcher import new_memfd
 from finback.engine.messages import Sampling, Submit
 from finback.engine.runner.inputs import EMPTY_STEP
 from finback.engine.runner.kv_cache import KVCache
@@ -262,7 +262,7 @@ def test_flash_hashes_with_the_published_numbers():
 
 
 def test_a_nodes_ranks_share_their_tables_whichever_is_first():
-    with open(os.memfd_create("tables")) as file:
+    with open(new_memfd()) as file:
         quick, slow = (NodeMemory(file.fileno(), rank, 2) for rank in range(2))
         arguments = ((1000, 3), torch.float32, torch.device("cpu"))
         for value in (1, 2):
