@@ -72,7 +72,7 @@ class Options:
     max_queued_requests: PerNode[int | None] = 65_536  # None: no bound
     schedule_conservativeness: float = 1.0
     disable_radix_cache: bool = False
-    enable_hierarchical_cache: bool | None = None  # None: on a GPU
+    enable_hierarchical_cache: bool | None = None  # None: on with a GPU, and off without
     hicache_ratio: float | None = None
     hicache_size: float = 0.0
     disable_cuda_graph: bool = False
@@ -114,7 +114,7 @@ class Options:
         return range(self.node_rank * count, (self.node_rank + 1) * count)
 
     def tries_fused_all_reduce(self, config: ModelConfig) -> bool:
-        """That kernel adds to a residual of one stream."""
+        """The fused kernel adds to a single residual stream, and hyper-connections have several."""
         return not self.disable_custom_all_reduce and not config.hyper_connections
 
     def tokenizer_folder(self) -> Path:

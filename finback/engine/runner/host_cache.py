@@ -21,8 +21,8 @@ from finback.weights.host import host_buffer, pin
 log = logging.getLogger(__name__)
 
 STAGED_BYTES = 64 * 2**20  # of pages that are on their way at one time, and take GPU memory
-# That are pinned at one time. No kernel can be launched meanwhile, so it must take less than the
-# step that is already queued: 1.3 ms in huge pages, and 2.4 without.
+# Host memory is pinned one slab at a time, and no kernel can be launched meanwhile.
+# The queued step covers that pause: on an H200 it is 1.3 ms in huge pages, and 2.4 without.
 SLAB_BYTES = 32 * 2**20
 
 

@@ -68,7 +68,7 @@ class PrefillBudget:
         self._kept = _Amount(cdiv(self._left.tokens, 2), self._left.seconds / 2, oldest.pages)
 
     def end_early(self) -> None:
-        """Leave only the time that was set aside, as someone is waiting for this step's end."""
+        """Cap the rest of the step at the time from `keep_half`, so short prompts answer sooner."""
         self._left = self._left._replace(seconds=min(self._left.seconds, self._kept.seconds))
 
     def fits_whole(self, prefill: Prefill) -> bool:

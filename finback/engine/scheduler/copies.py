@@ -7,7 +7,7 @@ import numpy as np
 from finback.engine.step import PageCopy
 
 # Steps queue behind the copies that a rank has launched, so a long context is saved in pieces.
-# These pages hold as many tokens as a step computes, so the saving keeps up.
+# A piece holds 8,192 tokens, the default size of a step, so saving keeps up with prefill.
 MAX_PAGES_IN_FLIGHT = 128
 
 

@@ -106,6 +106,7 @@ def _one_wave_tile(tokens: int, weight: Weight) -> Tile | None:
     """For a 16-bit weight whose tiles all run at once, about two to an SM.
 
     It is then read as fast as cuBLAS reads it, and the activation needs no launch of its own.
+    These tiles were timed on an H200, with Llama-3-8B's 28,672 rows.
     """
     card = device.card()
     if not card.hopper or weight.kind != Kind.PLAIN or not FEW_TOKENS < tokens <= 128:
