@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar, get_origin
 
 from finback.config.files import StartupError
 from finback.config.hub import model_folder
+from finback.config.invariance import uncovered_feature
 from finback.config.model import ModelConfig
 from finback.config.parallel import ParallelConfig
 from finback.config.quantization import with_flag
@@ -82,6 +83,7 @@ class Options:
     speculative_algorithm: str | None = None
     speculative_num_steps: int = 3
 
+    enable_deterministic_inference: bool = False
     enable_weight_updates: bool = False
 
     def shared_by_nodes(self) -> dict[str, Any]:
@@ -114,8 +116,12 @@ class Options:
         return range(self.node_rank * count, (self.node_rank + 1) * count)
 
     def tries_fused_all_reduce(self, config: ModelConfig) -> bool:
-        """The fused kernel adds to a single residual stream, and hyper-connections have several."""
-        return not self.disable_custom_all_reduce and not config.hyper_connections
+        """The fused kernel adds to a single residual stream, and hyper-connections have several.
+
+        It also serves only small steps, where batch invariance needs one way for all.
+        """
+        is_off = self.disable_custom_all_reduce or self.enable_deterministic_inference
+        return not is_off and not config.hyper_connections
 
     def tokenizer_folder(self) -> Path:
         path = self.tokenizer_path
@@ -139,6 +145,11 @@ class Options:
                 f"--context-length {self.context_length} is more than the model's "
                 f"{config.context_length}"
             )
+        if self.enable_deterministic_inference and (feature := uncovered_feature(config)):
+            raise StartupError(
+                f"--enable-deterministic-inference does not cover {feature}, "
+                f"which this {config.model_type} checkpoint has"
+            )
         if fault := self._nodes_fault() or self._backend_fault():
             raise StartupError(fault)
         return config
@@ -157,6 +168,8 @@ class Options:
     def _backend_fault(self) -> str | None:
         if self.attention_backend != "flashinfer":
             return None
+        if self.enable_deterministic_inference:
+            return "--enable-deterministic-inference needs --attention-backend triton"
         if not find_spec("flashinfer"):
             return (
                 "--attention-backend flashinfer needs FlashInfer: install finback[flashinfer], "

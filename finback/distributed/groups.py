@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import reduce
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -52,8 +53,13 @@ class Group:
     size: int = 1
     handle: Any = None
     fused: AllReduceNorm | None = None
+    # For batch invariance. NCCL's order of ranks depends on a value's place and the tensor's size.
+    sums_in_order: bool = False
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        if self.handle and self.sums_in_order:
+            whole_shares = torch.nn.functional.pad(x.flatten(), (0, -x.numel() % self.size))
+            return self.all_gather(self.reduce_scatter(whole_shares))[: x.numel()].view(x.shape)
         if self.handle:
             dist.all_reduce(x, group=self.handle)
         return x
@@ -67,6 +73,11 @@ class Group:
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """The sum over the ranks, of only the rows that this one gave to `all_gather`."""
+        if self.handle and self.sums_in_order:
+            received = torch.empty_like(x)
+            dist.all_to_all_single(received, x, group=self.handle)
+            first, *others = received.chunk(self.size)
+            return reduce(torch.add, others, first.float()).to(x.dtype)
         mine = x.chunk(self.size)[self.rank]
         if self.handle:
             mine = torch.empty_like(mine)
@@ -123,6 +134,13 @@ class Groups(NamedTuple):
     def with_fused(self, fused: AllReduceNorm) -> "Groups":
         """Every sum before a norm is within the attention group."""
         return self._replace(attn_tp=replace(self.attn_tp, fused=fused))
+
+    def summing_in_order(self) -> "Groups":
+        """Each sum is then made in float32, from the first rank to the last, and rounded once."""
+        return self._replace(
+            attn_tp=replace(self.attn_tp, sums_in_order=True),
+            dp=replace(self.dp, sums_in_order=True),
+        )
 
     @staticmethod
     def unconnected(parallel: ParallelConfig, rank: int = 0) -> "Groups":

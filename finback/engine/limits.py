@@ -8,6 +8,7 @@ from finback.config import PAGE
 from finback.config.windows import Window
 
 MAX_STEP_DRAFTS = 512  # of all sequences together
+REPLAY_TOKENS = 32  # of a retracted request's output in one step, with batch invariance
 STEP_MULTIPLE = 128  # on a GPU, a large step's tokens are padded to a multiple of it
 
 
@@ -23,6 +24,7 @@ class Limits:
     draft_layer: bool = False  # whether an MTP layer makes them, and not n-gram lookup
     windows: tuple[Window, ...] = (None,)  # one for each page table
     page_tokens: int = PAGE  # in a page of the full table; a window's page always has PAGE
+    invariant: bool = False  # whether a token's bits must not depend on the step that runs it
 
     @property
     def page_span(self) -> int:
@@ -52,6 +54,19 @@ class Limits:
     def chunk_pages(self) -> int:
         """Pages that a step's chunks may attend to: it bounds their time and scratch memory."""
         return max(self.sequence_pages, 4096)
+
+    @property
+    def decode_pages(self) -> int:
+        """With batch invariance, the pages that a step's decodes and drafts may read between them.
+
+        Their contexts are cut at fixed positions, so this bounds their partial results.
+        """
+        return max(2**16, (1 + self.drafts) * self.sequence_pages)
+
+    @property
+    def decode_kernel_pages(self) -> int:
+        """Those, and the pages that replayed tokens may read."""
+        return self.decode_pages + REPLAY_TOKENS * self.chunk_pages
 
     def window_reach(self, window: int) -> int:
         """The pages before its own that a query may read. Rejected drafts can move it back."""

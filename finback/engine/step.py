@@ -29,7 +29,7 @@ class Extent(NamedTuple):
 
 
 class ForwardStep(Struct, tag=True):
-    """A batch for the model. Sequences with few new tokens come first."""
+    """A batch for the model. The sequences that the decode kernel takes come first."""
 
     starts: Array  # for each sequence, its tokens that have KV already
     counts: Array  # and its new ones
@@ -38,6 +38,7 @@ class ForwardStep(Struct, tag=True):
     next_tokens: Array | None = None  # for the MTP layer: each token's successor, or 0 if unknown
     padded_to: Extent | None = None  # the largest among the data-parallel attention groups
     after_copy: int = 0  # the number of the last `PageCopy` that it must wait for
+    num_decoding: int = 0  # with batch invariance, those sequences; otherwise `counts` tell them
 
 
 class PageCopy(Struct, tag=True):

@@ -42,6 +42,10 @@ class GpuInfo:
 INTERPRETER = GpuInfo(capability=0, sms=4, shared_bytes=101_376)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # it runs no assembly
 
+# Start-up sets this for the process. The rules then keep to the kernels and tiles that add in one
+# order at every size of step, so that a token's bits do not depend on its batch.
+batch_invariant = False
+
 
 @cache
 def card() -> GpuInfo:

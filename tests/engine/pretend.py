@@ -1,6 +1,7 @@
 """A pretend device for the scheduler, whose every output depends on the whole context."""
 
 from collections import deque
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -28,15 +29,18 @@ class Device:
 
     A window's slot holds a number that stands for all the tokens up to it, as real KV does. Each
     query checks every slot of its window. A window's page is the start of a wide page's memory.
+
+    With batch invariance a slot also holds which kernel ran its token, as their roundings differ.
     """
 
     def __init__(self, pages, limits, wrong_every, host_pages, copy_delay):
         self.limits = limits
         self.wrong_every = wrong_every
         self.seen = np.full((limits.running, VOCAB), -1)
-        self.memory = np.full((2, pages, limits.page_tokens), -1)
-        self.cache, self.mtp_cache = self.memory.reshape(2, -1, PAGE)
-        self.host = np.full((2, host_pages, limits.page_tokens), -1)
+        self.memory = np.full((3, pages, limits.page_tokens), -1)
+        self.cache, self.mtp_cache, self.was_decoded = self.memory.reshape(3, -1, PAGE)
+        self.prompt_lengths = None  # by row; only the test looks at them
+        self.host = np.full((3, host_pages, limits.page_tokens), -1)
         self.copy_delay = copy_delay
         self.late_copies = deque()  # each with the step at which it is due
         self.num_copied = 0
@@ -112,6 +116,23 @@ class Device:
                 self.run_window(window, where, slots, tokens)
             else:
                 self.cache.flat[slots] = tokens
+        if self.limits.invariant:
+            self.note_kernels(step)
+
+    def note_kernels(self, step):
+        is_decoding = np.arange(len(step.counts)) < step.num_decoding
+        self.was_decoded.flat[self.slots] = is_decoding.repeat(step.counts)
+        assert not (step.starts[~is_decoding] % PAGE).any()
+        lengths = ragged_range(step.starts, step.counts)[is_decoding.repeat(step.counts)] + 1
+        assert cdiv(lengths, PAGE).sum() <= self.limits.decode_kernel_pages
+
+    def check_kernels(self, step):
+        """The prefill kernel made all of a sample's prompt, and the decode kernel the rest."""
+        first_samples = step.verify.sample_indices[:, 0] if step.verify else slice(None)
+        for row, index in zip(step.rows, step.token_indices[first_samples], strict=True):
+            table, position = self.where[index]
+            is_output = np.arange(position + 1) >= self.prompt_lengths[row]
+            assert (self.was_decoded[table].ravel()[: position + 1] == is_output).all()
 
     def run_window(self, window, where, slots, tokens):
         # By position, since a sequence may hit the pages that another writes in this step.
@@ -138,6 +159,8 @@ class Device:
             self.seen[new.output_rows, new.output_tokens] = 1 + new.output_counts
         if step.penalties:
             self.check_penalties(step)
+        if self.limits.invariant:
+            self.check_kernels(step)
         sampled = digests(step.token_indices)
         prompt_values = digests(step.prompt_logprob_indices) + step.prompt_logprob_tokens
         output = StepOutput(
@@ -203,16 +226,17 @@ class Device:
 def engine(
     pages=100, running=8, chunk=1000, conservativeness=0.0, prefix_caching=True, drafts=(0, False),
     wrong_every=7, host_pages=0, copy_delay=0, windows=(None,), max_length=None,
-    page_tokens=PAGE, **more
+    page_tokens=PAGE, invariant=False, **more
 ):  # fmt: skip
     limits = Limits(
         VOCAB, max_length or pages * page_tokens, running, chunk, *drafts, windows, page_tokens
     )
-    limits = limits.fitted_to(pages)
+    limits = replace(limits, invariant=invariant).fitted_to(pages)
     device = Device(pages, limits, wrong_every, host_pages, copy_delay)
     scheduler = Scheduler(
         limits, pages, conservativeness, prefix_caching, host_pages=host_pages, **more
     )
+    device.prompt_lengths = scheduler.table.prompt_length
     return OverlapLoop(scheduler, device), device
 
 

@@ -3,6 +3,7 @@
 import tracemalloc
 from collections import defaultdict
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from finback.arrays import cdiv
 from finback.config import PAGE
+from finback.engine.limits import Limits
 from finback.engine.messages import (
     Abort,
     Control,
@@ -128,6 +130,7 @@ def assert_the_host_is_whole(pool):
 
 
 def assert_all_cached(kv, submit, output):
+    output = output[:1] if kv._limits.invariant else output
     turn = Submit(0, submit.prompt + output, Sampling(1), cache_salt=submit.cache_salt)
     page_tokens = kv.page_tables[0].page_tokens
     wanted = (len(turn.prompt) - 1) // page_tokens * page_tokens
@@ -144,6 +147,20 @@ def test_no_answer_changes_and_no_page_is_lost(scene):
 @given(scenes([(None, 9), (None, 65)], page_spans=(2, 3)))
 def test_no_answer_changes_and_no_wide_page_is_lost(scene):
     play(scene)
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(scenes([(None,)]), st.sampled_from([64, 100, 1000]), st.sampled_from([1, 100]))
+def test_with_invariance_each_token_has_one_kernel(scene, chunk, longest_rows):
+    """Some prompts go on from an answer, which puts its tokens in the cache by prefill."""
+    scene.options |= {"invariant": True, "chunk": chunk}
+    for request in scene.traffic[:3]:
+        turn = request.submit.prompt + alone(request.submit)[0][:-1]
+        submit = Submit(0, turn, Sampling(1), cache_salt=request.submit.cache_salt)
+        scene.traffic.append(SimpleNamespace(submit=submit, at=request.at, abort=None))
+    pages = property(lambda limits: longest_rows * (1 + limits.drafts) * limits.sequence_pages)
+    with mock.patch.object(Limits, "decode_pages", pages):
+        play(scene)
 
 
 def play(scene):

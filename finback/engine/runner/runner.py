@@ -17,7 +17,7 @@ from finback.engine.runner.sizes import DECODE_SIZES, MAX_GRAPH_TOKENS, covering
 from finback.engine.runner.transfer import PendingOutput
 from finback.engine.step import ForwardStep, PageCopy, SampleStep
 from finback.kernels.attention.batch import BatchShape
-from finback.kernels.attention.tiling import Tiling, choose_tiling, with_backend
+from finback.kernels.attention.tiling import DecodeBounds, Tiling, choose_tiling, with_backend
 from finback.kernels.device import runs_triton
 from finback.models.decoder import Decoder
 
@@ -65,10 +65,11 @@ class Runner:
         like = torch.empty(0, dtype=self.dtype, device=self.device)
         item_bytes = min(self.cache_dtype.itemsize, 2)  # float32 runs no kernel
         scales = {attention.heads: attention.scale for attention in self.model.attentions}
+        pages = self.limits.sequence_pages
+        bounds = DecodeBounds(pages, self.limits.decode_kernel_pages)
         tilings = []
         for heads, scale in scales.items():
-            tiling = choose_tiling(heads, self.limits.drafts + 1, item_bytes)
-            pages = self.limits.sequence_pages
+            tiling = choose_tiling(heads, self.limits.drafts + 1, item_bytes, bounds)
             tilings.append(with_backend(tiling, backend, scale, like, MAX_GRAPH_TOKENS, pages))
         return tuple(tilings)
 

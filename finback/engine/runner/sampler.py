@@ -24,6 +24,7 @@ from finback.kernels.sampling.sample import VocabularyShard, has_filters, sample
 from finback.layers.embedding import Vocabulary
 
 PROMPT_LOGPROB_BATCH = 256  # prompt positions whose logits exist at one time
+ALIGNED_LOGITS = 4  # in the 16 bytes that torch's softmax loads at once
 
 
 class SampleInputs(NamedTuple):
@@ -37,6 +38,14 @@ class SampleInputs(NamedTuple):
     drafts: Tensor
     page_offsets: Tensor
     history_lengths: Tensor
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    """On a GPU, the order of a row's sum depends on its address. So all rows are aligned alike."""
+    vocab = logits.shape[1]
+    if missing := -vocab % ALIGNED_LOGITS:
+        logits = torch.nn.functional.pad(logits, (0, missing), value=-torch.inf)
+    return logits.log_softmax(-1)[:, :vocab]
 
 
 def _logprobs_of(log_softmax: Tensor, tokens: Tensor, top: int) -> LogprobTensors:
@@ -120,7 +129,7 @@ class Sampler:
         logits = self._logits(inputs.token_indices)
         if wants_logprobs:  # the model's own, from before penalties and temperature
             (samples,) = upload(logits.device, step.logprob_samples)
-            log_softmax = logits.index_select(0, samples).log_softmax(-1)
+            log_softmax = _log_softmax(logits.index_select(0, samples))
         if step.penalties:
             self._penalizer.apply(logits)
         _edit_logits(logits, step)
@@ -204,5 +213,5 @@ class Sampler:
                 self._hidden.device, padded, step.prompt_logprob_tokens[piece]
             )
             logits = self._logits(token_indices)[: len(tokens)]
-            pieces.append(_logprobs_of(logits.log_softmax(-1), tokens, step.top_logprobs))
+            pieces.append(_logprobs_of(_log_softmax(logits), tokens, step.top_logprobs))
         return LogprobTensors(*map(torch.cat, zip(*pieces, strict=True))) if pieces else None

@@ -44,6 +44,8 @@ class PrefillBudget:
         self._limits = limits
         self._chunk_seconds = chunk_seconds
         self._step_seconds = max(chunk_seconds(0, limits.chunk_tokens), MIN_STEP_SECONDS)
+        # Hopper's prefill kernel moves the keys of a partial page, which changes its sums' order.
+        self._chunk_multiple = PAGE if limits.invariant else 1
         self.begin_step(0)
 
     def begin_step(self, tokens: int) -> None:
@@ -98,12 +100,14 @@ class PrefillBudget:
         self._is_first = False
         seconds = max(self._left.seconds, worthwhile_seconds) if is_first else self._left.seconds
         count = self._tokens_within(prefill, seconds)
+        if is_first:
+            count = max(count, min(self._chunk_multiple, prefill.tokens, self._left.tokens))
         if count == prefill.tokens:
             return self.take_whole(prefill)
         self._left = _Amount()
-        if is_first:
-            return max(count, 1)
-        return count if self._chunk_seconds(prefill.start, count) >= worthwhile_seconds else 0
+        count -= count % self._chunk_multiple
+        is_worthwhile = self._chunk_seconds(prefill.start, count) >= worthwhile_seconds
+        return count if is_first or is_worthwhile else 0
 
     def _tokens_within(self, prefill: Prefill, seconds: float) -> int:
         most = min(prefill.tokens, self._left.tokens)

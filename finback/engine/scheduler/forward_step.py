@@ -60,8 +60,11 @@ def build_forward_plan(
 
     `table.num_computed` already includes the counts, and `table.num_planned` not yet the samples.
     """
-    # Short chunks first, as the kernels need; then neighbours that may share their first pages.
-    order = np.lexsort((kv.first_pages(rows), counts))
+    # What the decode kernel takes comes first; then neighbours that may share their first pages.
+    keys = [kv.first_pages(rows), counts]
+    if limits.invariant:
+        keys.append(table.num_computed[rows] <= table.prompt_length[rows])
+    order = np.lexsort(keys)
     rows = rows[order]
     counts = counts[order]
     num_drafts = num_drafts[order]
@@ -74,6 +77,8 @@ def build_forward_plan(
     num_confirmed = table.num_confirmed[token_rows]
     tokens = _input_tokens(table, limits, token_rows, positions, num_confirmed)
     step = ForwardStep(starts, counts, pages, tokens, after_copy=kv.last_copy_for(rows))
+    if limits.invariant:
+        step.num_decoding = int(np.count_nonzero(ends > table.prompt_length[rows]))
     if limits.draft_layer:
         after = positions + 1
         step.next_tokens = np.where(after < num_confirmed, table.tokens[token_rows, after], 0)

@@ -86,8 +86,10 @@ class PageTable:
     def _cacheable(self, row: int) -> Array:
         """The tokens whose KV is certain, as a draft's is not, and the pool's lookahead."""
         table = self._table
-        count = min(table.num_computed[row] + self._pool.lookahead, table.num_confirmed[row])
-        return table.tokens[row, :count]
+        count = table.num_computed[row]
+        if self._limits.invariant:  # a later prompt must not hit KV that the decode kernel made
+            count = min(count, table.prompt_length[row])
+        return table.tokens[row, : min(count + self._pool.lookahead, table.num_confirmed[row])]
 
 
 class WidePageTable(PageTable):

@@ -107,6 +107,7 @@ def _later_mtp_steps(
             pages=kv.step_pages(rows, ends).pages,
             tokens=limits.placeholder(rows, column),
             padded_to=Extent(tokens=forward.draft_batch_size, prefill_pages=0),
+            num_decoding=len(rows),
         )
         steps.append(step)
     return steps

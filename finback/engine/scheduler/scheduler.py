@@ -11,6 +11,7 @@ from finback.engine.limits import MAX_STEP_DRAFTS, Limits
 from finback.engine.messages import Load, Submit, Update
 from finback.engine.scheduler.admission import Admission
 from finback.engine.scheduler.budget import ChunkSeconds, Prefill, PrefillBudget
+from finback.engine.scheduler.chunking import Chunking, InvariantChunking
 from finback.engine.scheduler.commit import commit_prompt_logprobs, commit_tokens
 from finback.engine.scheduler.draft_length import StepSeconds, choose_num_drafts
 from finback.engine.scheduler.forward_step import ForwardPlan, build_forward_plan
@@ -50,6 +51,7 @@ class Scheduler:
         self.kv = KVManager(self.table, limits, pool_pages, prefix_caching, host_pages)
         self.admission = Admission(self.waiting, self.table, self.kv, conservativeness)
         self._budget = PrefillBudget(limits, chunk_seconds)
+        self._chunking = (InvariantChunking if limits.invariant else Chunking)(self.table, limits)
         self._step_seconds = step_seconds
         self._arrivals = itertools.count()
         self._num_retractions = 0
@@ -103,14 +105,13 @@ class Scheduler:
         self._copies_done = max(self._copies_done, copies_done)
         running = NOTHING if self.is_paused else self._grow_or_retract()
         running = running[self.kv.ready_after[running] <= self._copies_done]
-        is_decode = table.num_planned[running] - table.num_computed[running] == 1
-        decodes = running[is_decode]
+        decodes, unfinished = self._chunking.split(running)
         budget = self._budget_after(len(decodes))
 
         num_drafts, num_next_drafts = self._plan_drafts(decodes, min(budget // 2, MAX_STEP_DRAFTS))
         decode_counts = 1 + num_drafts
         table.num_computed[decodes] += decode_counts
-        chunks = self._plan_prefills(running[~is_decode].tolist(), budget - int(num_drafts.sum()))
+        chunks = self._plan_prefills(unfinished.tolist(), budget - int(num_drafts.sum()))
         if not len(decodes) and not chunks and (copy := self._next_awaited_copy()):
             return self.plan_forward(copy)  # the device waits, so that the host need not
 
@@ -203,7 +204,7 @@ class Scheduler:
         if self.is_paused or (not unfinished and not self.waiting):
             return chunks
         admit = self.admission.admit
-        left_of = self._prefill_of
+        left_of = self._chunking.next_prefill
         budget = self._budget
         row: int | None
         budget.begin_step(tokens)
@@ -230,10 +231,6 @@ class Scheduler:
         while not budget.is_spent and (row := admit(budget.fits_context)) is not None:
             run(row, budget.take_chunk)
         return chunks
-
-    def _prefill_of(self, row: int) -> Prefill:
-        start = int(self.table.num_computed[row])
-        return Prefill(start, int(self.table.num_planned[row]) - start)
 
     def _release(self, row: int) -> Request:
         """The one way out of a row: for finished, aborted and retracted requests alike."""

@@ -5,7 +5,7 @@ import os
 import torch
 
 from finback.arrays import cdiv
-from finback.config import ModelConfig, Options, StartupError
+from finback.config import PAGE, ModelConfig, Options, StartupError
 from finback.config.roofline import GIB
 from finback.engine.limits import Limits
 from finback.engine.startup.driver import cuda_is_available, driver_fault
@@ -85,13 +85,16 @@ def choose_limits(options: Options, config: ModelConfig, gpu_memory: float) -> L
         chunk = max(options.max_prefill_tokens, context) * options.parallel.attn_dp_size
     elif chunk is None:
         chunk = min(_default_chunk_tokens(gpu_memory), options.max_prefill_tokens)
+    invariant = options.enable_deterministic_inference
+    least_chunk = PAGE if invariant else 1  # its chunks end with a page
     return Limits(
         vocab=config.vocab_size,
         max_length=context,
         running=cdiv(options.max_running_requests, options.parallel.attn_dp_size),
-        chunk_tokens=cdiv(chunk, options.parallel.attn_dp_size),
+        chunk_tokens=max(cdiv(chunk, options.parallel.attn_dp_size), least_chunk),
         drafts=options.speculative_num_steps if options.speculative_algorithm else 0,
         draft_layer=config.mtp_layer is not None,
         windows=config.windows,
         page_tokens=config.page_tokens,
+        invariant=invariant,
     )

@@ -27,7 +27,9 @@ from finback.engine.startup.defaults import (
 )
 from finback.engine.startup.estimate import check_cpu_fit, check_fit
 from finback.engine.startup.host_tier import host_pool_pages
+from finback.engine.startup.invariance import check_invariance
 from finback.engine.startup.memory import pool_pages
+from finback.kernels import device as kernel_device
 from finback.kernels.device import runs_triton
 from finback.models.decoder import Decoder
 from finback.weights.dummy import load_random
@@ -134,15 +136,19 @@ def start_rank(
     dtype = choose_dtype(options, config, device.type == "cuda")
     if process == 0 and (warning := dtype_warning(options, config)):
         log.warning(warning)
+    invariant = options.enable_deterministic_inference
     if runs_triton(device, dtype):
         check_tileable(options, config, dtype)
     elif (backend := options.attention_backend) != "triton":
         raise StartupError(f"--attention-backend {backend} needs a GPU and a 16-bit --dtype")
+    elif invariant:
+        raise StartupError("--enable-deterministic-inference needs a GPU and a 16-bit --dtype")
+    kernel_device.batch_invariant = invariant
     if device.type == "cuda":
         check_fit(options, config, torch.cuda.mem_get_info()[1])
     elif process == options.processes[0]:  # it judges for the whole node
         check_cpu_fit(options, config)
-    groups = join(device)
+    groups = join(device).summing_in_order() if invariant else join(device)
     if device.type == "cuda" and groups.attn_tp.handle and options.tries_fused_all_reduce(config):
         groups = with_fused_all_reduce(groups, options, config.hidden_size, dtype, device)
     weights = WeightStore(device, dtype, config.quantization)
@@ -150,5 +156,8 @@ def start_rank(
         local = options.processes
         weights.host = NodeMemory(shared_memory, local.index(process), len(local))
     runner = _load(options, config, weights, groups)
+    if invariant:
+        with _timed("Checked that no bit depends on a step's size"):
+            check_invariance(runner)
     _make_ready(options, runner, weights.nbytes + weights.host.nbytes // weights.host.ranks)
     return runner

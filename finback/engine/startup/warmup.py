@@ -40,7 +40,8 @@ def _forward_step(limits: Limits, tokens: int, sequences: int) -> ForwardStep:
     counts = np.minimum(counts, limits.max_length)
     ids = np.arange(counts.sum()) % limits.vocab
     pages = np.zeros(len(limits.windows) * cdiv(counts, PAGE).sum(), int)
-    return ForwardStep(np.zeros_like(counts), counts, pages, ids, next_tokens=ids)
+    short = int(np.count_nonzero(counts <= PAGE))  # as prompts, they would take too many pages
+    return ForwardStep(np.zeros_like(counts), counts, pages, ids, ids, num_decoding=short)
 
 
 def _sample_step(limits: Limits, num_samples: int, sequences: int) -> SampleStep:
@@ -117,7 +118,7 @@ def largest_shape(runner: Runner) -> BatchShape:
 
 
 @contextmanager
-def _only_distinct_layers(runner: Runner) -> Iterator[None]:
+def only_distinct_layers(runner: Runner) -> Iterator[None]:
     """Layers with the same config and weight formats use the same kernels."""
     layers = runner.model.layers
     runner.model.layers = list({layer.kernel_key: layer for layer in layers}.values())
@@ -128,7 +129,7 @@ def _only_distinct_layers(runner: Runner) -> Iterator[None]:
 
 
 def _run_every_size(runner: Runner, logprobs: bool) -> None:
-    with _only_distinct_layers(runner):
+    with only_distinct_layers(runner):
         for tokens in covering(SIZES, runner.inputs.max_tokens):
             shape = runner.inputs.shape(tokens, GRAPH_PREFILL_PAGES)
             run_worst_step(runner, shape, logprobs and tokens <= PROMPT_LOGPROB_BATCH)

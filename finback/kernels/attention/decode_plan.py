@@ -9,6 +9,9 @@ read once (cascade attention). So do the queries of one sequence, for all of its
 
 A sliding window is planned from the first page that it touches, and only one sequence's queries
 share it.
+
+With `FixedCuts`, a query's items depend on nothing but its length. Groups and programs then take
+whole ones.
 """
 
 from typing import NamedTuple
@@ -68,6 +71,18 @@ def equal_shares(span_units: Array, programs: int) -> Shares:
     )
 
 
+def whole_pieces(span_pages: Array, piece_pages: int, programs: int) -> Shares:
+    """An item for every `piece_pages` of a span. It goes to the share in which it begins."""
+    num_items = cdiv(span_pages, piece_pages)
+    span = np.arange(len(span_pages)).repeat(num_items)
+    piece = ragged_range(0, num_items)
+    start = piece * piece_pages
+    line = running_totals(np.minimum(span_pages[span] - start, piece_pages) + ITEM_COST)
+    share = max(cdiv(line[-1], programs), 1)
+    item_starts = (line[:-1] // share).searchsorted(np.arange(programs + 1))
+    return Shares(num_items, item_starts, span, piece, start, start + piece_pages)
+
+
 def share_unit(span_tokens: Array, tiling: DecodeTiling) -> int:
     """With few pages to read, the time is that of one program, so each gets a single block."""
     is_small = span_tokens.sum() <= tiling.programs // 4 * tiling.block
@@ -80,9 +95,10 @@ def first_pages(lengths: Array, window: int | None) -> Array:
 
 
 def _group_queries(
-    page_offsets: Array, lengths: Array, pages: Array, max_size: int, by_prefix: bool
+    page_offsets: Array, lengths: Array, pages: Array, tiling: DecodeTiling, by_prefix: bool
 ) -> tuple[Array, Array]:
     """For each query, the tokens that its group shares, and the group's size if it is the first."""
+    max_size = tiling.queries
     full_pages = lengths // PAGE
     same_sequence = np.append(False, page_offsets[1:] == page_offsets[:-1])  # as the one before
     alone = ~(same_sequence | np.append(same_sequence[1:], False))  # in its sequence
@@ -106,6 +122,8 @@ def _group_queries(
     leaders = np.flatnonzero(~follows)
     sizes = np.diff(leaders, append=len(lengths))
     common_prefix = np.minimum.reduceat(full_pages, leaders) * PAGE
+    if tiling.cuts:
+        common_prefix -= common_prefix % tiling.cuts.piece
     whole_sequence = lengths[leaders + sizes - 1]
     shared = np.where(alone[leaders], common_prefix, whole_sequence)
     shared[sizes == 1] = 0
@@ -119,9 +137,7 @@ def plan_decode(
 
     With a `reach`, they see no more than that many of the last tokens.
     """
-    shared, group_sizes = _group_queries(
-        page_offsets, lengths, pages, tiling.queries, by_prefix=not reach
-    )
+    shared, group_sizes = _group_queries(page_offsets, lengths, pages, tiling, by_prefix=not reach)
     is_leader = group_sizes > 0
 
     # Each query has two spans of tokens: what its group shares, if it leads one, then its own.
@@ -133,8 +149,12 @@ def plan_decode(
     if reach:
         span_starts = span_starts.clip(first_pages(lengths, reach).repeat(2) * PAGE, span_ends)
     span_tokens = span_ends - span_starts
-    unit = share_unit(span_tokens, tiling)
-    shares = equal_shares(cdiv(span_tokens, unit), tiling.programs)
+    if tiling.cuts:
+        unit = PAGE
+        shares = whole_pieces(cdiv(span_tokens, unit), tiling.cuts.piece // unit, tiling.programs)
+    else:
+        unit = share_unit(span_tokens, tiling)
+        shares = equal_shares(cdiv(span_tokens, unit), tiling.programs)
     shared_items = shares.num_items[0::2][is_leader].repeat(group_sizes[is_leader])  # by query
 
     # From here on, for each item.

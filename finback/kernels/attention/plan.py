@@ -1,7 +1,7 @@
 """How a step's attention is divided among programs: once on the host, for all layers of a kind.
 
 The tokens of short chunks come first, and go to the decode kernel. The rest go to the prefill
-kernel.
+kernel. With batch invariance the scheduler tells the two apart, and prompts are never split.
 
 With a sliding window, a page table still has an entry for every page. Those before the window of
 the sequence's first query may name any page, so neither plans nor kernels look at them.
@@ -61,6 +61,8 @@ def page_counts(step: Sequences) -> Array:
 def prefill_counts(step: Sequences, tiling: Tiling) -> Array:
     """How many of each chunk's first tokens go to the prefill kernel."""
     counts = step.counts
+    if tiling.is_invariant:
+        return np.where(np.arange(len(counts)) < step.num_decoding, 0, counts)
     if sparsity := tiling.heads.sparsity:  # only those that still see their whole context
         counts = np.minimum(counts, sparsity.top_k - step.starts)
     return np.where(counts > tiling.short_chunk, counts, 0)
@@ -81,6 +83,8 @@ class PlanShape:
         self.tiling = tiling
         self.prefill_heads = tiling.prefill_heads(prefill_pages)
         self._prefill_pieces = max_pieces(tiling.sms, self.prefill_heads)
+        if tiling.is_invariant:
+            self._prefill_pieces = 1
         self.max_prefill_partials = self._prefill_pieces * min(tokens, PREFILL_TILE)
 
         programs = tiling.decode.programs
@@ -94,7 +98,7 @@ class PlanShape:
             "prefill_range": (2,),
             "prefill_num_queries": (1,),
             # The others.
-            "items": (2 * tokens + programs, ITEM_FIELDS.value),
+            "items": (tiling.decode.max_items(tokens), ITEM_FIELDS.value),
             "decode_starts": (tokens + 1,),
             "decode_queries": (tokens,),
             "tiles": (max_tiles, TILE_FIELDS.value),
@@ -115,7 +119,7 @@ class PlanShape:
     ) -> None:
         """The offsets say where page tables begin: by sequence, and then by token."""
         tiling = self.tiling
-        num_short = int(np.count_nonzero(step.counts <= tiling.short_chunk))
+        num_short = tiling.num_decoding(step)
         num_decodes = int(step.counts[:num_short].sum())
         buffer[self._cleared] = 0
         if num_decodes:

@@ -3,6 +3,7 @@
 import sys
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import triton
 from torch import Tensor
 
@@ -21,6 +22,7 @@ MAX_EXPANDED_ELEMENTS = 2**28  # of MLA's keys and values that exist at one time
 # Of tokens times heads. Several programs merge each head's parts, which pays only while SMs idle.
 MAX_FUSED_MERGE_HEADS = 32
 MAX_INDEX_SCORES = 2**27  # that exist at one time, in float32, rounded up to a whole row
+MIN_PIECE = 256  # tokens between fixed cuts. Fewer would slow a large batch, and more a lone query
 
 
 class Sequences(Protocol):
@@ -30,6 +32,7 @@ class Sequences(Protocol):
     counts: Array
     pages: Array
     tokens: Array
+    num_decoding: int
 
 
 class DecodeLibrary(Protocol):
@@ -96,6 +99,25 @@ class Heads(NamedTuple):
         return not (self.window or self.has_sinks)
 
 
+class DecodeBounds(NamedTuple):
+    """The most pages that the decode kernel is given, with batch invariance."""
+
+    query_pages: int
+    step_pages: int  # summed over the queries
+
+
+class FixedCuts(NamedTuple):
+    """For batch invariance, every context is cut at the multiples of `piece` tokens."""
+
+    piece: int
+    bounds: DecodeBounds
+
+    def max_pieces(self, tokens: int) -> int:
+        query_pieces, step_pieces = (cdiv(pages * PAGE, self.piece) for pages in self.bounds)
+        # A query's last piece is partial, and the MTP layer's passes may begin another.
+        return min(tokens * query_pieces, step_pieces + 2 * tokens)
+
+
 class DecodeTiling(NamedTuple):
     programs: int  # that share the work; each is run once for each block of heads
     heads: int  # query heads in a block: they have one KV head
@@ -104,13 +126,19 @@ class DecodeTiling(NamedTuple):
     warps: int
     stages: int
     hopper_mla: bool = False  # whether the kernel is the one in `mla_decode_hopper`
+    cuts: FixedCuts | None = None  # without them, contexts are cut where the programs' shares end
 
     @property
     def queries(self) -> int:
         return self.rows // self.heads
 
+    def max_items(self, tokens: int) -> int:
+        return self.cuts.max_pieces(tokens) if self.cuts else 2 * tokens + self.programs
+
     def max_partials(self, tokens: int) -> int:
         """A cut between programs adds one or two to a query, and a shared prefix adds two."""
+        if self.cuts:
+            return self.cuts.max_pieces(tokens)
         from_cuts = 2 * self.programs * self.queries
         from_prefixes = 2 * tokens if self.queries > 1 else 0
         return from_cuts + from_prefixes
@@ -121,7 +149,7 @@ class Tiling(NamedTuple):
 
     heads: Heads
     decode: DecodeTiling
-    short_chunk: int  # up to here a chunk's tokens attend as decodes
+    short_chunk: int  # the prefill kernel gets no shorter chunk: see `num_decoding`
     sms: int
     max_rollback: int  # the device may move a decode this far back, after rejected drafts
     library: DecodeLibrary | None = None
@@ -131,13 +159,24 @@ class Tiling(NamedTuple):
         """How many tokens a window may see, counting back from where the host planned its query."""
         return self.heads.window and self.heads.window + self.max_rollback
 
+    @property
+    def is_invariant(self) -> bool:
+        return self.decode.cuts is not None
+
+    def num_decoding(self, step: Sequences) -> int:
+        """How many of the step's first sequences the decode kernel takes."""
+        if self.is_invariant:
+            return step.num_decoding
+        return int(np.count_nonzero(step.counts <= self.short_chunk))
+
     def library_for(self, tokens: int) -> DecodeLibrary | None:
         """What takes our decode kernel's place in a step of this size."""
         return self.library if self.library and tokens <= self.library.max_tokens else None
 
     def fuses_merge(self, tokens: int) -> bool:
         """Whether MLA's partial results are merged by the kernel that projects them."""
-        return tokens * self.heads.query <= MAX_FUSED_MERGE_HEADS and not self.library_for(tokens)
+        is_small = tokens * self.heads.query <= MAX_FUSED_MERGE_HEADS
+        return is_small and not self.library_for(tokens) and not self.is_invariant
 
     def prefill_heads(self, pages: int) -> int:
         """How many heads one launch of the prefill kernel takes."""
@@ -217,8 +256,23 @@ def _choose_short_chunk(heads: Heads) -> int:
     return 96 if heads.query >= WIDE_ROWS else 32
 
 
-def choose_tiling(heads: Heads, queries: int = 1, item_bytes: int = 2) -> Tiling:
+def _choose_piece(heads: Heads) -> int:
+    """So long that its partial result is at most a sixteenth of the keys and values it reads."""
+    values_per_token = heads.kv * heads.width * (1 if heads.expanded else 2)
+    piece = 16 * heads.query * heads.width // values_per_token
+    return max(triton.next_power_of_2(piece), MIN_PIECE)
+
+
+def choose_tiling(
+    heads: Heads, queries: int = 1, item_bytes: int = 2, bounds: DecodeBounds | None = None
+) -> Tiling:
     """A decoding sequence brings up to `queries` tokens. A cached value takes `item_bytes`."""
+    if device.batch_invariant:
+        assert bounds
+        # A tile that grew with the drafts would add in another order than a server without them.
+        decode = _choose_decode(heads, 1, item_bytes)
+        decode = decode._replace(cuts=FixedCuts(_choose_piece(heads), bounds))
+        return Tiling(heads, decode, short_chunk=1, sms=device.card().sms, max_rollback=queries - 1)
     # Each sparse query sees tokens of its own, so a sequence's queries cannot share a tile.
     decode = _choose_decode(heads, 1 if heads.sparsity else queries, item_bytes)
     return Tiling(heads, decode, _choose_short_chunk(heads), device.card().sms, queries - 1)
@@ -268,6 +322,8 @@ def choose_compressed_tile(heads: Heads, tokens: int, is_rounded: bool) -> Compr
 
 def choose_merge_tile(tokens: int) -> MergeTile:
     """Few queries each have many partial results, and many queries have few."""
+    if device.batch_invariant:  # the tile sets the order of the sum
+        return MergeTile(partials=8, columns=1024)
     if tokens <= 4:
         return MergeTile(partials=64, columns=64)
     return MergeTile(partials=8 if tokens <= 128 else 4, columns=1024)

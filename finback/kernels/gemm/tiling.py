@@ -12,6 +12,7 @@ from finback.kernels.quant.fp8 import act_quant_group
 from finback.kernels.quant.weight import RUN, Kind, Weight
 
 FEW_TOKENS = 32  # up to here a GEMM only streams its weight, which our kernel does faster
+LOAD_COST = 48  # products that take as long as loading one operand does; it is an estimate
 # cuBLAS has taken a scale for each block of FP8 weights since CUDA 12.9.
 CUBLAS_SCALES_BLOCKS = TorchVersion(torch.version.cuda or "0") >= "12.9"
 
@@ -93,6 +94,8 @@ DenseChoice = GemvTile | Tile | Literal["cublas"]
 
 def choose_dense(tokens: int, dtype: torch.dtype, weight: Weight, gated: bool) -> DenseChoice:
     """The kernel for x @ weight.T, told by its tile."""
+    if device.batch_invariant:
+        return _invariant_tile(tokens, weight)
     if gated and (tile := _one_wave_tile(tokens, weight)):
         return tile
     if _suits_cublas(tokens, dtype, weight):
@@ -100,6 +103,30 @@ def choose_dense(tokens: int, dtype: torch.dtype, weight: Weight, gated: bool) -
     if tokens == 1 and suits_gemv(weight):
         return choose_gemv_tile(weight, weight.rows, gated, DENSE_SHARE)
     return _dense_tile(tokens, weight)
+
+
+def _invariant_tile(tokens: int, weight: Weight) -> Tile:
+    """Tensor cores add a row's products in the order of k, whatever the tile's height and width.
+
+    The GEMV, split-K and cuBLAS each have an order of their own, so none is used.
+    """
+    tile = _dense_tile(tokens, weight)
+    if weight.kind != Kind.PLAIN:  # a narrower tile would leave wgmma, which rounds FP8 otherwise
+        return tile._replace(splits=1)
+    if tile.splits > 1:  # narrower tiles fill the card in the splits' place
+        return tile._replace(n=32 if tile.splits < 4 else 16, k=2 * tile.k, splits=1)
+    return _quickest_tile(tokens, weight) if tokens > 64 else tile
+
+
+def _quickest_tile(tokens: int, weight: Weight) -> Tile:
+    """For a 16-bit weight. Small tiles load more for each product, but leave fewer SMs idle."""
+
+    def cost(tile: Tile) -> int:
+        waves = cdiv(cdiv(tokens, tile.m) * cdiv(weight.rows, tile.n), device.card().sms)
+        return waves * (tile.m * tile.n + LOAD_COST * (tile.m + tile.n))
+
+    smaller = (Tile(128, 128, 64, 8, 4), Tile(64, 128, 64, 4, 6), Tile(64, 64, 128, 4, 6))
+    return min((compute_bound_tile(weight, 128), *smaller), key=cost)
 
 
 def _one_wave_tile(tokens: int, weight: Weight) -> Tile | None:
@@ -133,7 +160,7 @@ def _suits_cublas(tokens: int, dtype: torch.dtype, weight: Weight) -> bool:
 
 
 def suits_gemv(weight: Weight) -> bool:
-    return weight.k % 16 == 0 and weight.k <= GEMV_MAX_K
+    return weight.k % 16 == 0 and weight.k <= GEMV_MAX_K and not device.batch_invariant
 
 
 def choose_gemv_tile(weight: Weight, rows: int, gated: bool, share: ThreadShare) -> GemvTile:
@@ -157,6 +184,8 @@ def choose_gemv_tile(weight: Weight, rows: int, gated: bool, share: ThreadShare)
 def block_k(weight: Weight, wanted: int) -> int:
     """An iteration takes one block's scales, and whole runs of packed weights."""
     if weight.kind == Kind.FP8_BLOCKS:
+        return RUN
+    if weight.kind == Kind.FP8_ROWS and device.batch_invariant:  # each iteration has its own sum
         return RUN
     if weight.is_packed:
         return wanted if wanted > RUN and weight.k % wanted == 0 else RUN

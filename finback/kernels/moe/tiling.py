@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from finback.arrays import cdiv
 from finback.kernels import device
 from finback.kernels.gemm.linear import Projections
-from finback.kernels.gemm.tiling import ThreadShare, Tile, compute_bound_tile, suits_gemv
+from finback.kernels.gemm.tiling import ThreadShare, Tile, block_k, compute_bound_tile, suits_gemv
 from finback.kernels.quant.fp8 import WHOLE_ROW, act_quant_group
 from finback.kernels.quant.weight import RUN, Kind, Weight
 
@@ -62,9 +62,9 @@ def fuses_shared_mlp(
     return alike and _gemv_is_faster(top_k // ep_size, routed)
 
 
-def _nearly_divides(block_k: int, k: int) -> bool:
+def _nearly_divides(block: int, k: int) -> bool:
     """Whether the last block wastes little. Of 2,880 inputs, blocks of 256 or 512 waste a 15th."""
-    return -k % block_k <= k // 15
+    return -k % block <= k // 15
 
 
 def _memory_bound_tile(pairs: int, experts: int, bank: Weight, ep_size: int) -> Tile | None:
@@ -72,6 +72,7 @@ def _memory_bound_tile(pairs: int, experts: int, bank: Weight, ep_size: int) -> 
     is_short = bank.k <= SHORT_K
     is_plain = bank.kind == Kind.PLAIN
     long_blocks = act_quant_group(bank) == WHOLE_ROW and not is_short and bank.k % 256 == 0
+    long_blocks = long_blocks and block_k(bank, 256) == 256
     if pairs > (16 if is_short or is_plain or long_blocks else 8) * experts:
         return None
     m = 16 if pairs <= 8 * experts else 32

@@ -277,6 +277,11 @@ def _speculation_flags(add: Callable[..., Any]) -> None:
 
 def _training_flags(add: Callable[..., Any]) -> None:
     add(
+        "--enable-deterministic-inference",
+        action="store_true",
+        help="Give a request the same logprobs, bit for bit, in any batch. It costs some speed",
+    )
+    add(
         "--enable-weight-updates",
         action="store_true",
         help="Let any caller pause the server, and replace its weights from a folder or a trainer",
@@ -303,4 +308,4 @@ def add_own_flags(parser: argparse.ArgumentParser) -> None:
     _http_flags(parser.add_argument_group("HTTP").add_argument)
     _scheduler_flags(parser.add_argument_group("scheduling and memory").add_argument)
     _speculation_flags(parser.add_argument_group("speculative decoding").add_argument)
-    _training_flags(parser.add_argument_group("training").add_argument)
+    _training_flags(parser.add_argument_group("evaluation and training").add_argument)

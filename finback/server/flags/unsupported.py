@@ -162,10 +162,6 @@ REFUSED = [
         "a draft counts only if it is the token that would have been sampled",
     ),
     Refusal(
-        ["--enable-deterministic-inference"],
-        "rounding depends on the batch: the nearest is --max-running-requests 1",
-    ),
-    Refusal(
         ["--hicache-storage-*", "--enable-lmcache", "--kv-offloading-*"],
         "KV goes no further than host memory, which --hicache-size sizes",
     ),
