@@ -1,6 +1,8 @@
 """Time the kernels on a GPU.
 
-    python -m benchmarks.kernels [mla gqa prefill routing experts quantised gpt-oss int4 sparse]
+    python -m benchmarks.kernels [SECTION...]
+
+Sections: mla, gqa, prefill, routing, experts, quantised, gpt-oss, int4, sparse and invariant.
 
 Calls are replayed from a CUDA graph, over enough inputs that none stays in L2. Attention reads
 shuffled pages, and its planning on the host is not timed.
@@ -11,6 +13,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -21,6 +24,7 @@ from finback.arrays import cdiv
 from finback.config import PAGE, Routing
 from finback.config.mlp import ClampedSwiGLU
 from finback.engine.step import ForwardStep
+from finback.kernels import device
 from finback.kernels.attention.batch import BatchShape
 from finback.kernels.attention.decode import decode_attention
 from finback.kernels.attention.index_plan import IndexRound
@@ -54,6 +58,8 @@ EXPERTS = {  # format, experts, hidden size, channels, experts a token
 }
 GPT_OSS_ACTIVATION = ClampedSwiGLU(limit=7.0, alpha=1.702)
 V3_DENSE = [(2112, 7168), (24576, 1536), (7168, 16384), (36864, 7168), (7168, 18432)]
+# Llama-3-8B's, then V2-Lite's.
+PLAIN_DENSE = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (3648, 2048), (2048, 2048)]
 COLD_BYTES = 200e6
 TOP_K = 2048
 INDEXED = [(1, 4096, 1), (1, 131_000, 1), (64, 32768, 1), (1, 30720, 2048)]  # as in PREFILLS
@@ -292,6 +298,20 @@ def sparse_cases() -> Iterator[Case]:
         yield from indexer_cases(*size)
 
 
+def invariant_cases() -> Iterator[Case]:
+    """What batch invariance costs a dense GEMM, and where the default form has its bits anyway."""
+    for (rows, k), tokens in product(PLAIN_DENSE, (1, 32, 128, 512, 2048, 8192)):
+        x = randn(tokens, k)
+        weights = [Weight.plain(randn(rows, k)) for _ in range(int(COLD_BYTES / 2 / rows / k) + 1)]
+        calls = [partial(linear, x, weight) for weight in weights[:20]]
+        work = (2 * rows * k, 2 * tokens * rows * k)
+        default = calls[0]()
+        yield Case(f"{tokens} x {rows} x {k}", calls, *work)
+        with mock.patch.object(device, "batch_invariant", True):
+            bits = "the same" if calls[0]().equal(default) else "other"
+            yield Case(f"    invariant, with {bits} bits", calls, *work)
+
+
 SECTIONS: dict[str, Callable[[], Iterator[Case]]] = {
     "mla": lambda: (mla_case(heads, *size) for heads in (16, 128) for size in DECODES),
     "gqa": lambda: (gqa_case(*size) for size in DECODES),
@@ -302,6 +322,7 @@ SECTIONS: dict[str, Callable[[], Iterator[Case]]] = {
     "gpt-oss": lambda: experts_cases("gpt-oss", GPT_OSS_ACTIVATION),
     "int4": lambda: experts_cases("Kimi-K2.5"),
     "sparse": sparse_cases,
+    "invariant": invariant_cases,
 }
 
 if __name__ == "__main__":

@@ -34,6 +34,7 @@ GROUPS = {"fp8": 1, "fp8_blocks": 128, "awq": 128, "nvfp4": 16, "mxfp4": 32}
 LAYOUTS = {"tp8": ParallelConfig(8), "ep8": ParallelConfig(8, 8)}
 SUBSETS = {
     "attention": "attention",
+    "gemm": "gemm.linear",
     "v4": ("attention", "hyper", "moe.token_routing"),
     "v41": ("attention.compressed", "engram"),
     "only-v41": ("attention.compressed.shared_rows", "attention.compressed.candidates", "engram"),
@@ -79,12 +80,13 @@ def launch_only(modules, kernel, *arguments, **options):
 def kernels_of(model):
     """A config's name, then any of a format or "published", "cache", "ngram" and a layout.
 
-    They are joined by colons. With one of `SUBSETS` too, the other kernels are left out, which
-    saves most of the time.
+    They are joined by colons, and "invariant" may be too. With one of `SUBSETS`, the other kernels
+    are left out, which saves most of the time.
     """
     name, *extras = model.split(":")
     modules = next((SUBSETS[each] for each in extras if each in SUBSETS), "")
     device.launch = partial(launch_only, modules)
+    device.batch_invariant = "invariant" in extras
     overrides = {"num_hidden_layers": 2, "first_k_dense_replace": 1}
     config = read_config(CONFIGS / name, overrides | LAYERS.get(name.replace("Pro", "Flash"), {}))
     drafts = 3 * ("ngram" in extras)

@@ -16,6 +16,7 @@ MODELS = {
         "DeepSeek-V3:fp8_blocks:cache:tp8:ngram",
         "DeepSeek-V3:fp8_blocks:ep8",
         "Qwen2-72B-Instruct-AWQ:awq",
+        "Meta-Llama-3-8B:gemm:invariant",
         "GLM-4.7-Flash:attention",
         "Mistral-7B-v0.1:attention",
         "DeepSeek-V3.2:attention:cache",

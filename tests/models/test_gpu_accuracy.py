@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 from finback.arrays import starts_of
 from finback.config import model_folder, read_config
 from finback.engine.step import PageCopy
+from finback.kernels import device
 from finback.kernels.attention.batch import BatchShape
 from finback.kernels.attention.plan import page_counts
 from finback.layers import moe
@@ -139,12 +140,12 @@ def refuse_to_compile(**details):
     pytest.fail(f"compiling after start-up: {details['repr']}")
 
 
-def start(folder, dtype):
+def start(folder, dtype, **options):
     """With a cache that is not rounded, as transformers' is not."""
     free_gpu_memory()
     pool_tokens = 256 * read_config(folder).page_tokens
     return start_runner(
-        folder, dtype=dtype, kv_cache_dtype="bfloat16", max_total_tokens=pool_tokens
+        folder, dtype=dtype, kv_cache_dtype="bfloat16", max_total_tokens=pool_tokens, **options
     )
 
 
@@ -191,6 +192,19 @@ def test_pages_from_the_host_tier(case):
         runner = start(folder, dtype)
         results = with_restored_pages(runner, partial(generate, runner, prompts, SEED_ALONE))
         assert_only_faults_err(case, folder, dtype, prompts, {"finback, restored": results})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["llama-3-8b", "v2-lite", "v3", "qwen3-moe"])
+def test_deterministic_inference(case, monkeypatch):
+    monkeypatch.setattr(device, "batch_invariant", False)  # start-up sets it for the process
+    name, overrides, dtype = CASES[case]
+    prompts = [random_prompt(length, vocab=32000) for length in LENGTHS]
+    with full_size(name, overrides) as folder:
+        results = generate(
+            start(folder, dtype, enable_deterministic_inference=True), prompts, SEED_ALONE
+        )
+        assert_only_faults_err(case, folder, dtype, prompts, {"finback, deterministic": results})
 
 
 def english_prompts(folder):
