@@ -26,9 +26,9 @@ from tests.checkpoints import CONFIGS, random_prompt
 from tests.kernels.tensor_cores import model_tensor_cores
 from tests.offline import start_runner
 
-# The two share a page. Each answer begins a new page, which is also a new piece.
-PROMPTS = [random_prompt(70) + random_prompt(54), random_prompt(70)[:64] + random_prompt(61)]
-SUBMITS = invariance.submits_of(PROMPTS, new_tokens=8)
+# The two share a page. Late in each answer a page begins, and so a piece, and one is retracted.
+PROMPTS = [random_prompt(70) + random_prompt(50), random_prompt(70)[:64] + random_prompt(56)]
+SUBMITS = invariance.submits_of(PROMPTS, new_tokens=11)
 MODELS = {
     "qwen3": {},
     "v2-lite": {

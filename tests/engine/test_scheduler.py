@@ -152,15 +152,24 @@ def test_no_answer_changes_and_no_wide_page_is_lost(scene):
 @settings(derandomize=True, deadline=None, max_examples=100)
 @given(scenes([(None,)]), st.sampled_from([64, 100, 1000]), st.sampled_from([1, 100]))
 def test_with_invariance_each_token_has_one_kernel(scene, chunk, longest_rows):
-    """Some prompts go on from an answer, which puts its tokens in the cache by prefill."""
     scene.options |= {"invariant": True, "chunk": chunk}
-    for request in scene.traffic[:3]:
-        turn = request.submit.prompt + alone(request.submit)[0][:-1]
-        submit = Submit(0, turn, Sampling(1), cache_salt=request.submit.cache_salt)
-        scene.traffic.append(SimpleNamespace(submit=submit, at=request.at, abort=None))
     pages = property(lambda limits: longest_rows * (1 + limits.drafts) * limits.sequence_pages)
     with mock.patch.object(Limits, "decode_pages", pages):
         play(scene)
+
+
+def test_with_invariance_a_retracted_request_replays_output_that_another_prompt_holds():
+    loop, device = engine(invariant=True)
+    submit = Submit(0, prompt_of(0, 70), Sampling(150))
+    answer = alone(submit)[0]
+    loop.scheduler.submit(submit)
+    loop.scheduler.submit(Submit(1, submit.prompt + answer, Sampling(1)))
+    tokens = [token for _ in range(100) for token in loop.advance().tokens]
+    loop.scheduler.retract_all()
+    device.steps.clear()
+    rest = run(loop, {0: []})[0].tokens
+    assert rest == answer[len(tokens) - 1 :]  # one of those tokens was the other request's
+    assert [step.counts.tolist() for step in device.steps[:3]] == [[70 - PAGE], [32], [32]]
 
 
 def play(scene):

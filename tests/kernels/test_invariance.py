@@ -100,7 +100,7 @@ def only(step, sequence, start=None, count=None):
     ids=lambda heads: f"{heads.query}x{heads.width}",
 )
 def test_decodes_that_share_a_prefix_or_a_sequence(heads):
-    step = paged([(LONG, 1), (LONG - 70, 1), (300, 1), (2, 1), (510, 4)], shared=LONG // PAGE - 2)
+    step = paged([(LONG, 1), (LONG - 70, 1), (340, 1), (2, 1), (510, 4)], shared=LONG // PAGE - 2)
     step.num_decoding = len(step.counts)
     keys = filled_cache(step, heads.kv, heads.width)
     values = None if heads.expanded else filled_cache(step, heads.kv, heads.width)
