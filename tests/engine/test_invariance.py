@@ -1,4 +1,4 @@
-"""--enable-deterministic-inference, with one-layer models on the kernels under the interpreter.
+"""--enable-deterministic-inference, with tiny models on the kernels under the interpreter.
 
 Its matrix product is replaced by a model of a tensor core. So these tests show that the rules keep
 one order of sums. That a card's instructions agree with the model is for `test_gpu_invariance`.
@@ -30,10 +30,10 @@ from tests.offline import start_runner
 PROMPTS = [random_prompt(70) + random_prompt(50), random_prompt(70)[:64] + random_prompt(56)]
 SUBMITS = invariance.submits_of(PROMPTS, new_tokens=11)
 MODELS = {
-    "qwen3": {},
+    "qwen3": {"num_key_value_heads": 1},  # its second layer's KV shows how the first attended
     "v2-lite": {
-        "num_attention_heads": 2, "first_k_dense_replace": 0, "n_routed_experts": 2,
-        "num_experts_per_tok": 1, "n_shared_experts": 1,
+        "num_hidden_layers": 1, "num_attention_heads": 2, "first_k_dense_replace": 0,
+        "n_routed_experts": 2, "num_experts_per_tok": 1, "n_shared_experts": 1,
     },
 }  # fmt: skip
 # These kernels have a program for each token and no rules, and would take most of the time.
@@ -64,10 +64,9 @@ def interpreted(monkeypatch, checkpoint):
     monkeypatch.setattr(warmup, "load_kernels", lambda *_: None)
 
     def start_it(model, **options):
-        overrides = {"num_hidden_layers": 1} | MODELS[model]
         defaults = {"enable_deterministic_inference": True, "chunked_prefill_size": 256}
         return start_runner(
-            checkpoint(model), load_format="dummy", json_model_override_args=overrides,
+            checkpoint(model), load_format="dummy", json_model_override_args=MODELS[model],
             context_length=256, max_running_requests=4, **defaults | options,
         )  # fmt: skip
 
