@@ -87,6 +87,12 @@ def test_only_what_is_outside_strings_counts_towards_a_bodys_bounds(server):
     server.call("/generate", text="a", junk='{"\\[,' * 2**20)
 
 
+@pytest.mark.parametrize("number", [0.5, 1e-7, 10**9])
+def test_only_token_ids_may_come_by_the_million(server, number):
+    assert "at most" in server.refusal("/generate", 413, text="a", junk=[number] * 2**19)["message"]
+    server.call("/generate", text="a", junk=[999_999, True, str(number)] * 2**17)
+
+
 @contextmanager
 def connected(server, first_bytes=b""):
     with socket.create_connection(("127.0.0.1", server.base_url.port), timeout=10) as connection:

@@ -16,10 +16,11 @@ T = TypeVar("T")
 MAX_BODY_BYTES = 32 * 2**20
 UPLOAD_BYTES = 512 * 2**20  # for all bodies that are arriving or waiting to be parsed
 SILENCE_SECONDS = 60
-# Parsed, a number takes up to 40 bytes, and a string or container up to several hundred. The parser
-# also holds the interpreter's lock, for about 100 ms at these bounds.
+# Parsed, a token id takes 40 bytes, and a string or container up to several hundred. A float or a
+# long integer counts as an object too: writing 4 million back as JSON holds the GIL for 2 s.
 MAX_VALUES = 2**22
 MAX_OBJECTS = 2**18
+NUMBER_SHAPES = bytes.maketrans(b"123456789eE", b"000000000..")  # so 12e3 becomes 00.0
 SCANNED_BYTES = 2**18  # at a time
 # Within these, a body is prepared on the event loop, which saves a thread's two wake-ups.
 QUICK_BYTES = 64 * 2**10
@@ -38,12 +39,13 @@ def _check_size(body: bytearray) -> None:
         piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
         escape = b"\\" if piece.endswith(b"\\") else b""
         between = piece.split(b'"')
-        outside = b"".join(between[quotes % 2 :: 2])
+        outside = b"".join(between[quotes % 2 :: 2]).translate(NUMBER_SHAPES)
         quotes += len(between) - 1
         values += outside.count(b",")
         objects += outside.count(b"{") + outside.count(b"[")
+        objects += outside.count(b"0.") + outside.count(b"0" * 10)
         if values > MAX_VALUES or objects + quotes // 2 > MAX_OBJECTS:
-            limits = f"{MAX_VALUES} values, and {MAX_OBJECTS} strings, arrays and objects"
+            limits = f"{MAX_VALUES} values, and {MAX_OBJECTS} strings, floats, arrays and objects"
             raise ApiError(f"a body may hold at most {limits}", status=413)
 
 
