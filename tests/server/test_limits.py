@@ -69,6 +69,14 @@ def test_a_large_reply_never_holds_the_loop(server, route, fields, least_bytes):
     assert fields.get("stream") or len(reply.json()["choices"]) == fields["n"]
 
 
+def test_one_turn_of_many_items_is_joined_in_linear_time(server):
+    server.say("")
+    thoughts = [{"type": "reasoning", "content": "x" * 1500}] * 20_000
+    before = time.process_time()
+    server.call("/v1/responses", input=[*QUESTION, *thoughts, *QUESTION])
+    assert time.process_time() - before < 10  # under 1 s, against minutes if each were appended
+
+
 def test_choices_share_their_parameters(server):
     server.say("")
     fields = {"json_schema": {"enum": ["x" * 30_000]}, "logit_bias": {"5": 1}, "n": 128}

@@ -207,10 +207,12 @@ def _results_as_user_turns(turns: list[Json]) -> list[Json]:
 def _merge_repeats(turns: list[Json]) -> list[Json]:
     """For templates that insist on alternating roles."""
     merged: list[Json] = []
-    for turn in turns:
-        last = merged[-1] if merged else {}
-        if turn["role"] == last.get("role") != "tool" and "tool_calls" not in last | turn:
-            merged[-1] = last | turn | {"content": _joined(last["content"], turn["content"])}
-        else:
-            merged.append(turn)
+    runs = groupby(turns, key=lambda turn: (turn["role"], "tool_calls" in turn))
+    for (role, has_calls), run in runs:
+        repeats = list(run)
+        if role == "tool" or has_calls:
+            merged += repeats
+            continue
+        fields = {key: value for turn in repeats for key, value in turn.items()}
+        merged.append(fields | {"content": _joined(*(turn["content"] for turn in repeats))})
     return merged

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import time
 from functools import cache
 
 import pytest
@@ -389,3 +390,11 @@ def test_a_template_reads_the_same_in_every_form(tmp_path):
     (tmp_path / "empty").write_text("\n")
     with pytest.raises(StartupError, match="is empty"):
         render(chat_template=str(tmp_path / "empty"))
+
+
+def test_repeated_roles_are_joined_in_linear_time(model):
+    alternating = model("alternating")
+    before = time.thread_time()
+    text = alternating.render([said("user", "x" * 1500)] * 20_000).text
+    assert time.thread_time() - before < 10  # under 1 s, against minutes if each were appended
+    assert "\n\n".join(["x" * 1500] * 20_000) in text

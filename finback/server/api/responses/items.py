@@ -1,5 +1,7 @@
 """Responses' input items, gathered into messages."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
@@ -82,30 +84,39 @@ Item = Annotated[
 read_item = TypeAdapter[Item](Item).validate_python
 
 
-def _assistant_turn(messages: list[Message], goes_on: bool) -> Message:
+def _assistant_turn(messages: list[Message], goes_on: bool) -> int:
     if not goes_on:
         messages.append(Message("assistant"))
-    return messages[-1]
+    return len(messages) - 1
 
 
-def append_item(messages: list[Message], item: Item) -> None:
+def append_items(messages: list[Message], items: Iterable[Item]) -> None:
     """One turn of the assistant's is several items: reasoning, then texts and calls."""
-    last = messages[-1] if messages and messages[-1].role == "assistant" else None
-    if isinstance(item, PastReasoning):
-        if reasoning := text_of(item.content) or text_of(item.summary):
-            turn = _assistant_turn(messages, bool(last and (last.calls or not last.text)))
-            turn.reasoning += reasoning
-    elif isinstance(item, Said) and item.role == "assistant":
-        turn = _assistant_turn(messages, bool(last and (last.calls or not last.text)))
-        turn.text += text_of(item.content)
-    elif isinstance(item, Said):
-        messages.append(message_of(item.role, item.content))
-    elif isinstance(item, FunctionCall | CustomCall):
-        arguments = (
-            item.arguments if isinstance(item, FunctionCall) else custom_arguments(item.input)
-        )
-        call = Call(item.call_id, flat_name(item.name, item.namespace), arguments)
-        _assistant_turn(messages, last is not None).calls.append(call)
-    elif isinstance(item, CallOutput):
-        result = message_of("tool", item.output)
-        messages.append(replace(result, extra={"tool_call_id": item.call_id}))
+    # By their turn's index. Adding each to its turn at once would take quadratic time.
+    thoughts: dict[int, list[str]] = defaultdict(list)
+    texts: dict[int, list[str]] = defaultdict(list)
+    for item in items:
+        last = messages[-1] if messages and messages[-1].role == "assistant" else None
+        goes_on = bool(last and (last.calls or not (last.text or len(messages) - 1 in texts)))
+        if isinstance(item, PastReasoning):
+            if reasoning := text_of(item.content) or text_of(item.summary):
+                thoughts[_assistant_turn(messages, goes_on)].append(reasoning)
+        elif isinstance(item, Said) and item.role == "assistant":
+            turn = _assistant_turn(messages, goes_on)
+            if text := text_of(item.content):
+                texts[turn].append(text)
+        elif isinstance(item, Said):
+            messages.append(message_of(item.role, item.content))
+        elif isinstance(item, FunctionCall | CustomCall):
+            arguments = (
+                item.arguments if isinstance(item, FunctionCall) else custom_arguments(item.input)
+            )
+            call = Call(item.call_id, flat_name(item.name, item.namespace), arguments)
+            messages[_assistant_turn(messages, last is not None)].calls.append(call)
+        elif isinstance(item, CallOutput):
+            result = message_of("tool", item.output)
+            messages.append(replace(result, extra={"tool_call_id": item.call_id}))
+    for turn, pieces in thoughts.items():
+        messages[turn].reasoning += "".join(pieces)
+    for turn, pieces in texts.items():
+        messages[turn].text += "".join(pieces)

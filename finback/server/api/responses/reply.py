@@ -9,7 +9,7 @@ import msgspec
 
 from finback.server.api.blocks import BlockAdapter
 from finback.server.api.conversation import chat_jobs
-from finback.server.api.responses.items import append_item, read_item
+from finback.server.api.responses.items import append_items, read_item
 from finback.server.api.responses.request import ResponsesRequest
 from finback.server.api.responses.store import Store, item_id
 from finback.server.api.responses.tools import custom_input
@@ -119,8 +119,7 @@ class Responses(BlockAdapter):
         }
         if self._history is not None:
             turn: list[Message] = []
-            for item in output:
-                append_item(turn, read_item(item))
+            append_items(turn, map(read_item, output))
             self._store.put(response, self._history + turn)
         return response | self._echo
 

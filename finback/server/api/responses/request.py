@@ -14,7 +14,7 @@ from finback.server.api.responses.items import (
     MoreTools,
     Reference,
     Said,
-    append_item,
+    append_items,
     read_item,
 )
 from finback.server.api.responses.store import Store
@@ -86,10 +86,9 @@ class ResponsesRequest(ConversationRequest):
         items = self._resolved(store)
         roles = [i.role if isinstance(i, Said) else ROLES.get(type(i), "") for i in items]
         newest = newest_user_turn(roles)
-        for index, item in enumerate(items):
-            if index == newest and isinstance(item, Said):
-                check_readable(item.content, "input")
-            append_item(messages, item)
+        if newest is not None and isinstance(question := items[newest], Said):
+            check_readable(question.content, "input")
+        append_items(messages, items)
         if self.instructions:
             messages.insert(0, message_of("system", self.instructions))
         if not messages:
