@@ -48,9 +48,10 @@ class ScriptedEngine:
             return
         script = script[: submit.sampling.max_tokens]
         if submit.prompt_logprobs_from:
-            unscored = submit.prompt[submit.prompt_logprobs_from + len(output.prompt_logprobs) :]
-            output.prompt_logprobs += [_logprob(submit, token) for token in unscored[:CHUNK]]
-            if len(unscored) > CHUNK:
+            start = submit.prompt_logprobs_from + len(output.prompt_logprobs)
+            chunk = submit.prompt[start : start + CHUNK]
+            output.prompt_logprobs += [_logprob(submit, token) for token in chunk]
+            if start + CHUNK < len(submit.prompt):
                 asyncio.get_running_loop().call_soon(self._step, submit, script)
                 return
         for token in script[len(output.tokens) :][: self.group]:

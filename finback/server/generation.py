@@ -16,6 +16,7 @@ Names = Callable[[int], Collection[str]]  # by which /abort_request finds the ch
 # In one message to the engine, so that a huge batch does not hold up the event loop.
 SUBMITTED_JOBS = 1024
 SUBMITTED_TOKENS = 2**18
+FREED_LOGPROBS = 4096  # at a time
 
 
 class Caller(NamedTuple):
@@ -112,10 +113,11 @@ class Generation:
         """Once it is closed. Millions of them, freed at once, would hold up the event loop."""
         pacer = Pacer()
         for choice in self.choices:
-            choice.output.logprobs = []
-            choice.output.prompt_logprobs = []
-            if pacer.due():
-                await pacer.pause()
+            for logprobs in (choice.output.logprobs, choice.output.prompt_logprobs):
+                while logprobs:
+                    del logprobs[-FREED_LOGPROBS:]
+                    if pacer.due():
+                        await pacer.pause()
 
     def abort(self, choices: list[Choice]) -> None:
         """They end with what they have, and the caller gets its reply."""

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from finback.engine.messages import Load
+from finback.engine.messages import Load, Ready
 from finback.server.api.responses import store
 from finback.server.http import body, connections
 from tests.scripted import scripted
@@ -67,6 +67,16 @@ def test_a_large_reply_never_holds_the_loop(server, route, fields, least_bytes):
     assert reply.status_code == 200 and len(reply.content) > least_bytes
     assert seconds[0] < 0.1
     assert fields.get("stream") or len(reply.json()["choices"]) == fields["n"]
+
+
+def test_the_echo_of_a_million_tokens_never_holds_the_loop(server, monkeypatch):
+    monkeypatch.setattr(server.engine, "ready", Ready(2**21, 2**20))
+    server.say("")
+    token = server.service.tokenizer.encode(" a").tokens
+    with longest_hold(server) as seconds:
+        reply = server.call("/v1/completions", prompt=token * 10**6, echo=True, n=2)
+    assert seconds[0] < 0.1
+    assert [choice["text"] == " a" * 10**6 for choice in reply["choices"]] == [True, True]
 
 
 def test_one_turn_of_many_items_is_joined_in_linear_time(server):

@@ -1,12 +1,13 @@
 """OpenAI's completions, translated onto jobs and back."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from finback.engine.messages import Logprob
 from finback.server.api.openai import OpenAIAdapter, OpenAIRequest, most_logprobs
-from finback.server.choice import Choice, Delta
+from finback.server.choice import Delta
 from finback.server.errors import ApiError
+from finback.server.jobs import Job
 from finback.server.schemas import Json, Texts, TokenLists, Tokens, Top
 from finback.server.service import Service
 from finback.server.text.detokenizer import Detokenizer
@@ -18,6 +19,30 @@ class CompletionRequest(OpenAIRequest):
     echo: bool = False
     logprobs: Top | None = None
     best_of: int = 1
+
+
+class Echo(NamedTuple):
+    """A prompt, as a reply repeats it."""
+
+    text: str
+    offsets: list[int]  # of each token in the text, if the prompt is scored
+
+
+NO_ECHO = Echo("", [])
+
+
+def _echo(job: Job, scored: bool) -> Echo:
+    tokens, text, offsets = job.prompt
+    if text is not None:
+        return Echo(text, offsets or [])
+    detokenizer = Detokenizer()
+    texts = []
+    offsets = []
+    for token in tokens:
+        if scored:
+            offsets.append(detokenizer.length)
+        texts.append(detokenizer.add(job.text.pieces[token]))
+    return Echo("".join(texts) + detokenizer.add(b"", last=True), offsets)
 
 
 class Completion(OpenAIAdapter):
@@ -32,24 +57,26 @@ class Completion(OpenAIAdapter):
         if request.best_of > request.n:
             raise ApiError("best_of is not supported above n", "best_of")
         super().__init__(service, request)
-        self._echo = request.echo
         self._top = request.logprobs
-        self._echo_lengths: dict[int, int] = {}
+        echoes_scores = request.echo and request.logprobs is not None
         encode = partial(
-            service.tokenizer.encode, add_special=request.add_special_tokens, offsets=request.echo
+            service.tokenizer.encode, add_special=request.add_special_tokens, offsets=echoes_scores
         )
         prompts = service.jobs.prompts(request.prompt, "prompt", encode)
         params = [service.jobs.with_model_defaults(request)] * len(prompts)
         top = most_logprobs(request.logprobs, request.prompt_logprobs)
-        echoes_scores = request.echo and request.logprobs is not None
         prompt_logprobs_from = 1 if echoes_scores or request.prompt_logprobs is not None else None
         self.jobs = service.jobs.build(prompts, params, 16, top, prompt_logprobs_from)
+        # Here, since a long prompt is prepared off the event loop and its reply is not.
+        firsts = self.jobs[:: request.n]
+        self._echoes = [_echo(job, echoes_scores) if request.echo else NO_ECHO for job in firsts]
 
     def content(self, delta: Delta, first: bool) -> Json:
         choice = delta.choice
-        echo, offsets = self._prompt_text(choice) if first and self._echo else ("", [])
-        shift = self._echo_lengths.setdefault(choice.index, len(echo))
-        content = {"text": echo + delta.text, "logprobs": None}
+        echo = self._echoes[choice.index // self._request.n]
+        shift = len(echo.text)
+        text, offsets = echo if first else NO_ECHO
+        content = {"text": text + delta.text, "logprobs": None}
         if first:
             content |= self.about_prompt(choice)
         if self._top is None:
@@ -65,23 +92,11 @@ class Completion(OpenAIAdapter):
             logprobs = [None, *output.prompt_logprobs, *unscored, *logprobs]
         columns = {
             "tokens": map(self.tokenizer.show, tokens),
-            "token_logprobs": [each and each.value for each in logprobs],
+            "token_logprobs": (each and each.value for each in logprobs),
             "top_logprobs": map(self._alternatives, tokens, logprobs),
             "text_offset": offsets + [shift + offset for offset in choice.offsets[new]],
         }
         return content | {"logprobs": columns}
-
-    def _prompt_text(self, choice: Choice) -> tuple[str, list[int]]:
-        tokens, text, offsets = choice.job.prompt
-        if text is not None and offsets is not None:
-            return text, offsets
-        detokenizer = Detokenizer()
-        texts = []
-        offsets = []
-        for token in tokens:
-            offsets.append(detokenizer.length)
-            texts.append(detokenizer.add(choice.job.text.pieces[token]))
-        return "".join(texts) + detokenizer.add(b"", last=True), offsets
 
     def _alternatives(self, token: int, logprob: Logprob | None) -> dict[str, float] | None:
         """The likeliest tokens, and the chosen one. Of two that print alike, the likelier stays."""

@@ -100,8 +100,10 @@ class Tokenizer:
         return pieces
 
     def encode(self, text: str, add_special: bool = True, offsets: bool = False) -> Encoded:
-        # Only the batch form lets other threads run.
-        (encoding,) = self.backend.encode_batch([text], add_special_tokens=add_special)
+        # Only the batch forms let other threads run. The fast one keeps no offsets, nor a string
+        # for each token: freeing a million of those holds the GIL for 250 ms.
+        encode = self.backend.encode_batch if offsets else self.backend.encode_batch_fast
+        (encoding,) = encode([text], add_special_tokens=add_special)
         tokens = encoding.ids
         bos = self._bos if add_special else None
         missing = [] if bos is None or tokens[:1] == [bos] else [bos]
