@@ -12,7 +12,7 @@ import pytest
 
 from finback.engine.messages import Load, Ready
 from finback.server.api.responses import store
-from finback.server.http import body, connections
+from finback.server.http import body, connections, serve
 from tests.scripted import scripted
 
 pytestmark = pytest.mark.xdist_group("limits")
@@ -77,6 +77,24 @@ def test_the_echo_of_a_million_tokens_never_holds_the_loop(server, monkeypatch):
         reply = server.call("/v1/completions", prompt=token * 10**6, echo=True, n=2)
     assert seconds[0] < 0.1
     assert [choice["text"] == " a" * 10**6 for choice in reply["choices"]] == [True, True]
+
+
+def test_a_young_collection_walks_few_objects():
+    walked = []
+
+    def count(phase, about):
+        if phase == "start" and about["generation"] < 2:
+            younger = range(about["generation"] + 1)
+            walked.append(sum(len(gc.get_objects(generation)) for generation in younger))
+
+    gc.collect()
+    with ExitStack() as stack:
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(*serve.GC_THRESHOLDS)
+        gc.callbacks.append(count)
+        stack.callback(gc.callbacks.remove, count)
+        kept = [[] for _ in range(700_000)]
+    assert max(walked) < len(kept) / 6
 
 
 def test_one_turn_of_many_items_is_joined_in_linear_time(server):

@@ -30,6 +30,10 @@ BACKLOG = 8192
 STATUS_TICKS = 100  # uvicorn ticks ten times a second
 LAST_WORDS_SECONDS = 5  # for the errors that open requests get when the engine fails
 UNREAD_SECONDS = 300  # after which a caller who reads nothing of a reply is cut off
+# Thousands of open requests make the default collections frequent and long. A collection holds the
+# GIL for about 35 ms for each 100,000 objects, so the middle generation gathers no more than that:
+# by default it would reach 600,000. Full collections stay one in about 130.
+GC_THRESHOLDS = (50_000, 0, 64)
 
 
 class Server(uvicorn.Server):
@@ -116,9 +120,8 @@ async def _serve(options: Options, config: ModelConfig, ranks: Ranks) -> str | N
         engine.run(lambda: _announce(service, listener), service.metrics.count_update)
     )
     server = Server(service, ranks.head)
-    # Thousands of open requests make the default collections frequent and long.
     gc.freeze()
-    gc.set_threshold(50_000)
+    gc.set_threshold(*GC_THRESHOLDS)
     await server.serve([listener])
     failure = engine.failure
     results.cancel()
