@@ -6,6 +6,7 @@ import json
 import select
 import socket
 import time
+import tracemalloc
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -95,6 +96,54 @@ def test_a_young_collection_walks_few_objects():
         stack.callback(gc.callbacks.remove, count)
         kept = [[] for _ in range(700_000)]
     assert max(walked) < len(kept) / 6
+
+
+def _with_tool(text):
+    parameters = {"properties": {"a": {"enum": [text]}}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    return {"messages": QUESTION, "tools": [tool]}
+
+
+def _with_call(text):
+    call = {"function": {"name": "f", "arguments": text}}
+    return {"messages": [*QUESTION, {"role": "assistant", "tool_calls": [call]}, *QUESTION]}
+
+
+def _with_question(text):
+    return {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "words"),
+    [
+        (CHAT, _with_question, "maximum context length"),
+        (CHAT, _with_tool, "maximum context length"),
+        (CHAT, _with_call, "maximum context length"),
+        ("/v1/messages", _with_question, "prompt is too long"),
+        ("/v1/responses", lambda text: {"input": text, "truncation": "auto"}, "exceeds"),
+        ("/tokenize", _with_question, "at most"),
+    ],
+)
+def test_refusing_a_huge_text_takes_under_ten_times_its_body(server, route, fields, words):
+    sent = json.dumps(fields("word " * 2**21 + "🌍\n")).encode()
+    tracemalloc.start()
+    try:
+        reply = server.post(route, content=sent)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert reply.status_code == 400 and words in reply.text
+    assert peak < 10 * len(sent)
+
+
+def test_a_huge_conversation_is_still_counted_and_cut(server):
+    server.say("")
+    huge = _with_question("word " * 2**21)
+    assert server.call("/v1/messages/count_tokens", **huge)["input_tokens"] > 2**21
+    server.call("/v1/responses", input=huge["messages"] + QUESTION, truncation="auto")
+    assert "Hi" in server.prompt and "word" not in server.prompt
+    with scripted(allow_auto_truncate=True) as cutting:
+        assert cutting.call(CHAT, **huge)["usage"]["prompt_tokens"] == 8191
 
 
 def test_one_turn_of_many_items_is_joined_in_linear_time(server):

@@ -9,17 +9,18 @@ from pydantic import Field
 from finback.server.chat.conversation import THINKING_KEYS, Conversation, Tool, ToolChoice
 from finback.server.chat.formats.base import NAME
 from finback.server.chat.parser import ParserOptions
-from finback.server.errors import ApiError
+from finback.server.errors import ApiError, ContextFull
 from finback.server.generation import tenant_salt
 from finback.server.jobs import ChatOutput, Job
 from finback.server.schemas import GenerationRequest, Json, ResponseFormat, Schema
 from finback.server.service import Service
-from finback.server.text.length import Encode, overflow
+from finback.server.text.length import Encode, Overflow, joint_overflow, overflow
 
 Mode = Literal["auto", "none", "required"]
 ToolName = Annotated[str, Field(pattern=f"^{NAME}$")]
 
 MAX_TOKENISED = 2**19  # in one text, unless the context is longer
+RENDERED_UNCOUNTED = 2**23  # characters of a conversation: about twice what a million tokens have
 
 
 class Function(Schema):
@@ -78,6 +79,18 @@ def shown_format(asked: ResponseFormat | None, field: str) -> Json | None:
     return schema.value
 
 
+def early_overflow(conversation: Conversation, encode: Encode, most: int) -> Overflow | None:
+    """Shows that a huge conversation is too long, without rendering it.
+
+    A template copies a text several times in one hold of the GIL, and one emoji in the text makes
+    every character of every copy take four bytes.
+    """
+    texts = conversation.texts()
+    if sum(map(len, texts)) <= RENDERED_UNCOUNTED:
+        return None
+    return joint_overflow(texts, encode, most, counted=2 * most)
+
+
 def count_tokens(service: Service, encode: Encode, conversation: Conversation) -> int:
     """Whatever the context holds. A huge prompt is counted in slices, within a few tokens each."""
     text = service.chat.render(conversation).text
@@ -98,8 +111,13 @@ def chat_jobs(
 ) -> list[Job]:
     """`field` is the one that holds the conversation. `ParserOptions` explains `cut_calls`."""
     chat = service.chat
+    encode = request.encoder(service, key)
+    context = service.max_length
+    may_be_cut = service.options.allow_auto_truncate
+    if not may_be_cut and (found := early_overflow(conversation, encode, context - 1)):
+        raise ContextFull(field, found.tokens, context)
     rendered = chat.render(conversation)
-    prompt = service.jobs.prompt(rendered.text, field, request.encoder(service, key))
+    prompt = service.jobs.prompt(rendered.text, field, encode)
     answer = request.constraint()
     choice = conversation.choice
     start = rendered.start if request.separate_reasoning else "answer"
@@ -114,5 +132,5 @@ def chat_jobs(
     params = service.jobs.with_model_defaults(request)
     prompt_logprobs_from = 1 if score_prompt else None
     return service.jobs.build(
-        [prompt], [params], service.max_length, top_logprobs, prompt_logprobs_from, output
+        [prompt], [params], context, top_logprobs, prompt_logprobs_from, output
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from finback import __version__
 from finback.server.api.chat import ChatRequest
-from finback.server.api.conversation import MAX_TOKENISED
+from finback.server.api.conversation import MAX_TOKENISED, early_overflow
 from finback.server.errors import ApiError
 from finback.server.schemas import Json, Schema, Tokens
 from finback.server.service import Service
@@ -99,6 +99,7 @@ def short_loads(service: Service) -> list[Json]:
 
 def tokenize(service: Service, key: int, body: Any) -> Json:
     request = TokenizeRequest.model_validate(body)
+    most = max(service.max_length, MAX_TOKENISED)
     encode: Encode
     if request.prompt is not None:
         field = "prompt"
@@ -108,11 +109,13 @@ def tokenize(service: Service, key: int, body: Any) -> Json:
         field = "messages"
         # A template writes its own special tokens.
         chat = ChatRequest.model_validate(body | {"add_special_tokens": False})
-        text = service.chat.render(chat.conversation()).text
+        conversation = chat.conversation()
         encode = chat.encoder(service, key)
+        if early_overflow(conversation, encode, most):
+            raise ApiError(f"{field}: at most {most} tokens", field)
+        text = service.chat.render(conversation).text
     else:
         raise ApiError("give either prompt or messages", "prompt")
-    most = max(service.max_length, MAX_TOKENISED)
     if overflow(text, encode, most, counted=most) or len(tokens := encode(text).tokens) > most:
         raise ApiError(f"{field}: at most {most} tokens", field)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": service.max_length}

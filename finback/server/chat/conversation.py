@@ -1,6 +1,6 @@
 """A conversation as every chat API hands it over, before a model's format is applied."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -61,3 +61,19 @@ class Conversation(Struct):
     ending: Ending = "new turn"
     # The answer's schema, or {"type": "json_object"}. Only some formats show it to the model.
     response_format: Json | None = None
+
+    def texts(self) -> list[str]:
+        """Those that reach every model's prompt. A template may leave out the rest."""
+        texts = [message.text for message in self.messages]
+        texts += [call.arguments for message in self.messages for call in message.calls]
+        values: list[Any] = [tool.definition["function"] for tool in self.tools]
+        while values:
+            value = values.pop()
+            if isinstance(value, str):
+                texts.append(value)
+            elif isinstance(value, dict):
+                texts += value.keys()
+                values += value.values()
+            elif isinstance(value, list):
+                values += value
+        return texts

@@ -3,7 +3,7 @@
 A tokenizer needs about 100 bytes of memory for each byte of the text that it is given at once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from finback.server.text.tokenizer import Encoded
@@ -29,9 +29,32 @@ def overflow(text: str, encode: Encode, most: int, counted: float) -> Overflow |
     """
     if len(text) <= USUAL_BYTES * most and len(text.encode()) <= USUAL_BYTES * most:
         return None
+    return joint_overflow([text], encode, most, counted)
+
+
+def joint_overflow(
+    texts: Iterable[str], encode: Encode, most: int, counted: float
+) -> Overflow | None:
+    """Of the texts end to end, which are never joined whole."""
     tokens = 0
-    slices = 0
-    while slices * SLICE < len(text) and tokens <= counted + slices * CUT_TOKENS:
-        tokens += len(encode(text[slices * SLICE : (slices + 1) * SLICE]).tokens)
-        slices += 1
-    return Overflow(tokens, slices * SLICE) if tokens > most + slices * CUT_TOKENS else None
+    characters = 0
+    slack = 0
+    for piece in _slices(texts):
+        tokens += len(encode(piece).tokens)
+        characters += len(piece)
+        slack += CUT_TOKENS
+        if tokens > counted + slack:
+            break
+    return Overflow(tokens, characters) if tokens > most + slack else None
+
+
+def _slices(texts: Iterable[str]) -> Iterator[str]:
+    piece = ""
+    for text in texts:
+        for start in range(0, len(text), SLICE):
+            piece += text[start : start + SLICE]
+            if len(piece) >= SLICE:
+                yield piece
+                piece = ""
+    if piece:
+        yield piece

@@ -4,6 +4,7 @@ from bisect import bisect_left
 
 from msgspec.structs import replace
 
+from finback.server.api.conversation import early_overflow
 from finback.server.chat.conversation import Conversation, Message
 from finback.server.service import Service
 from finback.server.text.length import Encode, overflow
@@ -27,7 +28,10 @@ def truncated(
     context = service.max_length
 
     def fits(kept: list[Message], most: int) -> bool:
-        text = service.chat.render(replace(conversation, messages=kept)).text
+        shorter = replace(conversation, messages=kept)
+        if early_overflow(shorter, encode, most):
+            return False
+        text = service.chat.render(shorter).text
         if overflow(text, encode, most, counted=most):
             return False
         return len(encode(text).tokens) <= most
