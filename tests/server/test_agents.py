@@ -151,6 +151,34 @@ def test_tools_that_only_another_model_knows_are_refused_and_hosted_ones_left_ou
     assert "ring" in server.prompt and "web_search" not in server.prompt
 
 
+@pytest.mark.parametrize(
+    ("route", "tool"),
+    [
+        (MESSAGES, TOOLS[CHAT][0]),
+        (MESSAGES, TOOLS[RESPONSES][0]),
+        (MESSAGES, {"type": "browser_toolset_20260801"}),
+        (RESPONSES, {"type": "Function"} | RING),
+        (RESPONSES, {"type": "namespace", "name": "a", "tools": [{"type": "tool"} | RING]}),
+    ],
+)
+def test_a_callers_own_tool_never_passes_for_a_hosted_one(server, route, tool):
+    refusal = server.refusal(route, **body(route, HELLO, tools=[tool]))
+    assert refusal["message"].startswith("tools: ")
+
+
+@pytest.mark.parametrize(
+    ("route", "field"),
+    [
+        (MESSAGES, {"input_examples": [{"title": "Ding"}]}),
+        (RESPONSES, {"output_schema": {"title": "Ding"}}),
+    ],
+)
+def test_all_of_a_tools_definition_reaches_the_model(server, route, field):
+    tool = TOOLS[route][0] | {"description": "It rings."} | field
+    server.call(route, **body(route, HELLO, tools=[tool]))
+    assert server.prompt.index("It rings.") < server.prompt.index("Ding")
+
+
 def test_earlier_items_reach_the_model_by_value_by_reference_and_by_response(server):
     server.say("<think>Pondering.</think>Noted.")
     first = server.call(RESPONSES, input=[HELLO])

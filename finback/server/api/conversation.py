@@ -1,5 +1,6 @@
 """What the chat APIs share: their common fields, and the way from a conversation to jobs."""
 
+import json
 from collections.abc import Collection
 from functools import partial
 from typing import Annotated, Literal
@@ -37,6 +38,18 @@ class Function(Schema):
             function["parameters"] = self.parameters
         definition = {"type": "function", "function": function}
         return Tool(self.name, self.parameters, self.strict, definition)
+
+
+def json_note(title: str, value: object) -> str | None:
+    """For a tool's description, since templates have no other place for further fields."""
+    return f"{title}: {json.dumps(value, ensure_ascii=False)}" if value else None
+
+
+def paragraphs(*texts: str | None) -> str | None:
+    """None only if none is given: an empty description stays one."""
+    if all(text is None for text in texts):
+        return None
+    return "\n\n".join(filter(None, texts))
 
 
 class ConversationRequest(GenerationRequest):

@@ -20,6 +20,8 @@ from finback.server.api.conversation import (
     Mode,
     ToolName,
     choose_tools,
+    json_note,
+    paragraphs,
     shown_format,
 )
 from finback.server.chat.conversation import Call, Conversation, Ending, Message, Tool
@@ -36,7 +38,7 @@ from finback.server.schemas import (
 )
 
 # The caller runs these, but only Claude knows their arguments.
-TRAINED_TOOLS = ("bash_", "text_editor_", "computer_", "memory_")
+TRAINED_TOOLS = ("bash_", "text_editor_", "computer_", "memory_", "browser_", "wait_")
 MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
 
@@ -45,14 +47,22 @@ class MessagesTool(Schema):
     name: ToolName | None = None
     description: str | None = None
     input_schema: Json | None = None
+    input_examples: Many[Json] = Field(default_factory=list)
     strict: bool = False
 
     def tools(self) -> list[Tool]:
         """None for a tool that Anthropic's servers would run."""
         if self.name and self.input_schema is not None:
-            fields = self.model_dump(include={"name", "description", "strict"})
-            return [Function(**fields, parameters=self.input_schema).tool()]
-        if self.type == "custom" or self.type.startswith(TRAINED_TOOLS):
+            examples = json_note("Examples of its input", self.input_examples)
+            function = Function(
+                name=self.name,
+                description=paragraphs(self.description, examples),
+                parameters=self.input_schema,
+                strict=self.strict,
+            )
+            return [function.tool()]
+        # "function" is OpenAI's type, which would pass for a server's tool.
+        if self.type in ("custom", "function") or self.type.startswith(TRAINED_TOOLS):
             raise ApiError(f"tools: a {self.type} tool needs a name and an input_schema", "tools")
         return []
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import pydantic_core
 from pydantic import Field
 
-from finback.server.api.conversation import Function, ToolName
+from finback.server.api.conversation import Function, ToolName, json_note, paragraphs
 from finback.server.chat.conversation import Tool
 from finback.server.errors import ApiError
 from finback.server.schemas import Json, Many, Schema
@@ -26,6 +26,7 @@ class ResponsesTool(Schema):
     name: ToolName | None = None
     description: str | None = None
     parameters: Json | None = None
+    output_schema: Json | None = None
     strict: bool = False
     format: CustomFormat = CustomFormat()
     tools: "Many[ResponsesTool]" = Field(default_factory=list)  # of a namespace
@@ -94,6 +95,8 @@ class Toolbox:
             message = f"tools: the model does not know {tool.type}: describe it as a function"
             raise ApiError(message, "tools")
         if tool.type not in ("function", "custom"):
+            if tool.name:  # a hosted tool has none, so this one is the caller's
+                raise ApiError(f"tools: {tool.name} must be a function or a custom tool", "tools")
             return
         if not tool.name:
             raise ApiError(f"tools: a {tool.type} tool needs a name", "tools")
@@ -102,9 +105,10 @@ class Toolbox:
         if self._targets.setdefault(name, target) != target:
             raise ApiError(f"tools: two tools would both be called {name!r}", "tools")
         has_pattern = tool.format.type == "grammar" and tool.format.syntax == "regex"
+        output = json_note("The JSON schema of its output", tool.output_schema)
         self._tools[name] = Function(
             name=name,
-            description="\n\n".join(filter(None, (preface, tool.description))) or None,
+            description=paragraphs(preface, tool.description, output) or None,
             parameters=_custom_parameters(tool.format) if target.custom else tool.parameters,
             strict=has_pattern if target.custom else tool.strict,
         ).tool()
