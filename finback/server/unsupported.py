@@ -53,8 +53,10 @@ REASONS = {
     ],
     "another route takes it": [
         "add_generation_prompt", "add_special_tokens", "best_of", "continue_final_message", "echo",
-        "input_ids", "logprobs", "prompt", "prompt_logprobs", "response_format", "return_logprob",
-        "return_token_ids", "tools", "top_logprobs",
+        "input", "input_ids", "instructions", "logprobs", "messages", "output_config",
+        "output_format", "previous_response_id", "prompt", "prompt_logprobs", "reasoning",
+        "reasoning_effort", "response_format", "return_logprob", "return_token_ids",
+        "sampling_params", "system", "text", "thinking", "tools", "top_logprobs", "verbosity",
     ],
 }  # fmt: skip
 REASON_OF = {field: reason for reason, fields in REASONS.items() for field in fields}

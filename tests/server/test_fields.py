@@ -133,6 +133,13 @@ def test_what_finback_cannot_do_is_refused_by_name_unless_it_asks_for_nothing(se
         ("/v1/responses", {"include": ["message.output_text.logprobs"]}),
         ("/v1/messages", {"prompt_logprobs": 1}),
         ("/v1/messages", {"context_management": {"edits": [{"type": "compact_20260112"}]}}),
+        ("/v1/messages", {"reasoning_effort": "high"}),
+        ("/v1/responses", {"system": "Be brief."}),
+        ("/v1/responses", {"reasoning_effort": "high"}),
+        ("/v1/completions", {"messages": QUESTION}),
+        (CHAT, {"instructions": "Be brief."}),
+        (CHAT, {"previous_response_id": "resp_1"}),
+        (CHAT, {"sampling_params": {"temperature": 0}}),
         (CHAT, {"echo": True}),
         (CHAT, {"structured_outputs": {"regex": "a", "choice": ["b"]}}),
         (CHAT, {"response_format": {"type": "structural_tag"}}),
@@ -142,6 +149,20 @@ def test_what_finback_cannot_do_is_refused_by_name_unless_it_asks_for_nothing(se
 )
 def test_a_field_of_another_route_is_refused(server, route, field):
     assert next(iter(field)) in server.refusal(route, **body_of(route) | field)["message"]
+
+
+def test_generate_refuses_sampling_fields_outside_sampling_params(server):
+    for names, value, _ in FIELDS:
+        for name in set(names.split()) - {"cache_salt", "extra_key", "priority"}:
+            assert server.refusal("/generate", text="Hi", **{name: value})["param"] == name
+    assert server.refusal("/generate", text="Hi", temperature=0)["param"] == "temperature"
+    server.call("/generate", text="Hi", n=1, stop=[], ignore_eos=False)
+
+
+def test_a_stored_response_is_not_passed_off_as_a_stream(server):
+    path = f"/v1/responses/{server.call('/v1/responses', input='Hi')['id']}"
+    assert server.get(path, params={"stream": True}).json()["error"]["param"] == "stream"
+    assert server.get(path, params={"stream": False}).json()["status"] == "completed"
 
 
 def test_salts_and_extra_keys_never_run_together(server):

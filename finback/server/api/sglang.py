@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection
 from typing import Any
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from finback.engine.messages import Logprob
 from finback.server.api.base import ApiAdapter
@@ -28,6 +28,19 @@ from finback.server.schemas import (
 from finback.server.service import Service
 
 
+def _sampling_defaults() -> Json:
+    """By every name that a field has."""
+    defaults = {}
+    for name, field in SamplingParams.model_fields.items():
+        aliases = field.validation_alias
+        for alias in aliases.choices if isinstance(aliases, AliasChoices) else [name]:
+            defaults[str(alias)] = field.get_default(call_default_factory=True)
+    return defaults
+
+
+SAMPLING_DEFAULTS = _sampling_defaults()
+
+
 class GenerateRequest(Parameters):
     text: str | Texts | None = None
     input_ids: Tokens | TokenLists | None = None
@@ -48,6 +61,10 @@ class GenerateRequest(Parameters):
         # Each set takes a few kB once it is validated.
         if isinstance(params := data.get("sampling_params"), list) and len(params) > MAX_CHOICES:
             raise ApiError(f"sampling_params: at most {MAX_CHOICES} sets", "sampling_params")
+        for field, value in data.items():
+            misplaced = field in SAMPLING_DEFAULTS and field not in cls.model_fields
+            if misplaced and value not in (SAMPLING_DEFAULTS[field], []):
+                raise ApiError(f"{field} is not supported here: put it in sampling_params", field)
         return super().prepared(data)
 
     def params(self, prompts: int) -> list[SamplingParams]:

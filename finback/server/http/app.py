@@ -65,6 +65,9 @@ def _add_generating_routes(app: FastAPI, service: Service, bodies: Bodies) -> No
 
     @app.get("/v1/responses/{name}")
     async def stored_response(request: Request, name: str) -> Response:
+        # A client would read the plain reply as a stream with no events.
+        if request.query_params.get("stream", "false") != "false":
+            raise ApiError("stream is not supported here: only the result is stored", "stream")
         stored = stores[request.scope["caller"].key].response(name)
         return Response(stored, media_type="application/json")
 
