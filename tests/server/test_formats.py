@@ -60,6 +60,7 @@ def responses(server, streamed):
         reply = api.create(input=[QUESTION], **asked)
     reasoning, _, call = reply.output
     assert call.status == "completed"
+    assert reply.usage.input_tokens_details.cache_write_tokens == 0
     yield reasoning.content[0].text, reply.output_text, json.loads(call.arguments)
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "wet"}
     api.create(input=[result], previous_response_id=reply.id, **asked)

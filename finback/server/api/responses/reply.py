@@ -111,7 +111,10 @@ class Responses(BlockAdapter):
             "output": output,
             "usage": {
                 "input_tokens": prompt,
-                "input_tokens_details": {"cached_tokens": choice.output.cached_tokens},
+                "input_tokens_details": {
+                    "cached_tokens": choice.output.cached_tokens,
+                    "cache_write_tokens": 0,  # OpenAI's type requires it
+                },
                 "output_tokens": choice.count,
                 "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
                 "total_tokens": prompt + choice.count,
