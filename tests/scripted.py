@@ -68,8 +68,8 @@ class ScriptedEngine:
 
 
 def _logprob(submit, token):
-    top = list(range(100, 100 + submit.top_logprobs))
-    return Logprob(-token / 100, top, [-each / 1000 for each in top])
+    top = tuple(range(100, 100 + submit.top_logprobs))
+    return Logprob(-token / 100, top, tuple(-each / 1000 for each in top))
 
 
 class Scripted(httpx.Client):

@@ -162,8 +162,9 @@ class RankReport(Struct, tag=True):
 
 class Logprob(Struct, array_like=True, gc=False):
     value: float
-    top_tokens: list[int]
-    top_values: list[float]
+    # The collector stops tracking a tuple of numbers, and a large reply has millions.
+    top_tokens: tuple[int, ...]
+    top_values: tuple[float, ...]
 
 
 class Load(Struct):

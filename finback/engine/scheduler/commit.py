@@ -22,7 +22,7 @@ def _logprobs(logprobs: Logprobs | None, start: int, count: int, request: Reques
     values = logprobs.values[own].tolist()
     top_tokens = logprobs.top_tokens[own, : request.top_logprobs].tolist()
     top_values = logprobs.top_values[own, : request.top_logprobs].tolist()
-    return list(map(Logprob, values, top_tokens, top_values))
+    return list(map(Logprob, values, map(tuple, top_tokens), map(tuple, top_values)))
 
 
 def _check_finish(
