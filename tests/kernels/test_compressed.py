@@ -245,10 +245,27 @@ def test_the_indexer_chooses_among_compressed_rows(ratio, dtype, back):
     assert torch.equal(chosen.sort().values, wanted_chosen.sort().values)
 
 
+def assert_attends(monkeypatch, q, seen, *rest):
+    """Rounding would magnify the kernel's own error, so it is checked apart."""
+    result = attend.attend_rows_triton(q, seen, *rest).float()
+    monkeypatch.setattr(attend.Rows, "rounds_result", False)
+    unrounded = attend.attend_rows_triton(q, seen, *rest).float()
+    wanted = attend.attend_rows_reference(q.float(), seen, *rest)
+    assert wanted.isfinite().all()
+    assert_close(unrounded, wanted)
+    if seen.window.dtype != FINE:
+        assert torch.equal(result, unrounded)
+        return
+    assert torch.equal(rows.round_as_window_reference(result), result)
+    least = (rows.round_as_window_reference(unrounded) - unrounded).abs()
+    slack = 2 * torch.finfo(DTYPE).eps * unrounded.abs().amax(2, keepdim=True)
+    assert ((result - unrounded).abs() <= least + slack).all()
+
+
 @pytest.mark.parametrize(
     ("ratio", "num_heads", "dtype", "splits"),
     [(0, 8, DTYPE, 4), (4, 8, ROUNDED, 1), (4, 4, DTYPE, 4), (128, 32, ROUNDED, 1)]
-    + [(1, 8, FINE, 4)]
+    + [(1, 8, FINE, 4), (0, 8, FINE, 1)]
     + [(2, 64, FINE, None), (1, 8, FINE, 16)] * GPU
     + [(4, 64, ROUNDED, None), (128, 8, ROUNDED, None), (128, 8, DTYPE, 16)] * GPU,
 )
@@ -271,10 +288,7 @@ def test_attention(monkeypatch, ratio, num_heads, dtype, splits):
         top_k.choose_top_k_reference(floats(tokens, LONG), selected, each)
     q = randn(tokens, num_heads, WIDTH, scale=2)
     inputs = (attend.Rows(window, compressed, selected), 3 + floats(num_heads), ANGLES)
-    found = attend.attend_rows_triton(q, *inputs, batch, heads, WIDTH**-0.5)
-    wanted = attend.attend_rows_reference(q.float(), *inputs, batch, heads, WIDTH**-0.5)
-    assert wanted.isfinite().all()
-    assert_close(found, wanted)
+    assert_attends(monkeypatch, q, *inputs, batch, heads, WIDTH**-0.5)
 
 
 @pytest.mark.parametrize(

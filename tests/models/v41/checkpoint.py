@@ -81,6 +81,8 @@ PROMPTS = {
     "just past a wide page": (_PAGE + _tokens("just", 2), 3),
     "past a wide page": (_PAGE + _tokens("past", 130), 8),
 }
+# Too short for a value that is rounded the other way to reach many tokens.
+SHORT_PROMPTS = [_tokens(f"short {index}", 10) for index in range(6)]
 # For the checkpoint that repeats itself. The answers cross the end of a page.
 DRAFTY_PROMPTS = {f"{length} before drafts": (_PAGE[:length], 30) for length in (50, 111, 237)}
 

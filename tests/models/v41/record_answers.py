@@ -24,6 +24,7 @@ from tests.models.v41.checkpoint import (
     DRAFTY_PROMPTS,
     NOT_FOR_TEXT,
     PROMPTS,
+    SHORT_PROMPTS,
     write_checkpoint,
 )
 
@@ -48,6 +49,17 @@ def load(folder):
 
 def logprobs(model, tokens):
     return model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+
+
+def round_before_wo_a(model):
+    """DeepSeek's own code does. The oracle leaves that out, but has the rounding to do it with."""
+
+    def rounded(_, inputs):
+        return attention.quantize_cache(*inputs, format="fp8", block_size=32)
+
+    for name, module in model.named_modules():
+        if name.endswith(".wo_a"):
+            module.register_forward_pre_hook(rounded)
 
 
 def digits(values):
@@ -83,6 +95,8 @@ def main():
         record["scores"] = scores(model, scored)
         record |= {name: greedy_answer(model, *each) for name, each in PROMPTS.items()}
         record |= {name: greedy_answer(drafty, *each) for name, each in DRAFTY_PROMPTS.items()}
+    round_before_wo_a(model)
+    record["with wo_a's input rounded"] = [scores(model, each) for each in SHORT_PROMPTS]
     lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in record.items())
     ANSWERS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

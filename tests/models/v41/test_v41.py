@@ -18,6 +18,7 @@ from finback.engine.runner.inputs import EMPTY_STEP
 from finback.engine.runner.kv_cache import KVCache
 from finback.engine.scheduler import scheduler
 from finback.engine.startup import estimate
+from finback.kernels.attention.compressed.attend import Rows
 from finback.layers import engram, shared_rows
 from finback.models.decoder import Decoder
 from finback.models.footprint import META
@@ -26,7 +27,14 @@ from finback.weights.store import WeightStore
 from tests.accuracy import reference_logprobs
 from tests.checkpoints import CONFIGS, VOCAB, read_tensors, write_copy
 from tests.models.test_v4 import engine, scores
-from tests.models.v41.checkpoint import ANSWERS, DRAFTY_PROMPTS, PROMPTS, SMALL, write_checkpoint
+from tests.models.v41.checkpoint import (
+    ANSWERS,
+    DRAFTY_PROMPTS,
+    PROMPTS,
+    SHORT_PROMPTS,
+    SMALL,
+    write_checkpoint,
+)
 from tests.offline import run, start_runner
 from tests.packers import BLOCKS
 from tests.servers import EXACT, serve
@@ -163,12 +171,23 @@ def test_a_step_of_only_padding_reads_no_stale_page_table(plain):
     assert runner.hidden[:4].isfinite().all()
 
 
-def test_caches_are_rounded_as_the_oracle_rounds_them(plain):
+def test_caches_are_rounded_as_the_oracle_rounds_them(plain, monkeypatch):
     """A value at a boundary may round either way, and that spreads to the tokens after it."""
+    monkeypatch.setattr(Rows, "rounds_result", False)
     found = scores(plain, LONG[:200], kv_cache_dtype="fp8_e4m3", chunked_prefill_size=37)
     wanted = torch.tensor(ORACLE["rounded scores"])
     assert (found - wanted).abs().median() < 5e-4
     assert (found - torch.tensor(ORACLE["scores"][:199])).abs().median() > 1e-2
+
+
+def test_the_input_of_wo_a_is_rounded_with_the_caches(plain, monkeypatch):
+    def errors():
+        found = [scores(plain, each, kv_cache_dtype="fp8_e4m3") for each in SHORT_PROMPTS]
+        return (torch.stack(found) - torch.tensor(ORACLE["with wo_a's input rounded"])).abs()
+
+    assert errors().median() < 5e-4
+    monkeypatch.setattr(Rows, "rounds_result", False)
+    assert errors().median() > 1e-2
 
 
 def assert_differs(folder, **overrides):

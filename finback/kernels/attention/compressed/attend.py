@@ -4,7 +4,8 @@
     selected   [tokens, top_k]: the slots of each query's compressed rows, or None for all of them
 
 A row is both key and value, so its rotary part reaches the result, which is rotated back by the
-query's position.
+query's position. If the window has V4.1's fine rows, the result is then rounded as they are: that
+model was trained so.
 
 A program takes one query and a block of its heads, for prompts as for decodes. That is 2 FLOPs a
 byte for each head, so it is bound by gathering rows: from memory for a decode, and from L2 for a
@@ -25,12 +26,15 @@ from finback.config import PAGE
 from finback.kernels import device
 from finback.kernels.attention.batch import Batch
 from finback.kernels.attention.compressed.rows import (
+    FINE_ROWS,
     entry_at,
     layout_of,
     load_rows,
     read_rows_reference,
     rotate_tail,
     rotate_tail_reference,
+    round_as_window,
+    round_as_window_reference,
 )
 from finback.kernels.attention.decode import REFERENCE_ELEMENTS
 from finback.kernels.attention.merge import Partials
@@ -45,6 +49,10 @@ class Rows(NamedTuple):
     window: Tensor
     compressed: Tensor | None
     selected: Tensor | None
+
+    @property
+    def rounds_result(self) -> bool:
+        return self.window.dtype == FINE_ROWS
 
 
 def _slots_reference(batch: Batch, window: int | None, positions: Tensor, seen: Tensor) -> Tensor:
@@ -78,7 +86,8 @@ def attend_rows_reference(
         scores = (q[some].float() @ k.mT * scale).masked_fill(unseen[some, None], -torch.inf)
         out[some] = softmax_with_sinks(scores, sinks) @ k
     cos, sin = angles[batch.positions].chunk(2, dim=1)
-    return rotate_tail_reference(out, torch.cat([cos, -sin], dim=1)).to(q.dtype)
+    out = rotate_tail_reference(out, torch.cat([cos, -sin], dim=1))
+    return (round_as_window_reference(out) if rows.rounds_result else out).to(q.dtype)
 
 
 @triton.jit
@@ -120,6 +129,15 @@ def _attend_span(q: tl.tensor, acc: tl.tensor, row_max: tl.tensor, row_sum: tl.t
 
 
 @triton.jit
+def _finish(result: tl.tensor, angles: tl.tensor, ROPE: tl.constexpr, ROUNDS: tl.constexpr,
+            HOPPER: tl.constexpr) -> tl.tensor:  # fmt: skip
+    result = rotate_tail(result, angles, ROPE, BACK=True)
+    if ROUNDS:
+        result = round_as_window(result, HOPPER)
+    return result
+
+
+@triton.jit
 def _attend_rows(q: tl.tensor, window_rows: tl.tensor, rows: tl.tensor, selected: tl.tensor,
                  sinks: tl.tensor, angles: tl.tensor, out: tl.tensor, partial_lse: tl.tensor,
                  positions: tl.tensor, slots: tl.tensor, window_offsets: tl.tensor,
@@ -127,8 +145,8 @@ def _attend_rows(q: tl.tensor, window_rows: tl.tensor, rows: tl.tensor, selected
                  WINDOW_LAYOUT: tl.constexpr, LAYOUT: tl.constexpr, SCALE: tl.constexpr,
                  HEADS: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr, WINDOW: tl.constexpr,
                  RATIO: tl.constexpr, TOP_K: tl.constexpr, PAGE: tl.constexpr, SPLITS: tl.constexpr,
-                 BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr
-                 ) -> None:  # fmt: skip
+                 ROUNDS: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK: tl.constexpr,
+                 HOPPER: tl.constexpr) -> None:  # fmt: skip
     """Grid: each token's blocks of heads, then splits. With several, `out` is partial results."""
     HEAD_BLOCKS: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
     token = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64)
@@ -176,7 +194,7 @@ def _attend_rows(q: tl.tensor, window_rows: tl.tensor, rows: tl.tensor, selected
     result = acc * (1 / row_sum)[:, None]
     places = (token * SPLITS + split) * HEADS + head
     if SPLITS == 1:
-        result = rotate_tail(result, angles + position * ROPE, ROPE, BACK=True)
+        result = _finish(result, angles + position * ROPE, ROPE, ROUNDS, HOPPER)
     else:
         tl.store(partial_lse + places, row_max + tl.log2(row_sum), live)
     tl.store(out + places[:, None] * WIDTH + d, result, live[:, None])
@@ -186,7 +204,7 @@ def _attend_rows(q: tl.tensor, window_rows: tl.tensor, rows: tl.tensor, selected
 def _merge_and_rotate(partials: tl.tensor, partial_lse: tl.tensor, angles: tl.tensor,
                       positions: tl.tensor, out: tl.tensor, HEADS: tl.constexpr,
                       WIDTH: tl.constexpr, ROPE: tl.constexpr, SPLITS: tl.constexpr,
-                      HOPPER: tl.constexpr) -> None:  # fmt: skip
+                      ROUNDS: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     """Grid: tokens, then heads."""
     token = tl.program_id(0)
     head = tl.program_id(1)
@@ -199,7 +217,7 @@ def _merge_and_rotate(partials: tl.tensor, partial_lse: tl.tensor, angles: tl.te
     weighted = (
         tl.load(partials + places[:, None] * WIDTH + d) * (weights / tl.sum(weights))[:, None]
     )
-    result = rotate_tail(tl.sum(weighted, 0)[None, :], angles, ROPE, BACK=True)
+    result = _finish(tl.sum(weighted, 0)[None, :], angles, ROPE, ROUNDS, HOPPER)
     tl.store(out + (token * HEADS + head) * WIDTH + d, result)
 
 
@@ -210,7 +228,10 @@ def attend_rows_triton(
     tile = choose_compressed_tile(heads, tokens, is_rounded=rows.window.itemsize == 1)
     out = torch.empty_like(q)
     partials = Partials.empty(out, tokens * tile.splits) if tile.splits > 1 else None
-    shape = {"HEADS": num_heads, "WIDTH": width, "ROPE": angles.shape[1], "SPLITS": tile.splits}
+    shape = {
+        "HEADS": num_heads, "WIDTH": width, "ROPE": angles.shape[1], "SPLITS": tile.splits,
+        "ROUNDS": rows.rounds_result,
+    }  # fmt: skip
     device.launch(
         _attend_rows, (tokens * cdiv(num_heads, tile.heads), tile.splits),
         q, *rows, sinks, angles, *(partials or (out, None)), batch.positions, batch.slots,

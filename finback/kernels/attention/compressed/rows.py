@@ -102,6 +102,12 @@ def _decode_fine_reference(stored: Tensor, width: int) -> Tensor:
     return (groups * scales.view(torch.bfloat16)[..., : groups.shape[-2], None]).flatten(-2)
 
 
+def round_as_window_reference(x: Tensor) -> Tensor:
+    """What a fine row of a window would give back, for each row of `x`."""
+    stored = _encode_fine_reference(x.flatten(0, -2), is_compressed=False)
+    return _decode_fine_reference(stored, x.shape[-1]).view_as(x)
+
+
 def _encode_reference(rows: Tensor) -> Tensor:
     groups = rows.float().unflatten(1, (-1, GROUP.value))
     scales = _scales_reference(groups, FP8_MAX, MIN_AMAX.value)
@@ -211,6 +217,15 @@ def round_key(x: tl.tensor, TURNS: tl.constexpr = True) -> tl.tensor:
     groups = tl.reshape(x, (HEADS * WIDTH // KEY_GROUP, KEY_GROUP))
     scaled, scales = scale_to_fit(groups, E2M1_MAX, MIN_KEY_AMAX)
     return tl.reshape(_nearest_e2m1(scaled) * scales[:, None], (HEADS, WIDTH))
+
+
+@triton.jit
+def round_as_window(x: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
+    """`x` is [heads, width] in float32."""
+    groups = tl.reshape(x, (x.shape[0] * x.shape[1] // WINDOW_GROUP, WINDOW_GROUP))
+    scaled, scales = scale_to_fit(groups, MAX_VALUE, MIN_AMAX)
+    codes = from_fp8(to_fp8(scaled, HOPPER), tl.float16, HOPPER).to(tl.float32)
+    return tl.reshape(codes * scales[:, None], x.shape)
 
 
 @triton.jit
