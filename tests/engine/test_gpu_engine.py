@@ -40,7 +40,7 @@ def run_without_compiling(runner, arrivals):
 def test_drafts_inside_graphs(algorithm, heads, frequency_penalty):
     """Two tokens are so favoured that the seed picks between them, and drafts are often right."""
     logits, shape = (
-        Vocabulary._local_logits,
+        Vocabulary.local_logits,
         {"num_hidden_layers": 2, "num_nextn_predict_layers": 1},
     )
     overrides = shape | {"num_attention_heads": heads, "moe_intermediate_size": 128}
@@ -59,7 +59,7 @@ def test_drafts_inside_graphs(algorithm, heads, frequency_penalty):
 
         return run_without_compiling(runner, {0: [submit(60)], 9: [submit(700), submit(5)]})
 
-    with mock.patch.object(Vocabulary, "_local_logits", favouring):
+    with mock.patch.object(Vocabulary, "local_logits", favouring):
         runner = start_runner(
             CONFIGS / "DeepSeek-V2-Lite", load_format="dummy", json_model_override_args=overrides,
             speculative_algorithm=algorithm, **SMALL,
