@@ -87,6 +87,28 @@ def mtp_layer(c: dict) -> Shapes:
         yield f"mtp.0.{projection}.weight", (hidden, hidden)
 
 
+def dspark(c: dict, is_v41: bool = False) -> Shapes:
+    hidden = c["hidden_size"]
+    rank = c["dspark_markov_rank"]
+    own = c | {"n_routed_experts": c.get("dspark_n_routed_experts", c["n_routed_experts"])}
+    for stage in range(3):
+        yield from within(f"mtp.{stage}", layer(own, ratio=0, by_token=False))
+    yield "mtp.0.main_proj.weight", (hidden, len(c["dspark_target_layer_ids"]) * hidden)
+    yield "mtp.0.main_norm.weight", (hidden,)
+    yield "mtp.2.norm.weight", (hidden,)
+    yield "mtp.2.confidence_head.proj.weight", (1, hidden + rank)
+    for part in ("embed", "head") if is_v41 else ("markov_w1", "markov_w2"):
+        yield f"mtp.2.markov_head.{part}.weight", (c["vocab_size"], rank)
+    if not is_v41:
+        yield from within("mtp.2", hyper_connection(c, "hc_head"))
+
+
+def has_dspark(c: dict) -> bool:
+    """A model that was cut below its target layers has lost it."""
+    targets = c.get("dspark_target_layer_ids")
+    return bool(targets) and max(targets) < c["num_hidden_layers"]
+
+
 def tables(c: dict) -> dict[str, tuple[int, ...]]:
     table = (c["vocab_size"], c["hidden_size"])
     return {"embed.weight": table, "head.weight": table, "norm.weight": table[1:]}
@@ -96,6 +118,8 @@ def shards(c: dict) -> Iterator[dict[str, tuple[int, ...]]]:
     yield tables(c) | dict(hyper_connection(c, "hc_head"))
     for i, ratio in enumerate(c["compress_ratios"][: c["num_hidden_layers"]]):
         yield dict(within(f"layers.{i}", layer(c, ratio, by_token=i < c["num_hash_layers"])))
+    if has_dspark(c):
+        yield dict(dspark(c))
 
 
 def weight(c: dict, name: str, shape: tuple[int, ...]) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from benchmarks.deepseek_v4 import Shapes, indexer, layer, tables, within
+from benchmarks.deepseek_v4 import Shapes, dspark, has_dspark, indexer, layer, tables, within
 
 
 def compressor(c: dict, ratio: int) -> Shapes:
@@ -35,3 +35,5 @@ def shards(c: dict) -> Iterator[dict[str, tuple[int, ...]]]:
         if i in engram_rows:
             shapes += within("engram", engram(c, engram_rows[i]))
         yield dict(within(f"layers.{i}", iter(shapes)))
+    if has_dspark(c):
+        yield dict(dspark(c, is_v41=True))

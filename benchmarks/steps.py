@@ -168,7 +168,7 @@ def floor_seconds(
     gpu = known_gpu(torch.cuda.get_device_name()) or GPUS["h100"]
 
     def costs(**changes):
-        changed = replace(config, mtp_layer=None, **changes)
+        changed = replace(config.without_drafter, **changes)
         return rank_costs(changed, options.parallel, runner.dtype, runner.cache_dtype)
 
     if new > 1:
@@ -180,6 +180,10 @@ def floor_seconds(
         layer = costs(layers=(config.mtp_layer,))
         seconds += layer.decode_seconds(gpu, count * (1 + drafts), count * cached)
         seconds += max(drafts - 1, 0) * layer.decode_seconds(gpu, count, count * cached)
+    if config.dspark:
+        block = max(config.dspark.block, config.max_drafts)
+        stages = costs(layers=config.dspark.stages)
+        seconds += stages.decode_seconds(gpu, count * block, count * cached)
     return seconds
 
 

@@ -1,6 +1,6 @@
 """A model as finback sees it, whatever its family: a stack of layers, each with its own config."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from finback.config.attention import AttentionConfig
@@ -45,6 +45,18 @@ class HyperConfig:
 
 
 @dataclass(frozen=True)
+class DSparkConfig:
+    """A drafter that guesses a block of tokens in one pass: see `models.dspark`."""
+
+    stages: tuple[LayerConfig, ...]  # they are numbered after the model's layers
+    taps: tuple[int, ...]  # the layers whose inputs it reads. The final norm counts as one more
+    block: int  # tokens, in training
+    noise_token: int  # it stands for each token of a block but the first
+    markov_rank: int
+    markov_names: tuple[str, str]  # of that head's embedding and output, within the last stage
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """What `read_config` makes of a checkpoint's settings."""
 
@@ -64,17 +76,23 @@ class ModelConfig:
     tensor_names: TensorNames
     hyper_connections: HyperConfig | None
     trained_with_fp8_cache: bool
+    dspark: DSparkConfig | None = None  # only if the options ask for it
     max_drafts: int = 0  # from the options. A layer that keeps a state must be able to undo them
     tokenizer_folder: Path | None = None  # from the options too, and only for Engram
 
     @property
     def distinct_layers(self) -> dict[LayerConfig, list[int]]:
-        """Each config, with the indices of the layers that have it. The MTP layer counts."""
+        """Each config, with the indices of the layers that have it. Those that draft count."""
         layers = (*self.layers, self.mtp_layer) if self.mtp_layer else self.layers
+        layers += self.dspark.stages if self.dspark else ()
         indices: dict[LayerConfig, list[int]] = {}
         for index, layer in enumerate(layers):
             indices.setdefault(layer, []).append(index)
         return indices
+
+    @property
+    def without_drafter(self) -> "ModelConfig":
+        return replace(self, mtp_layer=None, dspark=None)
 
     @property
     def index_top_k(self) -> int:

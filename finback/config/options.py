@@ -13,7 +13,15 @@ from finback.config.parallel import ParallelConfig
 from finback.config.quantization import with_flag
 from finback.config.reader import read_config
 
-NO_MTP = "this checkpoint has no MTP layer to draft with: try --speculative-algorithm NGRAM"
+NO_MTP = (
+    "this checkpoint has no MTP layer to draft with: try --speculative-algorithm NGRAM, "
+    "or DSPARK if it has that"
+)
+NO_DSPARK = (
+    "this checkpoint has no DSpark to draft with: try --speculative-algorithm NGRAM, "
+    "or NEXTN if it has an MTP layer"
+)
+DEFAULT_DRAFTS = 3
 
 T = TypeVar("T")
 # For what may differ between nodes: where files and ports are, and what only node 0 uses.
@@ -81,7 +89,7 @@ class Options:
     random_seed: PerNode[int | None] = None
 
     speculative_algorithm: str | None = None
-    speculative_num_steps: int = 3
+    speculative_num_steps: int | None = None
 
     enable_deterministic_inference: bool = False
     enable_weight_updates: bool = False
@@ -129,14 +137,18 @@ class Options:
 
     def model_config(self) -> ModelConfig:
         """The model's config, checked against these options. An unused MTP layer is left out."""
-        config = read_config(self.folder(), self.json_model_override_args)
+        with_dspark = self.speculative_algorithm == "DSPARK"
+        config = read_config(self.folder(), self.json_model_override_args, with_dspark)
+        if with_dspark and not config.dspark:
+            raise StartupError(NO_DSPARK)
         if self.speculative_algorithm != "NEXTN":
             config = replace(config, mtp_layer=None)
         elif not config.mtp_layer:
             raise StartupError(NO_MTP)
         config = replace(config, quantization=with_flag(config.quantization, self.quantization))
         if self.speculative_algorithm:
-            config = replace(config, max_drafts=self.speculative_num_steps)
+            default = config.dspark.block if config.dspark else DEFAULT_DRAFTS
+            config = replace(config, max_drafts=self.speculative_num_steps or default)
         if any(layer.engram for layer in config.layers):
             config = replace(config, tokenizer_folder=self.tokenizer_folder())
         self.parallel.check(config)

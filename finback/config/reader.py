@@ -47,8 +47,13 @@ def _eos_token_ids(folder: Path, settings: Settings) -> tuple[int, ...]:
     return tuple(token for token in sorted(tokens) if 0 <= token < vocab_size)
 
 
-def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelConfig:
-    """`overrides` take the place of config.json's values."""
+def read_config(
+    folder: Path, overrides: dict[str, Any] | None = None, with_dspark: bool = False
+) -> ModelConfig:
+    """`overrides` take the place of config.json's values.
+
+    DSpark's settings are read only on request, as they name layers that an override may remove.
+    """
     stored = read_json(folder / "config.json")
     overrides = overrides or {}
     kind = _find_family(Settings(stored | overrides))
@@ -76,4 +81,5 @@ def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> ModelC
         tensor_names=family.tensor_names,
         hyper_connections=family.hyper_connections(),
         trained_with_fp8_cache=family.trained_with_fp8_cache,
+        dspark=family.dspark(rope) if with_dspark else None,
     )

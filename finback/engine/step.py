@@ -104,6 +104,7 @@ class VerifyInputs(NamedTuple):
     page_offsets: Array  # where the pages that it still holds begin in `ForwardStep.pages`
     history_lengths: Array  # its tokens from there to the first sample
     mtp_steps: list[ForwardStep]  # the MTP layer's passes after the first
+    draft_batch_size: int  # sequences that a drafter's own passes are padded to
 
 
 class SampleStep(Struct, tag=True):

@@ -50,8 +50,12 @@ class Vocabulary:
         return self.group.all_gather_columns(self.local_logits(hidden))[:, : self.size].contiguous()
 
     def argmax(self, hidden: Tensor) -> Tensor:
-        """Each row's likeliest token. Ranks exchange only their own best, not their logits."""
-        best_logit, best_row = self.local_logits(hidden).max(1)
+        """Each row's likeliest token."""
+        return self.argmax_of_local(self.local_logits(hidden))
+
+    def argmax_of_local(self, local_logits: Tensor) -> Tensor:
+        """Ranks exchange only their own best, not their logits."""
+        best_logit, best_row = local_logits.max(1)
         candidate = torch.stack([best_logit, (best_row + self.first_token).float()])
         logits, tokens = self.group.all_gather(candidate[None]).unbind(1)
         return tokens.gather(0, logits.argmax(0, keepdim=True))[0].int()

@@ -32,6 +32,7 @@ class Streams:
     mixing: Tensor | None  # [tokens, 1 + streams, streams]: post, then B. None after the last norm
     late_pre: Tensor | None = None  # [tokens, streams]: the last block's, if the next reads by it
     edit: StreamEdit | None = None  # to be made once that output is added
+    mean_out: Tensor | None = None  # [tokens, hidden_size]: to be given their mean after that
 
 
 class HyperNorm:
@@ -80,6 +81,9 @@ class HyperNorm:
             nothing = torch.zeros_like(x)
             unmixed = self._first_mixing.repeat(len(x), 1, 1)
             residual.values, sums = update_streams(nothing, residual.values, unmixed, weights.fn)
+        if residual.mean_out is not None:
+            residual.mean_out.copy_(residual.values.mean(1))
+            residual.mean_out = None
         normed, residual.mixing = collapse_and_norm(
             residual.values, sums, weights, self._config, self.weight, self.eps, act_quant_group,
             residual.late_pre,

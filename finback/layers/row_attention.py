@@ -16,6 +16,7 @@ from finback.config import ModelConfig
 from finback.config.attention import CompressedConfig
 from finback.kernels.attention.batch import Batch
 from finback.kernels.attention.compressed.attend import Rows, attend_rows
+from finback.kernels.attention.compressed.blocks import BlockBatch
 from finback.kernels.attention.compressed.plan import CompressedPlan
 from finback.kernels.attention.compressed.rope_cache import rope_and_cache_rows
 from finback.kernels.attention.tiling import Heads
@@ -91,13 +92,13 @@ class RowAttention(ABC):
         low_rank_q = self.q_norm(q, act_quant_group=self.q_b.act_quant_group)
         q = self.q_b(low_rank_q).unflatten(1, (heads.query, -1))
         window_rows = cache[WINDOW_ROWS]
-        slots = batch.by_window[heads.window].slots
-        norm = self.kv_norm
-        rope_and_cache_rows(
-            q, kv, norm.weight, norm.eps, self.angles, batch.positions, slots, window_rows,
-            self.norms_q,
-        )  # fmt: skip
-        rows = Rows(window_rows, None, None)
+        if isinstance(batch, BlockBatch):
+            own_rows = window_rows.new_empty(len(q), 1, 1, window_rows.shape[3])
+            rows = Rows(window_rows, own_rows, batch.block_slots, batch.window_ends)
+        else:
+            own_rows = window_rows
+            rows = Rows(window_rows, None, None)
+        self._rope_and_cache(q, kv, batch, own_rows)
         if heads.compress_ratio:
             plan = batch.compressed_plans[heads]
             rows = Rows(window_rows, *self._compress_and_choose(x, low_rank_q, batch, plan, cache))
@@ -105,6 +106,19 @@ class RowAttention(ABC):
         groups = out.flatten(1).chunk(len(self.o_a), dim=1)
         outputs = [project(each) for project, each in zip(self.o_a, groups, strict=True)]
         return self.o_b(outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1))
+
+    def cache_only(self, x: Tensor, batch: Batch, cache: LayerCache) -> None:
+        """Cache the window's rows for these inputs, which ask no query."""
+        kv = self.q_kv(x)[:, -self.heads.width :]
+        no_queries = kv.new_empty(len(kv), 0, self.heads.width)
+        self._rope_and_cache(no_queries, kv, batch, cache[WINDOW_ROWS])
+
+    def _rope_and_cache(self, q: Tensor, kv: Tensor, batch: Batch, rows: Tensor) -> None:
+        slots = batch.by_window[self.heads.window].slots
+        norm = self.kv_norm
+        rope_and_cache_rows(
+            q, kv, norm.weight, norm.eps, self.angles, batch.positions, slots, rows, self.norms_q
+        )
 
     @abstractmethod
     def _rounded(self, rows: CacheSpec) -> CacheSpec:

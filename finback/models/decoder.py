@@ -12,7 +12,9 @@ from finback.kernels.attention.batch import Batch
 from finback.layers.attention import Attention
 from finback.layers.cache import CacheSpec, LayerCache
 from finback.layers.embedding import Vocabulary
+from finback.layers.hyper import Streams
 from finback.layers.mlp import MLPTokens
+from finback.models.dspark import DSpark
 from finback.models.layer import (
     DecoderLayer,
     ForwardContext,
@@ -47,10 +49,17 @@ class Decoder:
         self.final_norm = residual_norm(
             config, weights, config.tensor_names.final_norm, "hc_head", is_final=True
         )
+        self.dspark = None
+        if config.dspark:
+            self.dspark = DSpark(config, weights, groups, rotary_tables, self.vocabulary)
+        self._taps = config.dspark.taps if config.dspark else ()
+        self._num_layers = len(config.layers)
 
     @property
     def _all_layers(self) -> list[DecoderLayer]:
-        """By their indices. The MTP layer is the last."""
+        """By their indices. Those that draft are the last."""
+        if self.dspark:
+            return [*self.layers, *self.dspark.stages]
         return [*self.layers, self.mtp.layer] if self.mtp else self.layers
 
     @property
@@ -65,10 +74,23 @@ class Decoder:
         context = self._context(tokens, batch, cache)
         embedded = self.vocabulary.embed(context.tokens)
         state = LayerState(embedded, self.final_norm.new_residual(embedded))
+        means = None
+        if self.dspark:  # zeros, as start-up runs only some of the layers
+            means = embedded.new_zeros(len(embedded), len(self._taps), embedded.shape[1])
         for layer in self.layers:
+            self._tap(layer.index, state, means)
             state = layer(state, context)
+        self._tap(self._num_layers, state, means)
         final = state.finish(self._boundary, self.final_norm)
+        if self.dspark and means is not None:
+            self.dspark.cache_context(means, batch, cache)
         return state.with_streams(final) if self.mtp else final
+
+    def _tap(self, index: int, state: LayerState, means: Tensor | None) -> None:
+        """A layer's input exists only within its first norm, so that is asked for the mean."""
+        if means is not None and index in self._taps:
+            assert isinstance(state.residual, Streams)
+            state.residual.mean_out = means[:, self._taps.index(index)]
 
     def draft(
         self, tokens: Tensor, outputs: Tensor, batch: Batch, cache: Sequence[LayerCache]

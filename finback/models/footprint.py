@@ -12,6 +12,7 @@ from finback.distributed.groups import Groups
 from finback.kernels.quant.weight import FP8, Weight
 from finback.layers.cache import CacheSpec
 from finback.models.decoder import Decoder
+from finback.models.dspark import DSpark
 from finback.models.layer import DecoderLayer, RotaryTables
 from finback.models.mtp import MTP
 from finback.weights.formats import Verbatim
@@ -41,14 +42,30 @@ class _Footprint:
         """The costs of each layer, and of what lies outside the layers."""
         config = self._config
         weights = self._new_store()
-        Decoder(replace(config, layers=(), mtp_layer=None), weights, self._groups)
+        outer = Decoder(replace(config.without_drafter, layers=()), weights, self._groups)
         yield self._outer_costs(weights)
-        for layer, indices in replace(config, mtp_layer=None).distinct_layers.items():
+        for layer, indices in config.without_drafter.distinct_layers.items():
             yield from self._costs_of_layers(layer, indices)
         if config.mtp_layer:
             weights = self._new_store()
             mtp = MTP(config, weights, self._groups, self._rotary_tables)
             yield self._layer_costs(config.mtp_layer, mtp.layer, weights)
+        if config.dspark:
+            weights = self._new_store()
+            dspark = DSpark(config, weights, self._groups, self._rotary_tables, outer.vocabulary)
+            yield from self._dspark_costs(dspark, weights)
+
+    def _dspark_costs(self, dspark: DSpark, weights: WeightStore) -> Iterator[Costs]:
+        """Its pass costs the same however many tokens a step has, so no arithmetic is counted."""
+        stages = dspark.config.stages
+        costs = self._layer_costs(stages[0], dspark.stages[0], weights)  # with all of its weights
+        yield Costs(
+            weight_bytes=costs.weight_bytes,
+            always_bytes=costs.always_bytes - dspark.markov_embedding.nbytes,
+            expert_bytes=costs.expert_bytes,
+        )
+        for stage, built in zip(stages, dspark.stages, strict=True):
+            yield replace(self._attention_costs(stage, built), window_pair_flops=0)
 
     def _new_store(self) -> WeightStore:
         return WeightStore(META, self._dtype, self._config.quantization)
@@ -206,7 +223,8 @@ def rank_costs(
     pieces = _Footprint(config, parallel, dtype, cache_dtype or dtype).pieces()
     total = Costs(*map(sum, zip(*map(astuple, pieces), strict=True)))
     # For each token of this rank's attention group, every other group routes one too.
-    active_fraction = max((routing.active_fraction for routing in config.routings), default=0)
+    routings = config.without_drafter.routings
+    active_fraction = max((routing.active_fraction for routing in routings), default=0)
     expert_share = 1 - (1 - active_fraction) ** parallel.attn_dp_size
     window = max(layer.attention.window or 0 for layer in config.distinct_layers)
     return replace(

@@ -78,7 +78,7 @@ def launch_only(modules, kernel, *arguments, **options):
 
 
 def kernels_of(model):
-    """A config's name, then any of a format or "published", "cache", "ngram" and a layout.
+    """A config's name, then any of a format or "published", "cache", a drafter and a layout.
 
     They are joined by colons, and "invariant" may be too. With one of `SUBSETS`, the other kernels
     are left out, which saves most of the time.
@@ -88,8 +88,10 @@ def kernels_of(model):
     device.launch = partial(launch_only, modules)
     device.batch_invariant = "invariant" in extras
     overrides = {"num_hidden_layers": 2, "first_k_dense_replace": 1}
-    config = read_config(CONFIGS / name, overrides | LAYERS.get(name.replace("Pro", "Flash"), {}))
-    drafts = 3 * ("ngram" in extras)
+    overrides |= LAYERS.get(name.replace("Pro", "Flash").removesuffix("-0731"), {})
+    overrides["dspark_target_layer_ids"] = [0, 1, 2]
+    config = read_config(CONFIGS / name, overrides, with_dspark="dspark" in extras)
+    drafts = 5 if config.dspark else 3 * ("ngram" in extras)
     quantization = next(
         (Quantization(each, GROUPS[each]) for each in extras if each in GROUPS), None
     )

@@ -20,7 +20,7 @@ MODELS = {
         "GLM-4.7-Flash:attention",
         "Mistral-7B-v0.1:attention",
         "DeepSeek-V3.2:attention:cache",
-        "DeepSeek-V4.1-Flash:v41:published:cache:tp8",
+        "DeepSeek-V4.1-Flash:v41:published:cache:tp8:dspark",
         "DeepSeek-V4-Flash:v4:cache:tp8",
     ],
     "A100": [

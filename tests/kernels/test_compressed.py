@@ -12,6 +12,7 @@ from finback.engine.step import ForwardStep
 from finback.kernels import hyper
 from finback.kernels.attention import index_scores, top_k
 from finback.kernels.attention.compressed import attend, compress, index_queries, rope_cache, rows
+from finback.kernels.attention.compressed.blocks import block_batch
 from finback.kernels.attention.tiling import CompressedTile, Heads, Sparsity, choose_tiling
 from finback.kernels.moe import token_routing
 from finback.kernels.quant.weight import FP8
@@ -114,7 +115,7 @@ def test_a_rounded_key_is_turned_and_then_has_four_bits():
     assert torch.equal(rows.round_key_reference(turned[0] @ hadamard), turned[1])
 
 
-@pytest.mark.parametrize(("num_heads", "dtype"), [(8, DTYPE), (12, ROUNDED), (4, FINE)])
+@pytest.mark.parametrize(("num_heads", "dtype"), [(8, DTYPE), (12, ROUNDED), (4, FINE), (0, DTYPE)])
 def test_rope_and_cache(form, num_heads, dtype):
     sequences = Sequences(1, LONG + 1, 66)
     batch = sequences.batch(heads_of(0), [(0, 1), (LONG, 1), (62, 4)])
@@ -289,6 +290,24 @@ def test_attention(monkeypatch, ratio, num_heads, dtype, splits):
     q = randn(tokens, num_heads, WIDTH, scale=2)
     inputs = (attend.Rows(window, compressed, selected), 3 + floats(num_heads), ANGLES)
     assert_attends(monkeypatch, q, *inputs, batch, heads, WIDTH**-0.5)
+
+
+@pytest.mark.parametrize(("dtype", "splits"), [(DTYPE, 4), (FINE, 1)] + [(ROUNDED, 4)] * GPU)
+def test_blocks_of_drafts_see_their_window_and_themselves(monkeypatch, dtype, splits):
+    """The last block is padding. Only the rows before a block are cached."""
+    lengths = [1, 190]
+    sequences = Sequences(*lengths)
+    tile = CompressedTile(heads=16, block=32, splits=splits, warps=4, stages=2)
+    monkeypatch.setattr(attend, "choose_compressed_tile", lambda *_, is_rounded: tile)
+    pages = ints(np.concatenate(sequences.window))
+    tokens = ints(np.zeros((3, 3)))
+    batch = block_batch(tokens, ints([*lengths, 0]), ints([0, SPAN, 2**30]), pages, window=128)
+    window = sequences.filled(sequences.window, lengths, 1, WIDTH, dtype)
+    own = sequences.cache(1, WIDTH, dtype)
+    rows.write_rows_reference(own, batch.slots[:6], floats(6, WIDTH))
+    seen = attend.Rows(window, own, batch.block_slots, batch.window_ends)
+    q = randn(9, 8, WIDTH, scale=2)
+    assert_attends(monkeypatch, q, seen, floats(8), ANGLES, batch, heads_of(0), WIDTH**-0.5)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ from tests.servers import EXACT, serve
 from tests.weights.test_quantized import assert_scores
 
 FLASH = str(CONFIGS / "DeepSeek-V4-Flash")
-IN_FP8 = r"(attn\.w(q_a|q_b|kv|o_a|o_b)|indexer\.wq_b|shared_experts\.w\d|[eh]_proj)\.weight"
+IN_FP8 = r"(attn\.w(q_a|q_b|kv|o_a|o_b)|indexer\.wq_b|shared_experts\.w\d|(e|h|main)_proj)\.weight"
 
 
 @pytest.fixture(scope="module")
@@ -48,11 +48,10 @@ def drafty(v4, tmp_path_factory):
     return write_copy(v4, tmp_path_factory.mktemp("drafty"), tensors)
 
 
-@pytest.fixture(scope="module")
-def published(drafty, tmp_path_factory):
+def write_published(source, quantised, plain):
     """In the published formats, and a plain checkpoint with the same values."""
     torch.manual_seed(0)
-    values = read_tensors(drafty)
+    values = read_tensors(source)
     stored = {}
     for name, tensor in sorted(values.items()):
         if packer := v4_mxfp4 if ".experts." in name else re.search(IN_FP8, name) and v4_blocks:
@@ -61,8 +60,12 @@ def published(drafty, tmp_path_factory):
         else:
             stored[name] = tensor
     config = {"quantization_config": BLOCKS | {"scale_fmt": "ue8m0"}, "expert_dtype": "fp4"}
-    quantised = write_copy(drafty, tmp_path_factory.mktemp("published"), stored, config)
-    return quantised, write_copy(drafty, tmp_path_factory.mktemp("plain"), values)
+    return write_copy(source, quantised, stored, config), write_copy(source, plain, values)
+
+
+@pytest.fixture(scope="module")
+def published(drafty, tmp_path_factory):
+    return write_published(drafty, *map(tmp_path_factory.mktemp, ("published", "plain")))
 
 
 def engine(folder, pages=40, **options):

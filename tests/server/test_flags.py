@@ -106,6 +106,11 @@ def test_a_flag_may_be_abbreviated_or_have_underscores(short, full):
             """--speculative-config '{"method": "deepseek_mtp", "num_speculative_tokens": 2}'""",
             "--speculative-algorithm NEXTN --speculative-num-steps 2",
         ),
+        (
+            """-sc '{"method": "dspark", "num_speculative_tokens": 7,"""
+            """ "draft_sample_method": "greedy", "rejection_sample_method": "block"}'""",
+            "--speculative-algorithm DSPARK --speculative-dspark-block-size 7",
+        ),
     ],
 )
 def test_another_spelling_means_the_same(theirs, ours):
@@ -155,6 +160,7 @@ def test_vllms_compiler_settings_are_accepted_in_each_spelling(capsys):
         ("--speculative-draft nextn", "own MTP layer"),
         ("""--speculative-config '{"method": "eagle3", "model": "d"}'""", "mtp or ngram"),
         ("""--speculative-config '{"method": "mtp", "model": "d"}'""", "model is not supported"),
+        ("""-sc '{"method": "dspark", "rejection_sample_method": "synthetic"}'""", "sampled"),
         ("--dist-init-addr 0.0.0.0:5000", "other nodes can reach"),
         ("--master-addr 0.0.0.0", "other nodes can reach"),
         ("--kv-cache-dtype fp8_e5m2", "fp8_e4m3"),

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from finback.config.model import HyperConfig, LayerConfig
+from finback.config.model import DSparkConfig, HyperConfig, LayerConfig
 from finback.config.quantization import Quantization
 from finback.config.rope import Rope
 from finback.config.settings import Settings
@@ -41,6 +41,9 @@ class Family(ABC):
 
     def has_mtp_layer(self) -> bool:
         return False
+
+    def dspark(self, rope: Rope) -> DSparkConfig | None:
+        return None
 
     def hyper_connections(self) -> HyperConfig | None:
         return None

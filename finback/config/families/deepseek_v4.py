@@ -7,13 +7,14 @@ from finback.config.attention import CompressedConfig, SparseConfig
 from finback.config.families.base import Family
 from finback.config.files import StartupError
 from finback.config.mlp import ClampedSwiGLU, MoEConfig, Routing
-from finback.config.model import HyperConfig, LayerConfig
+from finback.config.model import DSparkConfig, HyperConfig, LayerConfig
 from finback.config.quantization import Quantization
 from finback.config.rope import Rope
 from finback.config.settings import Settings
 from finback.config.tensor_names import TensorNames
 
 INDEXED_RATIO = 4  # these layers have an indexer, and pool overlapping groups
+DSPARK_STAGES = 3  # V4's num_nextn_predict_layers does not count them
 NAMES = TensorNames(
     embedding="embed.weight",
     head="head.weight",
@@ -30,6 +31,8 @@ NAMES = TensorNames(
 
 class DeepSeekV4(Family):
     ratios: ClassVar[tuple[int, int, int]] = (0, 4, 128)
+    dspark_taps_outputs = True  # of its target layers, and not their inputs
+    markov_names = ("markov_head.markov_w1", "markov_head.markov_w2")
     overflows_float16 = True
     trained_with_fp8_cache = True
     defaults: ClassVar = {
@@ -53,7 +56,8 @@ class DeepSeekV4(Family):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._num_layers = settings.size("num_hidden_layers")
-        self.tensor_names = replace(NAMES, own_prefixes=((self._num_layers, "mtp.0"),))
+        drafting = tuple((self._num_layers + i, f"mtp.{i}") for i in range(DSPARK_STAGES))
+        self.tensor_names = replace(NAMES, own_prefixes=drafting)
 
     def layers(self, count: int, rope: Rope) -> list[LayerConfig]:
         num_hashed = self.settings.get("num_hash_layers", int)
@@ -68,8 +72,40 @@ class DeepSeekV4(Family):
 
     def has_mtp_layer(self) -> bool:
         """Later releases keep DSpark under the same names, and still count it as one layer."""
-        is_dspark = "dspark_block_size" in self.settings.values
-        return self.settings.get("num_nextn_predict_layers", int, 0) > 0 and not is_dspark
+        return self.settings.get("num_nextn_predict_layers", int, 0) > 0 and not self._has_dspark
+
+    @property
+    def _has_dspark(self) -> bool:
+        return "dspark_block_size" in self.settings.values
+
+    def dspark(self, rope: Rope) -> DSparkConfig | None:
+        if not self._has_dspark:
+            return None
+        settings = self.settings
+        targets = sorted(set(settings.get("dspark_target_layer_ids", list[int])))
+        if not targets or targets[0] < 0 or targets[-1] >= self._num_layers:
+            raise StartupError(
+                f"config.json's dspark_target_layer_ids must be among its {self._num_layers} layers"
+            )
+        noise_token = settings.get("dspark_noise_token_id", int)
+        if not 0 <= noise_token < settings.size("vocab_size"):
+            raise StartupError("config.json's dspark_noise_token_id is outside the vocabulary")
+        *_, stage = self.layers(self._num_layers + 1, rope)
+        moe = self._moe(by_token=False)
+        routing = replace(
+            moe.routing,
+            num_experts=settings.size("dspark_n_routed_experts", moe.routing.num_experts),
+            top_k=settings.size("dspark_num_experts_per_tok", moe.routing.top_k),
+        )
+        stage = LayerConfig(stage.attention, replace(moe, routing=routing), stage.rope)
+        return DSparkConfig(
+            stages=(stage,) * DSPARK_STAGES,
+            taps=tuple(index + 1 if self.dspark_taps_outputs else index for index in targets),
+            block=settings.size("dspark_block_size"),
+            noise_token=noise_token,
+            markov_rank=settings.size("dspark_markov_rank"),
+            markov_names=self.markov_names,
+        )
 
     def hyper_connections(self) -> HyperConfig:
         return HyperConfig(
@@ -101,7 +137,7 @@ class DeepSeekV4(Family):
         return replace(rope, rope_theta=theta, attention_factor=rope.attention_factor or 1)
 
     def _ratios(self) -> list[int]:
-        """Each layer's, and then the MTP layer's, which has only a window."""
+        """Each layer's, and then that of a layer that drafts, which has only a window."""
         for key in ("layer_types", "mlp_layer_types", "compress_rates"):
             if key in self.settings.values:
                 raise StartupError(

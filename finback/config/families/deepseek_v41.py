@@ -6,7 +6,7 @@ from typing import ClassVar
 from finback.config.attention import Candidates, SharedRowsConfig
 from finback.config.engram import read_engrams
 from finback.config.families.base import flatten_text_config
-from finback.config.families.deepseek_v4 import NAMES, DeepSeekV4
+from finback.config.families.deepseek_v4 import DeepSeekV4
 from finback.config.files import StartupError
 from finback.config.model import HyperConfig, LayerConfig
 from finback.config.rope import Rope
@@ -15,6 +15,8 @@ from finback.config.settings import Settings
 
 class DeepSeekV41(DeepSeekV4):
     ratios = (0, 1, 2)
+    dspark_taps_outputs = False
+    markov_names = ("markov_head.embed", "markov_head.head")
     defaults: ClassVar = DeepSeekV4.defaults | {
         "q_lora_rank": 1280,
         "index_n_heads": 32,
@@ -25,7 +27,7 @@ class DeepSeekV41(DeepSeekV4):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.tensor_names = replace(
-            NAMES,
+            self.tensor_names,
             unused_prefixes=("mtp.", "vision.", "aligner.", "image_"),
             unused_endings=(".gate.bias_vl",),  # it routes an image's tokens
         )

@@ -12,11 +12,16 @@ from finback.engine.runner.graphs import Graphs, Job
 from finback.engine.runner.inputs import InputBuffer, StagedBatch
 from finback.engine.runner.kv_cache import Bank, KVCache
 from finback.engine.runner.sampler import Sampler
+from finback.engine.runner.sizes import DECODE_SIZES
 from finback.engine.runner.transfer import upload
 from finback.engine.step import ForwardStep, SampleStep
 from finback.kernels.attention.batch import Batch
+from finback.kernels.attention.compressed.blocks import block_batch
 from finback.kernels.sampling.ngram import ngram_drafts
 from finback.models.decoder import Decoder
+
+# With more sequences a step is bound by arithmetic, and DSpark's pass costs more than it saves.
+MAX_DSPARK_SEQUENCES = DECODE_SIZES[-1]
 
 
 class Drafter(ABC):
@@ -147,3 +152,50 @@ class MTPDrafter(Drafter):
         vocabulary = self._model.vocabulary
         drafts = vocabulary.argmax(self._outputs[:size, : vocabulary.head.shape[1]])
         self._future.tokens[rows, self._argument] = drafts
+
+
+class DSparkDrafter(Drafter):
+    """One pass makes all drafts. It writes no KV, so the scheduler plans no pages for it.
+
+    A step with too many sequences leaves their old drafts, which are then rejected like any others.
+    """
+
+    def use_cache(self, cache: KVCache) -> None:
+        assert self._model.dspark
+        self._dspark = self._model.dspark
+        self._window = self._dspark.stages[0].attention.heads.window
+        self._cache = cache.layers
+        # For each of a step's tokens. Its batch has them too, but at places that vary by shape.
+        self._positions = self._future.tokens.new_zeros(len(self._outputs))
+        self._page_offsets = torch.zeros_like(self._positions)  # within the input buffer
+
+    def observe(self, tokens: Tensor, batch: Batch) -> None:
+        page_offsets = batch.by_window[self._window].page_offsets
+        self._positions[: len(tokens)] = batch.positions
+        self._page_offsets[: len(tokens)] = page_offsets + batch.pages.storage_offset()
+
+    def _draft(self, forward: ForwardStep, staged: StagedBatch, step: SampleStep) -> None:
+        assert step.verify
+        if step.verify.draft_batch_size <= MAX_DSPARK_SEQUENCES:
+            self._run_sample_job(step.verify.draft_batch_size, argument=len(step.rows))
+
+    def _write_drafts(self, size: int) -> None:
+        """The argument is the number of sequences. Past it, the sampler's arrays may be stale."""
+        assert self._window
+        future = self._future
+        is_live = torch.arange(size, device=self._argument.device) < self._argument
+        rows = self._sampler.inputs.views(size).rows.where(is_live, future.padding_row)
+        last_tokens = self._sampler.last_token_indices[:size]
+        starts = (self._positions[last_tokens] + 1).where(is_live, 0)
+        tokens = rows.new_full((size, self._dspark.block), self._dspark.config.noise_token)
+        tokens[:, 0] = future.tokens[rows, 0]
+        page_offsets = self._page_offsets[last_tokens]
+        batch = block_batch(tokens, starts, page_offsets, self._inputs.buffer, self._window)
+        future.tokens[rows, 1:] = self._dspark(batch, self._cache)
+
+
+def drafter_kind(model: Decoder) -> type[Drafter]:
+    """A model is built with drafting layers only if they are to be used."""
+    if model.dspark:
+        return DSparkDrafter
+    return MTPDrafter if model.mtp else NgramDrafter

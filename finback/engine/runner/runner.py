@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from finback.engine.limits import Limits
-from finback.engine.runner.drafters import Drafter, MTPDrafter, NgramDrafter
+from finback.engine.runner.drafters import Drafter, drafter_kind
 from finback.engine.runner.future_tokens import FutureTokens
 from finback.engine.runner.graphs import Graphs, Job
 from finback.engine.runner.host_cache import HostCache
@@ -54,8 +54,7 @@ class Runner:
         self.sampler = Sampler(model.vocabulary, self.hidden, self.future, self.graphs, limits, pad)
         self.drafter: Drafter | None = None
         if limits.drafts:
-            kind = MTPDrafter if limits.draft_layer else NgramDrafter
-            self.drafter = kind(
+            self.drafter = drafter_kind(model)(
                 model, self._outputs, self.inputs, self.future, self.sampler, self.graphs
             )
         self.allocate_cache(num_pages=1)  # enough to measure what memory is left

@@ -23,7 +23,7 @@ class ForwardPlan:
 
     row_versions: Array  # of all rows, when the step was planned
     num_next_drafts: int  # to make for each sequence, once it is sampled
-    draft_batch_size: int  # sequences that the MTP layer's later passes are padded to
+    draft_batch_size: int  # sequences that a drafter's own passes are padded to
     prefill_tokens: int  # of the step's tokens, those that belong to a prompt
 
     def live_rows(self, table: RequestTable) -> Array:

@@ -129,6 +129,7 @@ def _verify_inputs(
         page_offsets=forward.page_offsets[sequences] + num_dropped,
         history_lengths=num_confirmed - num_dropped * PAGE,
         mtp_steps=_later_mtp_steps(kv, limits, forward, rows, num_confirmed + num_drafts),
+        draft_batch_size=forward.draft_batch_size,
     )
 
 

@@ -92,7 +92,7 @@ def choose_limits(options: Options, config: ModelConfig, gpu_memory: float) -> L
         max_length=context,
         running=cdiv(options.max_running_requests, options.parallel.attn_dp_size),
         chunk_tokens=max(cdiv(chunk, options.parallel.attn_dp_size), least_chunk),
-        drafts=options.speculative_num_steps if options.speculative_algorithm else 0,
+        drafts=config.max_drafts,
         draft_layer=config.mtp_layer is not None,
         windows=config.windows,
         page_tokens=config.page_tokens,

@@ -1,17 +1,18 @@
 """Sizing the KV pool: whatever the weights and the largest step leave."""
 
 import logging
+from collections.abc import Callable
 
 import torch
 
 from finback.config import Options, StartupError
 from finback.config.roofline import GIB
+from finback.engine.runner.drafters import MAX_DSPARK_SEQUENCES
 from finback.engine.runner.inputs import EMPTY_STEP
 from finback.engine.runner.runner import Runner
 from finback.engine.runner.sizes import DECODE_SIZES
 from finback.engine.startup.host_memory import PROCESS_BYTES, host_memory
 from finback.engine.startup.warmup import largest_shape, run_worst_step
-from finback.kernels.attention.batch import BatchShape
 
 log = logging.getLogger(__name__)
 
@@ -26,15 +27,19 @@ def kept_for_steps(peak: int) -> int:
     return int(FRAGMENTATION * peak) + SPARE_BYTES
 
 
-def _peak_bytes(runner: Runner, shape: BatchShape) -> int:
+def _peak_bytes(run: Callable[[], object]) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    run_worst_step(runner, shape).result()
+    run()
     return torch.cuda.max_memory_allocated() - before
 
 
 def _gpu_bytes(runner: Runner, fraction: float | None, graphs: bool) -> int:
-    steps = _peak_bytes(runner, largest_shape(runner))
+    steps = _peak_bytes(lambda: run_worst_step(runner, largest_shape(runner)).result())
+    if runner.drafter and runner.model.dspark:  # that step may have been too large to draft for
+        size = runner.inputs.pad(min(runner.limits.samples, MAX_DSPARK_SEQUENCES))
+        with torch.inference_mode():
+            steps += _peak_bytes(runner.drafter.sample_job(size).run)
     if graphs:  # they keep their scratch memory to themselves
         torch.cuda.reset_peak_memory_stats()
         runner.forward(EMPTY_STEP, runner.inputs.graph_shapes()[-1])

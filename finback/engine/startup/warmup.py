@@ -86,6 +86,7 @@ def _sample_step(limits: Limits, num_samples: int, sequences: int) -> SampleStep
             page_offsets=zeros,
             history_lengths=zeros,
             mtp_steps=[],
+            draft_batch_size=num_samples,  # a graph is captured for each count of samples
         ),
     )
 

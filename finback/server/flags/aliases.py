@@ -13,9 +13,15 @@ from finback.server.flags.values import (
 
 Fields = dict[str, Any]  # of `Options`, or ones that `settle` turns into those
 
-DRAFT_METHODS = {"mtp": "NEXTN", "deepseek_mtp": "NEXTN", "ngram": "NGRAM", "ngram_gpu": "NGRAM"}
-# The last two only tune which drafts are proposed, so they cannot change an answer.
-DRAFT_KEYS = {"method", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max"}
+DRAFT_METHODS = {
+    "mtp": "NEXTN", "deepseek_mtp": "NEXTN", "dspark": "DSPARK", "ngram": "NGRAM",
+    "ngram_gpu": "NGRAM",
+}  # fmt: skip
+# All but the first two only tune which drafts are made and kept, so they cannot change an answer.
+DRAFT_KEYS = {
+    "method", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max",
+    "draft_sample_method", "rejection_sample_method", "enable_adaptive_verification",
+}  # fmt: skip
 
 
 def _max_model_len(text: str) -> Fields:
@@ -47,10 +53,15 @@ def _speculative_config(text: str) -> Fields:
     method = str(config.get("method"))
     if method not in DRAFT_METHODS:
         raise argparse.ArgumentTypeError(
-            "its method must be mtp or ngram, as finback runs no separate draft model"
+            "its method must be dspark, mtp or ngram, as finback runs no separate draft model"
         )
     if unknown := sorted(config.keys() - DRAFT_KEYS):
         raise argparse.ArgumentTypeError(f"{', '.join(unknown)} is not supported: leave it out")
+    if config.get("rejection_sample_method") == "synthetic":  # it keeps drafts at a made-up rate
+        raise argparse.ArgumentTypeError(
+            "a draft counts only if it is the token that would have been sampled: "
+            "leave rejection_sample_method out"
+        )
     fields: Fields = {"speculative_algorithm": DRAFT_METHODS[method]}
     if "num_speculative_tokens" in config:
         steps = str(config["num_speculative_tokens"])

@@ -260,12 +260,14 @@ def _speculation_flags(add: Callable[..., Any]) -> None:
     add(
         "--speculative-algorithm",
         type=speculative_algorithm,
-        help="NEXTN or EAGLE drafts with the model's MTP layer, NGRAM with repeats of earlier text",
+        help="NEXTN or EAGLE drafts with the model's MTP layer, DSPARK with its DSpark stages, "
+        "NGRAM with repeats of earlier text",
     )
     add(
         "--speculative-num-steps",
+        "--speculative-dspark-block-size",
         type=number_in(int, 1, 15),
-        help="Most drafts for a sequence in a step",
+        help="Most drafts for a sequence in a step. The default is 3, or DSpark's own block",
     )
     add(
         "--speculative-num-draft-tokens",

@@ -155,7 +155,7 @@ REFUSED = [
     Refusal(
         ["--speculative-draft-*", "--speculative-model", "--speculative-token-map"],
         "finback runs no separate draft model: leave it out, and give --speculative-algorithm "
-        "NEXTN for the checkpoint's own MTP layer, or NGRAM",
+        "NEXTN for the checkpoint's own MTP layer, DSPARK for its DSpark, or NGRAM",
     ),
     Refusal(
         ["--speculative-accept-threshold-*"],

@@ -69,11 +69,11 @@ def api_key(text: str) -> str:
 def speculative_algorithm(name: str) -> str:
     if name.upper() in ("NEXTN", "EAGLE"):
         return "NEXTN"
-    if name.upper() == "NGRAM":
-        return "NGRAM"
+    if name.upper() in ("DSPARK", "NGRAM"):
+        return name.upper()
     raise argparse.ArgumentTypeError(
         f"{name} is not supported, as finback runs no separate draft model: "
-        "NEXTN drafts with DeepSeek's own MTP layer, and NGRAM with any model"
+        "NEXTN and DSPARK draft with the checkpoint's own layers, and NGRAM with any model"
     )
 
 

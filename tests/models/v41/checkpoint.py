@@ -34,7 +34,11 @@ SMALL = {
     "swiglu_limit": 2.0, "max_position_embeddings": 2048,
     "rope_scaling": {"rope_type": "yarn", "factor": 16, "original_max_position_embeddings": 128},
 }  # fmt: skip
-IN_FP8 = r"(attn\.w(q_a|q_b|kv|o_a|o_b)|indexer\.wq_b|shared_experts\.w\d|engram\.wkv)\.weight"
+DSPARK = {
+    "dspark_noise_token_id": 299, "dspark_target_layer_ids": [3, 4, 5], "dspark_markov_rank": 32,
+    "dspark_n_routed_experts": 4, "dspark_num_experts_per_tok": 2,
+}  # fmt: skip
+IN_FP8 = r"(attn\.w(q_a|q_b|kv|o_a|o_b)|indexer\.wq_b|experts\.w\d|engram\.wkv|main_proj)\.weight"
 NOT_FOR_TEXT = (
     "vision.norm.weight", "aligner.w1.weight", "image_start", "layers.0.ffn.gate.bias_vl",
     "mtp.0.attn_norm.weight",
@@ -109,7 +113,7 @@ def _mxfp4(rng, rows, k):
     )
 
 
-def _draw(name, shape):
+def draw(name, shape):
     """The tensors that hold it if it is published quantised, and its value."""
     rng = np.random.RandomState(crc32(name.encode()))
     if ".experts." in name:
@@ -123,22 +127,24 @@ def _draw(name, shape):
     return small_blocks(value) if re.search(IN_FP8, name) else (None, value)
 
 
-def write_checkpoint(folder, quantised=False, drafty=False):
+def write_checkpoint(folder, quantised=False, drafty=False, dspark=False):
     """In the published formats, or the same values in float32."""
     config = json.loads((CONFIGS / "DeepSeek-V4.1-Flash" / "config.json").read_text())
-    config["text_config"] |= SMALL
+    config["text_config"] |= SMALL | (DSPARK if dspark else {})
     if not quantised:
         del config["quantization_config"]
     tensors = {name: torch.ones(8) for name in NOT_FOR_TEXT}
     for shard in deepseek_v41.shards(config["text_config"]):
         for name, shape in shard.items():
-            packed, value = _draw(name, shape)
+            packed, value = draw(name, shape)
             if packed and quantised:
                 tensors |= {name.removesuffix("weight") + part: t for part, t in packed.items()}
             else:
                 tensors[name] = value
     if drafty:
         favour_two_tokens(tensors["head.weight"])
+    if drafty and dspark:
+        favour_two_tokens(tensors["mtp.2.markov_head.head.weight"])
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     _write_tokenizer(folder)

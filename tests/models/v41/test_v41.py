@@ -74,7 +74,7 @@ def check(loop, *names, stagger=0):
 
 def ask(server, *names):
     """Returns how many tokens of each prompt were cached."""
-    prompts, lengths = zip(*map(PROMPTS.get, names), strict=True)
+    prompts, lengths = zip(*map((PROMPTS | DRAFTY_PROMPTS).get, names), strict=True)
     replies = server.call(
         "/generate",
         input_ids=prompts,

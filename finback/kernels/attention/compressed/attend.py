@@ -49,6 +49,8 @@ class Rows(NamedTuple):
     window: Tensor
     compressed: Tensor | None
     selected: Tensor | None
+    # Only for a `BlockBatch`. Its own rows take the compressed ones' place, and all are seen.
+    window_ends: Tensor | None = None
 
     @property
     def rounds_result(self) -> bool:
@@ -69,7 +71,8 @@ def attend_rows_reference(
     width = q.shape[2]
     live = (batch.slots >= 0)[:, None]
     positions = batch.positions[:, None]
-    earlier = positions - torch.arange(heads.window, device=q.device)
+    newest = positions if rows.window_ends is None else rows.window_ends[:, None] - 1
+    earlier = newest - torch.arange(heads.window, device=q.device)
     sources = [(rows.window, _slots_reference(batch, heads.window, earlier, live & (earlier >= 0)))]
     if rows.compressed is not None and rows.selected is not None:
         sources.append((rows.compressed, rows.selected.where(live, -1)))
@@ -139,9 +142,9 @@ def _finish(result: tl.tensor, angles: tl.tensor, ROPE: tl.constexpr, ROUNDS: tl
 
 @triton.jit
 def _attend_rows(q: tl.tensor, window_rows: tl.tensor, rows: tl.tensor, selected: tl.tensor,
-                 sinks: tl.tensor, angles: tl.tensor, out: tl.tensor, partial_lse: tl.tensor,
-                 positions: tl.tensor, slots: tl.tensor, window_offsets: tl.tensor,
-                 full_offsets: tl.tensor, pages: tl.tensor,
+                 window_ends: tl.tensor, sinks: tl.tensor, angles: tl.tensor, out: tl.tensor,
+                 partial_lse: tl.tensor, positions: tl.tensor, slots: tl.tensor,
+                 window_offsets: tl.tensor, full_offsets: tl.tensor, pages: tl.tensor,
                  WINDOW_LAYOUT: tl.constexpr, LAYOUT: tl.constexpr, SCALE: tl.constexpr,
                  HEADS: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr, WINDOW: tl.constexpr,
                  RATIO: tl.constexpr, TOP_K: tl.constexpr, PAGE: tl.constexpr, SPLITS: tl.constexpr,
@@ -155,14 +158,19 @@ def _attend_rows(q: tl.tensor, window_rows: tl.tensor, rows: tl.tensor, selected
     live = head < HEADS
     d = tl.arange(0, WIDTH)[None, :]
     position = tl.load(positions + token)
-    length = tl.where(tl.load(slots + token) >= 0, position + 1, 0)
+    if window_ends is None:
+        length = tl.where(tl.load(slots + token) >= 0, position + 1, 0)
+    else:
+        length = tl.load(window_ends + token)
     window_table = pages + tl.load(window_offsets + token)
 
     # The window's blocks and then the compressed rows' lie on one line, which the splits share.
     window_start = tl.maximum(length - WINDOW, 0)
     window_span = tl.cdiv(length - window_start, BLOCK) * BLOCK
     num_rows = 0
-    if rows is not None:
+    if window_ends is not None:
+        num_rows = tl.where(length > 0, TOP_K, 0)
+    elif rows is not None:
         num_rows = length // RATIO if selected is None else tl.minimum(length // RATIO, TOP_K)
     share = tl.cdiv(window_span + num_rows, SPLITS * BLOCK) * BLOCK
     start = split * share
