@@ -76,6 +76,8 @@ class ModelConfig:
     tensor_names: TensorNames
     hyper_connections: HyperConfig | None
     trained_with_fp8_cache: bool
+    # The last layers, of which no later token reads anything but the window. Prompts skip them.
+    num_upper_layers: int = 0
     dspark: DSparkConfig | None = None  # only if the options ask for it
     max_drafts: int = 0  # from the options. A layer that keeps a state must be able to undo them
     tokenizer_folder: Path | None = None  # from the options too, and only for Engram
@@ -93,6 +95,17 @@ class ModelConfig:
     @property
     def without_drafter(self) -> "ModelConfig":
         return replace(self, mtp_layer=None, dspark=None)
+
+    @property
+    def upper_warmup(self) -> int | None:
+        """How many tokens must run the upper layers before the last of those gets exact inputs.
+
+        Whatever DSpark taps is exact by then too.
+        """
+        if not self.num_upper_layers:
+            return None
+        before_last = self.layers[-self.num_upper_layers : -1]
+        return sum((layer.attention.window or 1) - 1 for layer in before_last)
 
     @property
     def index_top_k(self) -> int:

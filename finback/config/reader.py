@@ -81,5 +81,6 @@ def read_config(
         tensor_names=family.tensor_names,
         hyper_connections=family.hyper_connections(),
         trained_with_fp8_cache=family.trained_with_fp8_cache,
+        num_upper_layers=family.num_upper_layers(),
         dspark=family.dspark(rope) if with_dspark else None,
     )

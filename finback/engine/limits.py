@@ -25,6 +25,8 @@ class Limits:
     windows: tuple[Window, ...] = (None,)  # one for each page table
     page_tokens: int = PAGE  # in a page of the full table; a window's page always has PAGE
     invariant: bool = False  # whether a token's bits must not depend on the step that runs it
+    # If prompts may skip the upper layers, the tokens after which those cache exact rows again.
+    upper_warmup: int | None = None
 
     @property
     def page_span(self) -> int:

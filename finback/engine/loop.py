@@ -112,7 +112,7 @@ class GroupRunner:
             plan.num_next_drafts = num_next_drafts
             plan.draft_batch_size = draft_batch_size
         plan.step.padded_to = extent
-        return extent.tokens > 0
+        return extent.tokens > 0 or plan.step.has_tokens
 
 
 def _new_scheduler(options: Options, runner: Runner) -> Scheduler:

@@ -39,6 +39,12 @@ class ForwardStep(Struct, tag=True):
     padded_to: Extent | None = None  # the largest among the data-parallel attention groups
     after_copy: int = 0  # the number of the last `PageCopy` that it must wait for
     num_decoding: int = 0  # with batch invariance, those sequences; otherwise `counts` tell them
+    # Prompt tokens to run first, and without the model's upper layers: see `scheduler.tail`.
+    shallow: "ForwardStep | None" = None
+
+    @property
+    def has_tokens(self) -> bool:
+        return len(self.tokens) > 0 or self.shallow is not None
 
 
 class PageCopy(Struct, tag=True):

@@ -107,9 +107,11 @@ class RowAttention(ABC):
         outputs = [project(each) for project, each in zip(self.o_a, groups, strict=True)]
         return self.o_b(outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1))
 
-    def cache_only(self, x: Tensor, batch: Batch, cache: LayerCache) -> None:
-        """Cache the window's rows for these inputs, which ask no query."""
-        kv = self.q_kv(x)[:, -self.heads.width :]
+    def cache_only(self, x: Activations, batch: Batch, cache: LayerCache) -> None:
+        """For inputs that ask no query. This is all that a layer with only a window caches."""
+        self.cache_window(self.q_kv(x)[:, -self.heads.width :], batch, cache)
+
+    def cache_window(self, kv: Tensor, batch: Batch, cache: LayerCache) -> None:
         no_queries = kv.new_empty(len(kv), 0, self.heads.width)
         self._rope_and_cache(no_queries, kv, batch, cache[WINDOW_ROWS])
 

@@ -125,6 +125,18 @@ class SharedRowsAttention(RowAttention):
             return ()
         return self.compressor.cache_specs(rows, self.indexer.key_spec(dtype))
 
+    def cache_only(self, x: Activations, batch: Batch, cache: LayerCache) -> None:
+        super().cache_only(x, batch, cache)
+        if self.compressor:
+            for_rows, _ = self._project(x)
+            self.compressor(for_rows, batch, batch.compressed_plans[self.heads], cache)
+
+    def _project(self, x: Activations) -> tuple[Tensor, ...]:
+        """Any compressor's inputs, and the indexer's weights for its heads."""
+        assert self.indexer
+        projected = linear(x, self._projection, dtype=torch.float32)
+        return projected.tensor_split([-self.indexer.head_weights.length], dim=1)
+
     def _compress_and_choose(
         self,
         x: Activations,
@@ -135,9 +147,7 @@ class SharedRowsAttention(RowAttention):
     ) -> tuple[Tensor, Tensor | None]:
         latest = plan.latest
         if self.indexer:
-            projected = linear(x, self._projection, dtype=torch.float32)
-            num_heads = self.indexer.head_weights.length
-            for_rows, head_weights = projected.tensor_split([-num_heads], dim=1)
+            for_rows, head_weights = self._project(x)
             if self.compressor:
                 self.compressor(for_rows, batch, plan, cache)
                 latest.update({name: cache[name] for name in (COMPRESSED_ROWS, INDEX_KEYS)})

@@ -14,6 +14,7 @@ from finback.layers.cache import CacheSpec, LayerCache
 from finback.layers.embedding import Vocabulary
 from finback.layers.hyper import Streams
 from finback.layers.mlp import MLPTokens
+from finback.layers.row_attention import RowAttention
 from finback.models.dspark import DSpark
 from finback.models.layer import (
     DecoderLayer,
@@ -54,6 +55,7 @@ class Decoder:
             self.dspark = DSpark(config, weights, groups, rotary_tables, self.vocabulary)
         self._taps = config.dspark.taps if config.dspark else ()
         self._num_layers = len(config.layers)
+        self._last_lower = self._num_layers - config.num_upper_layers - 1
 
     @property
     def _all_layers(self) -> list[DecoderLayer]:
@@ -85,6 +87,21 @@ class Decoder:
         if self.dspark and means is not None:
             self.dspark.cache_context(means, batch, cache)
         return state.with_streams(final) if self.mtp else final
+
+    def run_shallow(self, tokens: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> None:
+        """Fill the caches of all but the upper layers, and give no output."""
+        context = self._context(tokens, batch, cache)
+        embedded = self.vocabulary.embed(context.tokens)
+        state = LayerState(embedded, self.final_norm.new_residual(embedded))
+        for layer in self.layers:
+            if layer.index < self._last_lower:
+                state = layer(state, context)
+            elif layer.index == self._last_lower:
+                layer.cache_only(state, context)
+            else:  # a tail's first tokens read these rows, and stale bytes might not be finite
+                assert isinstance(layer.attention, RowAttention)
+                zeros = embedded.new_zeros(len(tokens), layer.attention.heads.width)
+                layer.attention.cache_window(zeros, batch, cache[layer.index])
 
     def _tap(self, index: int, state: LayerState, means: Tensor | None) -> None:
         """A layer's input exists only within its first norm, so that is asked for the mean."""

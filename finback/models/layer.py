@@ -19,6 +19,7 @@ from finback.layers.mlp import MLP, MLPTokens
 from finback.layers.moe import MoE
 from finback.layers.norm import RMSNorm
 from finback.layers.rotary import rotary_angles
+from finback.layers.row_attention import RowAttention
 from finback.weights.store import WeightStore
 
 
@@ -136,14 +137,24 @@ class DecoderLayer:
         return (*specs, self.engram.cache_spec) if self.engram else specs
 
     def __call__(self, state: LayerState, context: ForwardContext) -> LayerState:
-        hidden, residual = state
+        residual = state.residual
         boundary = self.boundary
-        attention = self.attention
-        if self.engram:
-            assert isinstance(residual, Streams)
-            residual.edit = context.edits[self.index]
-        x = boundary.reduce_norm(hidden, residual, self.attention_norm, attention.act_quant_group)
-        hidden = attention(x, context.batch, context.cache[self.index])
+        x = self._attention_input(state, context)
+        hidden = self.attention(x, context.batch, context.cache[self.index])
         x = boundary.enter_mlp(hidden, residual, self.mlp_norm, self.mlp.act_quant_group)
         hidden = boundary.leave_mlp(self.mlp(x, context.mlp_tokens))
         return LayerState(hidden, residual)
+
+    def cache_only(self, state: LayerState, context: ForwardContext) -> None:
+        """For tokens whose output nothing reads."""
+        assert isinstance(self.attention, RowAttention)
+        x = self._attention_input(state, context)
+        self.attention.cache_only(x, context.batch, context.cache[self.index])
+
+    def _attention_input(self, state: LayerState, context: ForwardContext) -> Activations:
+        hidden, residual = state
+        if self.engram:
+            assert isinstance(residual, Streams)
+            residual.edit = context.edits[self.index]
+        group = self.attention.act_quant_group
+        return self.boundary.reduce_norm(hidden, residual, self.attention_norm, group)

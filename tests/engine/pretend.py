@@ -31,16 +31,19 @@ class Device:
     query checks every slot of its window. A window's page is the start of a wide page's memory.
 
     With batch invariance a slot also holds which kernel ran its token, as their roundings differ.
+
+    With upper layers, a window's slot also holds how many of them cached exact rows for it.
     """
 
-    def __init__(self, pages, limits, wrong_every, host_pages, copy_delay):
+    def __init__(self, pages, limits, wrong_every, host_pages, copy_delay, upper_layers=0):
         self.limits = limits
         self.wrong_every = wrong_every
         self.seen = np.full((limits.running, VOCAB), -1)
-        self.memory = np.full((3, pages, limits.page_tokens), -1)
-        self.cache, self.mtp_cache, self.was_decoded = self.memory.reshape(3, -1, PAGE)
+        self.memory = np.full((4, pages, limits.page_tokens), -1)
+        self.cache, self.mtp_cache, self.was_decoded, self.depths = self.memory.reshape(4, -1, PAGE)
+        self.upper_layers = upper_layers
         self.prompt_lengths = None  # by row; only the test looks at them
-        self.host = np.full((3, host_pages, limits.page_tokens), -1)
+        self.host = np.full((4, host_pages, limits.page_tokens), -1)
         self.copy_delay = copy_delay
         self.late_copies = deque()  # each with the step at which it is due
         self.num_copied = 0
@@ -108,6 +111,11 @@ class Device:
         self.make_copies(step.after_copy)
         self.steps.append(step)
         self.idle_calls = 0
+        if step.shallow:
+            self.run_pass(step.shallow, is_shallow=True)
+        self.run_pass(step, is_shallow=False)
+
+    def run_pass(self, step, is_shallow):
         self.located = [self.locate(step, index) for index in range(len(self.limits.windows))]
         self.where, self.slots = self.located[0]
         tokens = self.resolved[step.tokens].tolist()
@@ -118,6 +126,23 @@ class Device:
                 self.cache.flat[slots] = tokens
         if self.limits.invariant:
             self.note_kernels(step)
+        if self.upper_layers:
+            self.note_depths(is_shallow)
+
+    def least_depth(self, table, position):
+        """In the window of a query at this position, without its own slot."""
+        seen = self.depths[table].ravel()[max(position + 1 - self.limits.windows[-1], 0) : position]
+        return seen.min(initial=self.upper_layers)
+
+    def note_depths(self, is_shallow):
+        """A layer's row is exact if the layer before it saw only exact rows."""
+        where, slots = self.located[-1]
+        for index in np.argsort([position for _, position in where]):
+            seen = self.least_depth(*where[index])
+            assert seen >= 0
+            self.depths.flat[slots[index]] = 0 if is_shallow else min(seen + 1, self.upper_layers)
+            if is_shallow:  # even the lower layers must find their context
+                self.context(index)
 
     def note_kernels(self, step):
         is_decoding = np.arange(len(step.counts)) < step.num_decoding
@@ -146,6 +171,10 @@ class Device:
 
     def sample(self, step):
         def digests(indices):
+            if self.upper_layers:
+                where, _ = self.located[-1]
+                depths = {self.least_depth(*where[i]) for i in indices}
+                assert depths <= {self.upper_layers}, "logits from rows that are not exact"
             return np.array([digest(self.context(i)) for i in indices], int)
 
         def logprobs(values):
@@ -226,13 +255,14 @@ class Device:
 def engine(
     pages=100, running=8, chunk=1000, conservativeness=0.0, prefix_caching=True, drafts=(0, False),
     wrong_every=7, host_pages=0, copy_delay=0, windows=(None,), max_length=None,
-    page_tokens=PAGE, invariant=False, **more
+    page_tokens=PAGE, invariant=False, upper_layers=0, **more
 ):  # fmt: skip
     limits = Limits(
         VOCAB, max_length or pages * page_tokens, running, chunk, *drafts, windows, page_tokens
     )
-    limits = replace(limits, invariant=invariant).fitted_to(pages)
-    device = Device(pages, limits, wrong_every, host_pages, copy_delay)
+    warmup = (upper_layers - 1) * (windows[-1] - 1) if upper_layers else None
+    limits = replace(limits, invariant=invariant, upper_warmup=warmup).fitted_to(pages)
+    device = Device(pages, limits, wrong_every, host_pages, copy_delay, upper_layers)
     scheduler = Scheduler(
         limits, pages, conservativeness, prefix_caching, host_pages=host_pages, **more
     )

@@ -172,6 +172,35 @@ def test_with_invariance_a_retracted_request_replays_output_that_another_prompt_
     assert [step.counts.tolist() for step in device.steps[:3]] == [[70 - PAGE], [32], [32]]
 
 
+def long_requests(rng):
+    """They come in bursts, and part from one another at many places."""
+    for _ in range(8):
+        shared = rng.choice([130, 200, 330, 450])
+        prompt = prompt_of(int(rng.random() < 0.2), shared, rng.choice([0, 5, 150, 290, 300]))
+        logprobs = (0, int(rng.integers(1, len(prompt)))) if rng.random() < 0.2 else (None, None)
+        submit = Submit(0, prompt, Sampling(int(rng.choice([1, 1, 5, 40]))), *logprobs)
+        at = rng.choice([0, 0, 15, 40])
+        yield SimpleNamespace(submit=submit, at=at, abort=at + 3 if rng.random() < 0.1 else None)
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(scenes([(None, 9), (None, 65)], page_spans=(1, 2)), st.integers(0, 2**32))
+def test_no_answer_reads_an_upper_layer_that_was_skipped(scene, seed):
+    rng = np.random.default_rng(seed)
+    scene.traffic = list(long_requests(rng))
+    scene.crowded = False
+    scene.options |= {
+        "upper_layers": int(rng.integers(1, 4)),
+        "drafts": (scene.options["drafts"][0], False),  # no such model has an MTP layer
+        "prefix_caching": True,
+        "running": 8,
+        "pages": int(rng.choice([28, 28, 80])),
+        "host_pages": int(rng.choice([0, 60])),
+        "chunk": int(rng.choice([100, 400, 1000])),
+    }
+    play(scene)
+
+
 def play(scene):
     loop, device = engine(**scene.options)
     scheduler = loop.scheduler

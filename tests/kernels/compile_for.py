@@ -113,6 +113,7 @@ def kernels_of(model):
         drafts=drafts,
         windows=config.windows,
         page_tokens=config.page_tokens,
+        upper_warmup=config.upper_warmup,
     )
     started = runner.Runner(decoder, limits, FP8 if "cache" in extras else None)
     kernels = warmup.compile_kernels(started)

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 from finback.arrays import starts_of
 from finback.config import model_folder, read_config
+from finback.engine.messages import Sampling, Submit
 from finback.engine.step import PageCopy
 from finback.kernels import device
 from finback.kernels.attention.batch import BatchShape
@@ -22,15 +23,20 @@ from finback.layers import moe
 from tests.accuracy import (
     ALLOWED,
     LENGTHS,
+    NEW,
     SEED_ALONE,
     SMALL_V3,
+    TOP,
     error_ratio,
     free_gpu_memory,
     full_size,
     generate,
+    oracle_for,
+    ours_at,
 )
 from tests.checkpoints import random_prompt
-from tests.offline import start_runner
+from tests.offline import pipeline_of, start_runner
+from tests.offline import run as run_steps
 from tests.servers import SMOLLM
 
 # Half of its heads, as the oracle may hold all of their scores at once. The norms are GLM-4.6's.
@@ -205,6 +211,33 @@ def test_deterministic_inference(case, monkeypatch):
             start(folder, dtype, enable_deterministic_inference=True), prompts, SEED_ALONE
         )
         assert_only_faults_err(case, folder, dtype, prompts, {"finback, deterministic": results})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["v4.1"])
+def test_skipping_the_upper_layers_adds_no_error(case):
+    """The other tests ask for prompt logprobs, so they skip nothing."""
+    name, overrides, dtype = CASES[case]
+    one_engram = {"engram_layer_ids": [1], "engram_num_embeddings": [250_000]}
+    prompt = random_prompt(LENGTHS[-1], vocab=32000)
+    with full_size(name, overrides | one_engram) as folder:
+        runner = start(folder, dtype)
+        runner.model.run_shallow = shallow = mock.Mock(wraps=runner.model.run_shallow)
+
+        def answer(first_scored):
+            submit = Submit(0, prompt, Sampling(NEW, temperature=SEED_ALONE), TOP, first_scored)
+            with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", refuse_to_compile):
+                return run_steps(pipeline_of(runner, reuse=False), {0: [submit]})[0]
+
+        def error(result):
+            oracle = oracle_for(folder, dtype, [prompt], [result])
+            result.prompt_logprobs = []
+            found = ours_at(result, oracle.ids[0][-NEW:], runner.limits.vocab)
+            return np.abs(found - oracle.exact[0][-NEW:]).mean()
+
+        skipping = answer(None)
+        shallow.assert_called_once()
+        assert error(skipping) <= ALLOWED * error(answer(1))
 
 
 def english_prompts(folder):

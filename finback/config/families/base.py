@@ -45,6 +45,9 @@ class Family(ABC):
     def dspark(self, rope: Rope) -> DSparkConfig | None:
         return None
 
+    def num_upper_layers(self) -> int:
+        return 0
+
     def hyper_connections(self) -> HyperConfig | None:
         return None
 

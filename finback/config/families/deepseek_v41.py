@@ -53,6 +53,12 @@ class DeepSeekV41(DeepSeekV4):
         """It drafts with DSpark."""
         return False
 
+    def num_upper_layers(self) -> int:
+        """Those after the last that caches compressed rows, or an Engram's token classes."""
+        caching = (*self._row_makers, *read_engrams(self.settings))
+        last = max((index for index in caching if index < self._num_layers), default=0)
+        return self._num_layers - 1 - last
+
     def hyper_connections(self) -> HyperConfig:
         return replace(super().hyper_connections(), pre_is_late=True)
 

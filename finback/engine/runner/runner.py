@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from finback.engine.limits import Limits
 from finback.engine.runner.drafters import Drafter, drafter_kind
@@ -16,7 +17,7 @@ from finback.engine.runner.sampler import Sampler
 from finback.engine.runner.sizes import DECODE_SIZES, MAX_GRAPH_TOKENS, covering, padded, unpadded
 from finback.engine.runner.transfer import PendingOutput
 from finback.engine.step import ForwardStep, PageCopy, SampleStep
-from finback.kernels.attention.batch import BatchShape
+from finback.kernels.attention.batch import Batch, BatchShape
 from finback.kernels.attention.tiling import DecodeBounds, Tiling, choose_tiling, with_backend
 from finback.kernels.device import runs_triton
 from finback.models.decoder import Decoder
@@ -113,6 +114,11 @@ class Runner:
         """Launch the first half of a step, padded to `shape` if one is given."""
         self.host_cache.await_copy(step.after_copy)
         self._forward_step = step
+        if step.shallow:
+            self._staged = self.inputs.stage(step.shallow, shape)
+            self.model.run_shallow(*self._resolve(self._staged), self.cache.layers)
+            if not len(step.tokens):
+                return
         self._staged = self.inputs.stage(step, shape)
         self.graphs.run(self.forward_job(self._staged))
 
@@ -120,11 +126,15 @@ class Runner:
         return Job(("forward", staged.shape), partial(self._forward, staged))
 
     def _forward(self, staged: StagedBatch) -> None:
+        tokens, batch = self._resolve(staged)
+        self._outputs[: len(tokens)] = self.model(tokens, batch, self.cache.layers)
+
+    def _resolve(self, staged: StagedBatch) -> tuple[Tensor, Batch]:
         batch = staged.view()
         tokens = self.future.resolve(batch)
         if self.drafter:
             self.drafter.observe(tokens, batch)
-        self._outputs[: len(tokens)] = self.model(tokens, batch, self.cache.layers)
+        return tokens, batch
 
     @torch.inference_mode()
     def sample(self, step: SampleStep) -> PendingOutput:

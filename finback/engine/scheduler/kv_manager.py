@@ -19,6 +19,7 @@ from finback.engine.scheduler.page_pool import PagePool
 from finback.engine.scheduler.page_table import PageTable, WidePageTable
 from finback.engine.scheduler.request import Request
 from finback.engine.scheduler.table import RequestTable
+from finback.engine.scheduler.tail import WHOLE, Tail, tail_of
 from finback.engine.scheduler.window_table import AnchoredWindowTable, WindowPageTable
 
 
@@ -28,6 +29,7 @@ class CachedPrefix(NamedTuple):
     num_pages: int  # of PAGE tokens, whatever a table's own hold
     nodes: list[list[Node]]  # for each page table, those that the next token reads
     branch: int  # it would have this many pages, if every window's were cached
+    tail: Tail  # of the request, if it takes this hit
 
     @property
     def num_tokens(self) -> int:
@@ -80,6 +82,7 @@ class KVManager:
             for window in limits.windows
         ]
         self._row_entries = limits.sequence_pages
+        self.tail_starts = np.zeros(limits.running, int)  # by row
         # By row: the number of the last copy that must end before the row can run.
         self.ready_after = np.zeros(limits.running, int)
         # The same for all rows, since a page from `grow` may still be on its way to the host.
@@ -117,14 +120,23 @@ class KVManager:
             found.append(each.match(request.tokens[: num_tokens + lookahead], request.salt))
             num_tokens = len(found[-1]) * each.page_tokens
         branch = num_tokens // PAGE
+        tail = tail_of(request, branch, self._limits)
+        before_tail = request.tokens[: min(tail.start, num_tokens)]
+        exact_or_shallow = [
+            each.or_shallow(cached, before_tail, request.salt)
+            for each, cached in zip(self.page_tables, found, strict=True)
+        ]
         for num_pages in range(branch, 0, -self._limits.page_span):
+            is_in_tail = num_pages * PAGE > tail.start
+            usable = found if is_in_tail else exact_or_shallow
             nodes = []
-            for each, cached in zip(self.page_tables, found, strict=True):
+            for each, cached in zip(self.page_tables, usable, strict=True):
                 end = num_pages * PAGE // each.page_tokens
                 nodes.append(cached[each.start_for(num_pages) : end])
             if all(map(all, nodes)):
-                return CachedPrefix(num_pages, cast(list[list[Node]], nodes), branch)
-        return CachedPrefix(0, [[] for _ in found], branch)
+                hit = cast(list[list[Node]], nodes)
+                return CachedPrefix(num_pages, hit, branch, WHOLE if is_in_tail else tail)
+        return CachedPrefix(0, [[] for _ in found], branch, tail)
 
     def shortfall(self, request: Request, prefix: CachedPrefix, expected_output: Array) -> int:
         """The room that the pool lacks for the request and its output. It may be below 0."""
@@ -145,11 +157,13 @@ class KVManager:
         length = len(self._table.requests[row].tokens)
         pool.hold(prefix.gpu_pages)
         self.ready_after[row] = 0
+        self.tail_starts[row] = prefix.tail.start
         for each, nodes in zip(self.page_tables, prefix.nodes, strict=True):
             cached = pool.restore(nodes)
             first_fresh = prefix.num_tokens // each.page_tokens
             fresh = pool.allocate(int(each.end_for(prefix.num_tokens, length)) - first_fresh)
-            each.admit(row, each.start_for(prefix.num_pages), cached + fresh, prefix.branch)
+            start = each.start_for(prefix.num_pages)
+            each.admit(row, start, cached + fresh, prefix.branch, prefix.tail.exact_from)
             copy = max(pool.copies.before_reading(cached), pool.copies.before_writing(fresh))
             self.ready_after[row] = max(self.ready_after[row], copy)
 
@@ -199,6 +213,15 @@ class KVManager:
         places = shifts + np.arange(len(shifts))
         pages = np.concatenate([each.entries(places) for each in self.page_tables])
         return StepPages(pages, offsets)
+
+    def shares_pages(self, row: int, other: int, positions: range) -> bool:
+        """Whether a row holds any page of these positions of another."""
+        for each in self.page_tables:
+            first = positions.start // each.page_tokens
+            theirs = each.pages[other, first : cdiv(positions.stop, each.page_tokens)]
+            if np.isin(theirs, each.held(row)).any():
+                return True
+        return False
 
     def first_pages(self, rows: Array) -> Array:
         """Rows with the same first page share a prefix."""

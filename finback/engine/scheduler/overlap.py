@@ -26,7 +26,7 @@ class Device(Protocol):
 
 
 def _has_tokens(plan: ForwardPlan) -> bool:
-    return len(plan.step.tokens) > 0
+    return plan.step.has_tokens
 
 
 class OverlapLoop:

@@ -47,8 +47,17 @@ class PageTable:
         """The cached node of each page of `tokens`, as far as a hit could reach."""
         return self._pool.match(tokens, salt, self.page_tokens)
 
-    def admit(self, row: int, start: int, pages: list[int], branch: int) -> None:
-        """`branch` is the page at which the row's tokens leave the cached ones."""
+    def or_shallow(
+        self, nodes: Sequence[Node | None], tokens: Array, salt: str
+    ) -> Sequence[Node | None]:
+        """What `match` found, with its gaps filled by pages that lack the upper layers' rows."""
+        return nodes
+
+    def admit(self, row: int, start: int, pages: list[int], branch: int, exact_from: int) -> None:
+        """`branch` is the page at which the row's tokens leave the cached ones.
+
+        `exact_from` is that of its `Tail`.
+        """
         self.starts[row] = start
         self.ends[row] = start + len(pages)
         self.pages[row, start : self.ends[row]] = pages

@@ -18,6 +18,7 @@ from finback.engine.scheduler.forward_step import ForwardPlan, build_forward_pla
 from finback.engine.scheduler.kv_manager import KVManager
 from finback.engine.scheduler.request import Request
 from finback.engine.scheduler.sample_step import SamplePlan, build_sample_plan
+from finback.engine.scheduler.shallow_pass import add_shallow_pass, choose_shallow_tokens
 from finback.engine.scheduler.table import RequestTable
 from finback.engine.scheduler.waiting import WaitingQueue
 from finback.engine.step import StepOutput
@@ -115,17 +116,21 @@ class Scheduler:
         if not len(decodes) and not chunks and (copy := self._next_awaited_copy()):
             return self.plan_forward(copy)  # the device waits, so that the host need not
 
+        shallow = choose_shallow_tokens(table, self.kv, self.limits, chunks)
+        rests = {row: rest for row in chunks if (rest := chunks[row] - shallow.get(row, 0))}
         plan = build_forward_plan(
             table,
             self.kv,
             self.limits,
-            rows=np.concatenate([decodes, list(chunks)]).astype(int),
-            counts=np.concatenate([decode_counts, list(chunks.values())]).astype(int),
-            num_drafts=np.concatenate([num_drafts, np.zeros(len(chunks), int)]),
+            rows=np.concatenate([decodes, list(rests)]).astype(int),
+            counts=np.concatenate([decode_counts, list(rests.values())]).astype(int),
+            num_drafts=np.concatenate([num_drafts, np.zeros(len(rests), int)]),
             num_next_drafts=num_next_drafts,
         )
+        if shallow:
+            add_shallow_pass(plan, table, self.kv, chunks, shallow)
         table.num_planned[plan.rows] += plan.num_samples
-        if len(plan.rows):
+        if plan.step.has_tokens:
             self.admission.steps_since_retraction += 1
         return plan
 

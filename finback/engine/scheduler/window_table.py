@@ -21,6 +21,8 @@ from finback.engine.scheduler.page_pool import PagePool
 from finback.engine.scheduler.page_table import PageTable
 from finback.engine.scheduler.table import RequestTable
 
+SHALLOW = b"shallow"  # ends the root of a page that lacks the upper layers' rows: see `Tail`
+
 
 class WindowPageTable(PageTable):
     """The entries before a row's start are stale. Kernels do not read them."""
@@ -32,6 +34,7 @@ class WindowPageTable(PageTable):
         # By row:
         self._hashes: dict[int, list[bytes]] = {}  # of the tokens before each page
         self._kept: dict[int, tuple[range, ...]] = {}  # the pages that others are likely to want
+        self._exact_from = np.zeros(limits.running, int)
 
     def start_for(self, page: int) -> int:
         return max(page - self._reach, 0)
@@ -45,13 +48,25 @@ class WindowPageTable(PageTable):
         return np.minimum(super().most_held(start, length) - start, decoding)
 
     def match(self, tokens: Array, salt: str) -> Sequence[Node | None]:
+        return self._match(tokens, salt, ending=b"")
+
+    def or_shallow(
+        self, nodes: Sequence[Node | None], tokens: Array, salt: str
+    ) -> Sequence[Node | None]:
+        shallow = self._match(tokens, salt, SHALLOW)
+        return [exact or other for exact, other in zip(nodes, shallow, strict=False)]
+
+    def _match(self, tokens: Array, salt: str, ending: bytes) -> list[Node | None]:
         num_pages = self._pool.num_full_pages(tokens)
         hashes = self._hash_up_to(num_pages, [self._first_hash(salt)], tokens)
-        found = (self._pool.match(self._page_of(tokens, i), hashes[i]) for i in range(num_pages))
+        found = (
+            self._pool.match(self._page_of(tokens, i), hashes[i] + ending) for i in range(num_pages)
+        )
         return [nodes[0] if nodes else None for nodes in found]
 
-    def admit(self, row: int, start: int, pages: list[int], branch: int) -> None:
-        super().admit(row, start, pages, branch)
+    def admit(self, row: int, start: int, pages: list[int], branch: int, exact_from: int) -> None:
+        super().admit(row, start, pages, branch, exact_from)
+        self._exact_from[row] = exact_from
         request = self._table.requests[row]
         self._hashes[row] = [self._first_hash(request.salt)]
         hit = int(self._table.num_computed[row]) // PAGE
@@ -105,6 +120,8 @@ class WindowPageTable(PageTable):
         hashes = self._hash_up_to(num_full_pages, self._hashes[row], tokens)
         for index in indices:
             root = hashes[index] if index < num_full_pages else b""
+            if index < self._exact_from[row]:
+                root += SHALLOW
             yield index, int(self.pages[row, index]), self._page_of(tokens, index), root
 
     def _page_of(self, tokens: Array, index: int) -> Array:

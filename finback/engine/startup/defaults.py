@@ -97,4 +97,6 @@ def choose_limits(options: Options, config: ModelConfig, gpu_memory: float) -> L
         windows=config.windows,
         page_tokens=config.page_tokens,
         invariant=invariant,
+        # Attention groups would be padded to each other in both passes, which could cost more.
+        upper_warmup=config.upper_warmup if options.parallel.attn_dp_size == 1 else None,
     )

@@ -41,7 +41,8 @@ def _forward_step(limits: Limits, tokens: int, sequences: int) -> ForwardStep:
     ids = np.arange(counts.sum()) % limits.vocab
     pages = np.zeros(len(limits.windows) * cdiv(counts, PAGE).sum(), int)
     short = int(np.count_nonzero(counts <= PAGE))  # as prompts, they would take too many pages
-    return ForwardStep(np.zeros_like(counts), counts, pages, ids, ids, num_decoding=short)
+    step = ForwardStep(np.zeros_like(counts), counts, pages, ids, ids, num_decoding=short)
+    return step if limits.upper_warmup is None else replace(step, shallow=step)
 
 
 def _sample_step(limits: Limits, num_samples: int, sequences: int) -> SampleStep:
