@@ -31,6 +31,9 @@ class TensorNames:
 
     def layer_of(self, tensor: str) -> int | None:
         """The index of the layer that a tensor belongs to, if any."""
+        for index, prefix in self.own_prefixes:
+            if tensor.startswith(f"{prefix}."):
+                return index
         found = re.match(rf"{re.escape(self.layers)}\.(\d+)\.", tensor)
         return int(found[1]) if found else None
 

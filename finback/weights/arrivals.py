@@ -35,9 +35,10 @@ class Arrivals:
         self._early: dict[int, dict[str, Tensor]] = {}
 
     def _is_optional(self, name: str) -> bool:
-        """Trainers calibrate no KV scales, and many leave out the MTP layer, which only drafts."""
+        """Trainers calibrate no KV scales, and many leave out the layers that only draft."""
         layer = self._config.tensor_names.layer_of(name)
-        return layer == len(self._config.layers) or name.endswith(KV_SCALE_ENDINGS)
+        only_drafts = layer is not None and layer >= len(self._config.layers)
+        return only_drafts or name.endswith(KV_SCALE_ENDINGS)
 
     def check(self, name: str, shape: tuple[int, ...], dtype: str) -> None:
         """Refuse a tensor before it arrives. `dtype` is as safetensors spells it."""

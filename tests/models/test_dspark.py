@@ -25,6 +25,7 @@ from finback.engine.startup.start import start_rank
 from finback.layers import hyper
 from finback.models.decoder import Decoder
 from finback.models.footprint import META
+from finback.weights.arrivals import Arrivals
 from finback.weights.store import WeightStore
 from tests.checkpoints import CONFIGS, random_prompt, read_tensors, write_copy
 from tests.models.dspark_reference import Reference
@@ -285,6 +286,16 @@ def test_what_cannot_draft_is_refused(name, overrides, message):
     options = Options(str(CONFIGS / name), tp_size=8, ep_size=8, **DSPARK)
     with pytest.raises(StartupError, match=message):
         replace(options, json_model_override_args=overrides).model_config()
+
+
+def test_a_trainer_may_leave_the_stages_out(folders):
+    folder = folders("v4").plain
+    tasks = engine(folder, **DSPARK)._device.model.load_tasks
+    arrivals = Arrivals(tasks, Options(str(folder), **DSPARK).model_config(), expert_parallel=False)
+    for name, tensor in read_tensors(folder).items():
+        if not name.startswith("mtp."):
+            arrivals.add(name, tensor)
+    assert arrivals.lacking() is None
 
 
 def test_a_checkpoint_without_its_stages_is_refused(checkpoint):
