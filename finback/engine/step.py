@@ -39,6 +39,7 @@ class ForwardStep(Struct, tag=True):
     padded_to: Extent | None = None  # the largest among the data-parallel attention groups
     after_copy: int = 0  # the number of the last `PageCopy` that it must wait for
     num_decoding: int = 0  # with batch invariance, those sequences; otherwise `counts` tell them
+    read_tokens: Array | None = None  # if given, its `SampleStep` reads the outputs of no others
     # Prompt tokens to run first, and without the model's upper layers: see `scheduler.tail`.
     shallow: "ForwardStep | None" = None
 

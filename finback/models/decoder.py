@@ -37,6 +37,8 @@ class Decoder:
         hyper = config.hyper_connections
         num_streams = hyper.streams if hyper and config.mtp_layer else 0
         self.output_width = (1 + num_streams) * config.hidden_size
+        # An MTP layer reads every output, and attention groups must bring their MLPs equal counts.
+        self.can_drop_tokens = not (config.mtp_layer or hyper) and groups.dp.size == 1
         self._routes_by_token = any(routing.by_token for routing in config.routings)
         self._boundary = boundary_for(groups)
         rotary_tables = RotaryTables(config.context_length, weights.device)
@@ -71,8 +73,14 @@ class Decoder:
     def cache_specs(self, dtype: torch.dtype) -> list[tuple[CacheSpec, ...]]:
         return [layer.cache_specs(dtype) for layer in self._all_layers]
 
-    def __call__(self, tokens: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
-        """[tokens, output_width]. `vocabulary` makes logits of the first `hidden_size` columns."""
+    def __call__(
+        self, tokens: Tensor, batch: Batch, cache: Sequence[LayerCache], kept: Tensor | None = None
+    ) -> Tensor:
+        """[tokens, output_width]. `vocabulary` makes logits of the first `hidden_size` columns.
+
+        No cache depends on the last layer's MLP. So given the indices `kept`, only those tokens go
+        through it, and the result has only their rows.
+        """
         context = self._context(tokens, batch, cache)
         embedded = self.vocabulary.embed(context.tokens)
         state = LayerState(embedded, self.final_norm.new_residual(embedded))
@@ -81,7 +89,7 @@ class Decoder:
             means = embedded.new_zeros(len(embedded), len(self._taps), embedded.shape[1])
         for layer in self.layers:
             self._tap(layer.index, state, means)
-            state = layer(state, context)
+            state = layer(state, context, kept if layer is self.layers[-1] else None)
         self._tap(self._num_layers, state, means)
         final = state.finish(self._boundary, self.final_norm)
         if self.dspark and means is not None:

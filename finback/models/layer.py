@@ -136,13 +136,22 @@ class DecoderLayer:
         specs = self.attention.cache_specs(dtype)
         return (*specs, self.engram.cache_spec) if self.engram else specs
 
-    def __call__(self, state: LayerState, context: ForwardContext) -> LayerState:
+    def __call__(
+        self, state: LayerState, context: ForwardContext, kept: Tensor | None = None
+    ) -> LayerState:
+        """Given the indices `kept`, the other tokens are dropped after attention."""
         residual = state.residual
         boundary = self.boundary
         x = self._attention_input(state, context)
         hidden = self.attention(x, context.batch, context.cache[self.index])
+        mlp_tokens = context.mlp_tokens
+        if kept is not None:
+            assert isinstance(residual, Tensor) and mlp_tokens.ids is None
+            hidden = hidden.index_select(0, kept)
+            residual = residual.index_select(0, kept)
+            mlp_tokens = MLPTokens(mlp_tokens.slots.index_select(0, kept), None)
         x = boundary.enter_mlp(hidden, residual, self.mlp_norm, self.mlp.act_quant_group)
-        hidden = boundary.leave_mlp(self.mlp(x, context.mlp_tokens))
+        hidden = boundary.leave_mlp(self.mlp(x, mlp_tokens))
         return LayerState(hidden, residual)
 
     def cache_only(self, state: LayerState, context: ForwardContext) -> None:

@@ -190,6 +190,8 @@ class Device:
             self.check_penalties(step)
         if self.limits.invariant:
             self.check_kernels(step)
+        if (read := self.steps[-1].read_tokens) is not None:
+            assert np.isin([*step.token_indices, *step.prompt_logprob_indices], read).all()
         sampled = digests(step.token_indices)
         prompt_values = digests(step.prompt_logprob_indices) + step.prompt_logprob_tokens
         output = StepOutput(

@@ -4,6 +4,7 @@ import re
 import threading
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -67,6 +68,25 @@ def test_the_same_answer_alone_batched_chunked_cached_and_retracted(checkpoint, 
                 for r in (results[number], wanted)
             )
             np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=way)
+
+
+@pytest.mark.parametrize("name", ["llama-3.2", "v2-lite"])
+def test_the_last_mlp_gets_only_the_tokens_that_are_sampled_from(checkpoint, name):
+    """One step ends no prompt, one ends two beside a decode, and one owes prompt logprobs."""
+    folder = checkpoint(name)
+    runner = start_runner(folder, dtype="float32", max_total_tokens=4096, chunked_prefill_size=600)
+    last = runner.model.layers[-1]
+    last.mlp = mock.Mock(wraps=last.mlp, act_quant_group=0)
+    prompts = [random_prompt(length) for length in (610, 520, 9, 530)]
+    submits = [Submit(i, prompt, Sampling(5), 1) for i, prompt in enumerate(prompts)]
+    submits[3].prompt_logprobs_from = 1
+    results = run(pipeline_of(runner), {0: submits[:1], 2: submits[1:3], 3: submits[3:]})
+    assert [len(call.args[0]) for call in last.mlp.call_args_list[:4]] == [1, 10, 3, 533]
+    for submit in submits:
+        result = results[submit.id]
+        found = [each.top_values[0] for each in result.prompt_logprobs + result.logprobs]
+        wanted = oracle_logprobs(folder, submit.prompt + result.tokens[:-1]).amax(1)
+        np.testing.assert_allclose(found, wanted[-len(found) :], atol=5e-4)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from finback.kernels.moe import experts
 from finback.kernels.quant import fp8
 from finback.layers import linear as layers
 from finback.layers.embedding import Vocabulary
-from tests.accuracy import ALLOWED, free_gpu_memory, full_size
+from tests.accuracy import ALLOWED, SEED_ALONE, free_gpu_memory, full_size
 from tests.checkpoints import CONFIGS, oracle_logprobs, random_prompt, write_quantised
 from tests.kernels.inputs import value_of
 from tests.offline import pipeline_of, run, start_runner
@@ -92,6 +92,25 @@ def test_penalties_inside_graphs(checkpoint):
     penalties = {"repetition_penalty": 1.3, "presence_penalty": -0.5, "frequency_penalty": 0.2}
     assert tokens(None, **penalties) == tokens(0, **penalties) != tokens(None)
     assert all(len(set(each)) == 60 for each in tokens(None, presence_penalty=1e4))
+
+
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_a_step_that_drops_tokens_before_its_last_mlp(quantization):
+    def logprobs():
+        sampling = Sampling(9, seed=1, temperature=SEED_ALONE)
+        submits = [Submit(n, random_prompt(n), sampling, 5) for n in (5, 5000, 2500)]
+        results = run_without_compiling(runner, {0: submits[:1], 2: submits[1:]})
+        return np.array([[e.top_values for e in results[each.id].logprobs] for each in submits])
+
+    runner = start_runner(
+        CONFIGS / "DeepSeek-V2-Lite", load_format="dummy", quantization=quantization,
+        json_model_override_args={"num_hidden_layers": 2}, **SMALL | {"chunked_prefill_size": 4096},
+    )  # fmt: skip
+    with mock.patch.object(runner, "_forward_dropping", wraps=runner._forward_dropping) as dropping:
+        found = logprobs()
+    assert dropping.call_count == 2
+    runner.model.can_drop_tokens = False
+    assert np.abs(found - logprobs()).mean() < 0.01
 
 
 def test_a_shared_expert_gives_the_same_on_its_own_stream():

@@ -201,6 +201,7 @@ def test_no_answer_reads_an_upper_layer_that_was_skipped(scene, seed):
     play(scene)
 
 
+@mock.patch("finback.engine.scheduler.forward_step.MIN_UNREAD_TOKENS", 20)
 def play(scene):
     loop, device = engine(**scene.options)
     scheduler = loop.scheduler

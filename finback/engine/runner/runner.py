@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from finback.arrays import Array
 from finback.engine.limits import Limits
 from finback.engine.runner.drafters import Drafter, drafter_kind
 from finback.engine.runner.future_tokens import FutureTokens
@@ -15,7 +17,7 @@ from finback.engine.runner.inputs import EMPTY_STEP, InputBuffer, StagedBatch
 from finback.engine.runner.kv_cache import Bank, KVCache
 from finback.engine.runner.sampler import Sampler
 from finback.engine.runner.sizes import DECODE_SIZES, MAX_GRAPH_TOKENS, covering, padded, unpadded
-from finback.engine.runner.transfer import PendingOutput
+from finback.engine.runner.transfer import PendingOutput, upload
 from finback.engine.step import ForwardStep, PageCopy, SampleStep
 from finback.kernels.attention.batch import Batch, BatchShape
 from finback.kernels.attention.tiling import DecodeBounds, Tiling, choose_tiling, with_backend
@@ -120,7 +122,12 @@ class Runner:
             if not len(step.tokens):
                 return
         self._staged = self.inputs.stage(step, shape)
-        self.graphs.run(self.forward_job(self._staged))
+        job = self.forward_job(self._staged)
+        has_graph = job.key in self.graphs.captured
+        if step.read_tokens is None or has_graph or not self.model.can_drop_tokens:
+            self.graphs.run(job)
+        else:
+            self._forward_dropping(self._staged, step.read_tokens)
 
     def forward_job(self, staged: StagedBatch) -> Job:
         return Job(("forward", staged.shape), partial(self._forward, staged))
@@ -128,6 +135,13 @@ class Runner:
     def _forward(self, staged: StagedBatch) -> None:
         tokens, batch = self._resolve(staged)
         self._outputs[: len(tokens)] = self.model(tokens, batch, self.cache.layers)
+
+    def _forward_dropping(self, staged: StagedBatch, read_tokens: Array) -> None:
+        """Only the `read_tokens` get outputs. A graph cannot do so, as their count varies."""
+        count = len(read_tokens)
+        (kept,) = upload(self.device, np.resize(read_tokens, self.inputs.pad(max(count, 1))))
+        outputs = self.model(*self._resolve(staged), self.cache.layers, kept)
+        self._outputs[kept[:count]] = outputs[:count]
 
     def _resolve(self, staged: StagedBatch) -> tuple[Tensor, Batch]:
         batch = staged.view()

@@ -10,6 +10,8 @@ from finback.engine.scheduler.kv_manager import KVManager
 from finback.engine.scheduler.table import RequestTable
 from finback.engine.step import ForwardStep
 
+MIN_UNREAD_TOKENS = 512  # with fewer, an MLP's time is that of reading its weights anyway
+
 
 @dataclass
 class ForwardPlan:
@@ -45,6 +47,18 @@ def _input_tokens(
     # While a row's previous step is in flight, only the device has that token and those drafts.
     on_device = (num_planned > num_confirmed) & (columns >= 0)
     return np.where(on_device, limits.placeholder(rows, columns), tokens)
+
+
+def _read_tokens(
+    table: RequestTable, rows: Array, counts: Array, num_samples: Array
+) -> Array | None:
+    """The tokens that will be sampled from, if that leaves many whose outputs nothing reads."""
+    if counts.sum() - num_samples.sum() < MIN_UNREAD_TOKENS:
+        return None
+    scored = (table.requests[row] for row in rows[table.wants_logprobs[rows]].tolist())
+    if any(request.next_prompt_logprob < request.prompt_length for request in scored):
+        return None
+    return ragged_range(counts.cumsum() - num_samples, num_samples)
 
 
 def build_forward_plan(
@@ -84,6 +98,7 @@ def build_forward_plan(
         step.next_tokens = np.where(after < num_confirmed, table.tokens[token_rows, after], 0)
 
     num_samples = np.where(ends >= table.num_planned[rows], num_drafts + 1, 0)
+    step.read_tokens = _read_tokens(table, rows, counts, num_samples)
     return ForwardPlan(
         step=step,
         rows=rows,
