@@ -99,6 +99,8 @@ def make_step(
         prompt = RNG.integers(limits.vocab, size=cached + new).tolist()
         request = Request(Submit(index, prompt, sampling), index, None)
         table.add(request, num_computed=cached + new + drafts)
+    if new == 1:  # with batch invariance, only a token past its prompt is decoded
+        table.prompt_length[:] = cached
     plan = build_forward_plan(
         table,
         kv,
