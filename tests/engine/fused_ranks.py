@@ -8,6 +8,7 @@ interpreter. `start` prints what came of each of `TROUBLES`, and `check_env` is 
 
 import json
 import logging
+import os
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -84,6 +85,12 @@ def fused_steps(groups, plain_groups):
     return taken
 
 
+def leave(groups):
+    """As the server's ranks do. In a normal exit, one of gloo's threads now and then aborts."""
+    groups.check_all_reduce(CPU)  # no rank leaves while another still needs it
+    os._exit(0)
+
+
 def start(rank, ranks, folder):
     torch.manual_seed(rank)
     options = Options("", tp_size=ranks, dp_size=2, enable_dp_attention=True)
@@ -100,6 +107,7 @@ def start(rank, ranks, folder):
         warnings = [record.getMessage() for record in log]
         outcomes[name] = {"shots": fused_steps(found, groups), "warnings": warnings}
     Path(folder, f"outcomes{rank}").write_text(json.dumps(outcomes))
+    leave(groups)
 
 
 if __name__ == "__main__":

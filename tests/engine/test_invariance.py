@@ -23,6 +23,7 @@ from finback.kernels.norm import rms_norm_reference
 from finback.kernels.sampling.sample import sample_reference
 from tests import invariance
 from tests.checkpoints import CONFIGS, random_prompt
+from tests.engine.fused_ranks import leave
 from tests.kernels.tensor_cores import model_tensor_cores
 from tests.offline import start_runner
 
@@ -126,7 +127,8 @@ def test_the_rest_is_refused_by_name(model, options, cause):
 def sum_on_a_rank(rank, ranks, path):
     parallel = ParallelConfig(ranks, 1, 1)
     store = dist.FileStore(path, ranks)
-    group = Groups.connect(parallel, rank, torch.device("cpu"), store).summing_in_order().attn_tp
+    groups = Groups.connect(parallel, rank, torch.device("cpu"), store)
+    group = groups.summing_in_order().attn_tp
     generator = torch.Generator().manual_seed(0)
     random = partial(torch.randn, ranks, 3 * 50, 7, generator=generator)
     parts = (random() * (10 * random()).exp()).bfloat16()
@@ -134,7 +136,7 @@ def sum_on_a_rank(rank, ranks, path):
     for tokens in (1, 2, 150):
         assert torch.equal(group.all_reduce(parts[rank, :tokens]), wanted[:tokens])
     assert torch.equal(group.reduce_scatter(parts[rank]), wanted.chunk(ranks)[rank])
-    dist.destroy_process_group()
+    leave(groups)
 
 
 def test_ranks_are_added_in_order_at_any_size(tmp_path):

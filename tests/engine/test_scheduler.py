@@ -166,10 +166,10 @@ def test_with_invariance_a_retracted_request_replays_output_that_another_prompt_
     loop.scheduler.submit(Submit(1, submit.prompt + answer, Sampling(1)))
     tokens = [token for _ in range(100) for token in loop.advance().tokens]
     loop.scheduler.retract_all()
-    device.steps.clear()
+    first = len(device.steps)
     rest = run(loop, {0: []})[0].tokens
     assert rest == answer[len(tokens) - 1 :]  # one of those tokens was the other request's
-    assert [step.counts.tolist() for step in device.steps[:3]] == [[70 - PAGE], [32], [32]]
+    assert [step.counts.tolist() for step in device.steps[first:][:3]] == [[6], [32], [32]]
 
 
 def long_requests(rng):
