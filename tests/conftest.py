@@ -24,3 +24,20 @@ def checkpoint(tmp_path_factory):
     from tests.checkpoints import write_checkpoint  # transformers imports Triton
 
     return cache(lambda name: write_checkpoint(name, tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture(autouse=True)
+def boolean_masks(monkeypatch):
+    """The interpreter turns a scalar comparison into integers, which 3.9 refuses as a mask."""
+    from triton.runtime import interpreter  # only now that TRITON_INTERPRET is set
+
+    builder = interpreter.InterpreterBuilder
+    splat = builder.create_splat
+
+    def keeping_booleans(self, kind, value):
+        result = splat(self, kind, value)
+        if value.data.dtype == bool:
+            result.data = result.data.astype(bool)
+        return result
+
+    monkeypatch.setattr(builder, "create_splat", keeping_booleans)

@@ -3,7 +3,6 @@ from functools import partial
 
 import pytest
 import torch
-from triton.runtime import interpreter
 
 from finback.kernels import device
 from tests.kernels.inputs import GPU
@@ -21,18 +20,3 @@ def form(request, monkeypatch):
         monkeypatch.setattr(device, "card", partial(replace, device.card(), capability=80))
     elif request.param == "fp8 cores" and not GPU:
         monkeypatch.setattr(device.GpuInfo, "multiplies_fp8", True)
-
-
-@pytest.fixture(autouse=True)
-def boolean_masks(monkeypatch):
-    """The interpreter turns a scalar comparison into integers, which 3.9 refuses as a mask."""
-    builder = interpreter.InterpreterBuilder
-    splat = builder.create_splat
-
-    def keeping_booleans(self, kind, value):
-        result = splat(self, kind, value)
-        if value.data.dtype == bool:
-            result.data = result.data.astype(bool)
-        return result
-
-    monkeypatch.setattr(builder, "create_splat", keeping_booleans)
