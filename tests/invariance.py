@@ -1,15 +1,14 @@
 """The same requests, run in each of the ways that must not change their logprobs."""
 
-from dataclasses import replace
+from functools import partial
 
 from finback.arrays import cdiv
 from finback.config import PAGE
 from finback.engine.messages import Sampling, Submit
-from finback.engine.scheduler.overlap import OverlapLoop
-from finback.engine.scheduler.scheduler import Scheduler
-from tests.offline import run
+from tests.offline import pipeline_of, run
 
 TOP = 3
+pipeline = partial(pipeline_of, reuse=False, host_pages=0)
 
 
 def submits_of(prompts, new_tokens):
@@ -27,12 +26,6 @@ def submits_of(prompts, new_tokens):
 def answers(results):
     """Python's floats hold each float32 exactly, so equal answers have equal bits."""
     return {i: (each.tokens, each.logprobs) for i, each in results.items()}
-
-
-def pipeline(runner, pages=None, reuse=False, host_pages=0, **limits):
-    limits = replace(runner.limits, **limits)
-    scheduler = Scheduler(limits, pages or runner.cache.num_pages, 0, reuse, host_pages=host_pages)
-    return OverlapLoop(scheduler, runner)
 
 
 def most_pages(runner, submits):
@@ -69,7 +62,7 @@ def restored(runner, submits):
     """The second time, most of the prompts' pages are only on the host."""
     pages = most_pages(runner, submits)
     runner.allocate_host_cache(runner.cache.num_pages)
-    loop = pipeline(runner, pages, reuse=True, host_pages=runner.cache.num_pages)
+    loop = pipeline(runner, pages=pages, reuse=True, host_pages=runner.cache.num_pages)
     run(loop, {0: [Submit(each.id, each.prompt, Sampling(1)) for each in submits]})
     results = run(loop, {0: submits})
     assert loop.scheduler.report().load.restored_tokens

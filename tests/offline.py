@@ -1,6 +1,7 @@
 """The scheduler and a runner in the test's own process."""
 
 from collections import defaultdict
+from dataclasses import replace
 from types import SimpleNamespace
 
 from finback.config import Options
@@ -14,10 +15,12 @@ def start_runner(folder, **options):
     return start_rank(Options(str(folder), **options))
 
 
-def pipeline_of(runner, reuse=True):
-    pages = runner.cache.num_pages
-    host_pages = runner.host_cache.num_pages
-    return OverlapLoop(Scheduler(runner.limits, pages, 0, reuse, host_pages=host_pages), runner)
+def pipeline_of(runner, reuse=True, pages=None, host_pages=None, **limits):
+    """The scheduler may be given fewer pages and lower `limits` than the runner has."""
+    pages = pages or runner.cache.num_pages
+    host_pages = runner.host_cache.num_pages if host_pages is None else host_pages
+    scheduler = Scheduler(replace(runner.limits, **limits), pages, 0, reuse, host_pages=host_pages)
+    return OverlapLoop(scheduler, runner)
 
 
 def run(pipeline, arrivals):

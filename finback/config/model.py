@@ -125,6 +125,11 @@ class ModelConfig:
         return max((layer.attention.page_tokens for layer in self.distinct_layers), default=PAGE)
 
     @property
+    def active_fraction(self) -> float:
+        """The share of a layer's experts that one token uses, or 0 in a dense model."""
+        return max((each.active_fraction for each in self.without_drafter.routings), default=0)
+
+    @property
     def routings(self) -> list[Routing]:
         """Of the distinct layers that have experts. A dense model has none."""
         mlps = (layer.mlp for layer in self.distinct_layers)

@@ -21,7 +21,7 @@ class MLPTokens(NamedTuple):
 def channel_block(weights: WeightStore, name: str, projection_names: ProjectionNames) -> int:
     """How many of an MLP's intermediate channels must stay on one rank."""
     *_, down = projection_names
-    return weights.quantization.block_of(f"{name}.{down}") if weights.quantization else 1
+    return weights.block_of(f"{name}.{down}")
 
 
 def mlp_shards(

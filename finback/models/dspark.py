@@ -66,7 +66,7 @@ class DSpark:
         last = config.tensor_names.in_layer(self.stages[-1].index, "")
 
         name = f"{first}main_proj"
-        block = config.quantization.block_of(name) if config.quantization else 1
+        block = weights.block_of(name)
         inputs = len(self.config.taps) * hidden_size
         shard = weights.split_among(groups.attn_tp).row_parallel(name, hidden_size, inputs, block)
         self._own_inputs = slice(shard.start, shard.start + shard.length)

@@ -223,9 +223,7 @@ def rank_costs(
     pieces = _Footprint(config, parallel, dtype, cache_dtype or dtype).pieces()
     total = Costs(*map(sum, zip(*map(astuple, pieces), strict=True)))
     # For each token of this rank's attention group, every other group routes one too.
-    routings = config.without_drafter.routings
-    active_fraction = max((routing.active_fraction for routing in routings), default=0)
-    expert_share = 1 - (1 - active_fraction) ** parallel.attn_dp_size
+    expert_share = 1 - (1 - config.active_fraction) ** parallel.attn_dp_size
     window = max(layer.attention.window or 0 for layer in config.distinct_layers)
     return replace(
         total,

@@ -53,8 +53,7 @@ def _assess(options: Options, config: ModelConfig, gpu_name: str, length: int) -
     limits = choose_limits(options, config, gpu.memory)
     each_pool = _conversations(limits, pool_tokens // limits.page_tokens, length)
     # Other attention groups run padding, which reaches no expert.
-    hit = max((routing.active_fraction for routing in config.without_drafter.routings), default=0)
-    seconds = costs.decode_seconds(gpu, 1, length, hit)
+    seconds = costs.decode_seconds(gpu, 1, length, config.active_fraction)
     seconds += collective_seconds(options, config, LINKS[gpu_name], tokens=1)
     replicas = f" --dp-size {options.replicas}" if options.replicas > 1 else ""
     return Layout(options.parallel.flags() + replicas, options.dp_size * each_pool, seconds)

@@ -73,6 +73,10 @@ class WeightStore:
         whole = Shard(f"{module}.weight", shape, axis=1, start=0, length=in_features)
         return whole.split(self.group.size, self.group.rank, block)
 
+    def block_of(self, module: str) -> int:
+        """How many of the module's inputs must stay on one rank."""
+        return self.quantization.block_of(module) if self.quantization else 1
+
     def format(self, shard: Shard) -> Format:
         return format_of(shard, self.quantization, self.source)
 

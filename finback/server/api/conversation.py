@@ -45,13 +45,6 @@ def json_note(title: str, value: object) -> str | None:
     return f"{title}: {json.dumps(value, ensure_ascii=False)}" if value else None
 
 
-def paragraphs(*texts: str | None) -> str | None:
-    """None only if none is given: an empty description stays one."""
-    if all(text is None for text in texts):
-        return None
-    return "\n\n".join(filter(None, texts))
-
-
 class ConversationRequest(GenerationRequest):
     chat_template_kwargs: Json = Field(default_factory=dict)
     separate_reasoning: bool = True

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from finback.server.chat.call_ids import with_past_ids
-from finback.server.chat.conversation import Call, Conversation, Message, Tool
+from finback.server.chat.conversation import Call, Conversation, Message, Tool, paragraphs
 from finback.server.chat.formats.base import CallSyntax
 from finback.server.chat.probes import REASONING_KEYS, Abilities
 from finback.server.chat.reserved import Marker
@@ -28,10 +28,6 @@ NO_RESULT = "[no result]"
 # Characters of arguments in one conversation. Parsed JSON can take 25 times its size.
 MAX_PARSED = 2**22
 BLANK_DEFINITION = {"description": "", "parameters": {"type": "object", "properties": {}}}
-
-
-def _joined(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
 
 
 def as_user_turn(result: Json) -> Json:
@@ -163,7 +159,7 @@ class Adapter:
         example = syntax.write([syntax.example])
         prompt = TOOLS_PROMPT.format(tools=described, form=syntax.arguments_form, example=example)
         if turns[0]["role"] == "system":
-            turns[0]["content"] = _joined(turns[0]["content"], prompt)
+            turns[0]["content"] = paragraphs(turns[0]["content"], prompt)
         else:
             turns.insert(0, {"role": "system", "content": prompt})
 
@@ -181,7 +177,7 @@ class Adapter:
         )
         if not places or (kept and not dropped):
             return turns
-        text = _joined(*(turns[index]["content"] for index in places))
+        text = paragraphs(*(turns[index]["content"] for index in places))
         others = [turn for turn in turns if turn["role"] != "system"]
         if not dropped:
             return [{"role": "system", "content": text}, *others]
@@ -214,5 +210,5 @@ def _merge_repeats(turns: list[Json]) -> list[Json]:
             merged += repeats
             continue
         fields = {key: value for turn in repeats for key, value in turn.items()}
-        merged.append(fields | {"content": _joined(*(turn["content"] for turn in repeats))})
+        merged.append(fields | {"content": paragraphs(*(turn["content"] for turn in repeats))})
     return merged

@@ -13,6 +13,10 @@ Ending = Literal["new turn", "continue", "none"]
 THINKING_KEYS = ("thinking", "enable_thinking")
 
 
+def paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
 class Call(Struct):
     id: str
     name: str

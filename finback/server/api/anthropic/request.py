@@ -21,10 +21,9 @@ from finback.server.api.conversation import (
     ToolName,
     choose_tools,
     json_note,
-    paragraphs,
     shown_format,
 )
-from finback.server.chat.conversation import Call, Conversation, Ending, Message, Tool
+from finback.server.chat.conversation import Call, Conversation, Ending, Message, Tool, paragraphs
 from finback.server.errors import ApiError
 from finback.server.grammar.build import Constraint
 from finback.server.schemas import (
@@ -56,7 +55,7 @@ class MessagesTool(Schema):
             examples = json_note("Examples of its input", self.input_examples)
             function = Function(
                 name=self.name,
-                description=paragraphs(self.description, examples),
+                description=paragraphs(self.description, examples) or self.description,
                 parameters=self.input_schema,
                 strict=self.strict,
             )

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 import pydantic_core
 from pydantic import Field
 
-from finback.server.api.conversation import Function, ToolName, json_note, paragraphs
-from finback.server.chat.conversation import Tool
+from finback.server.api.conversation import Function, ToolName, json_note
+from finback.server.chat.conversation import Tool, paragraphs
 from finback.server.errors import ApiError
 from finback.server.schemas import Json, Many, Schema
 
