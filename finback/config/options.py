@@ -126,7 +126,7 @@ class Options:
     def tries_fused_all_reduce(self, config: ModelConfig) -> bool:
         """The fused kernel adds to a single residual stream, and hyper-connections have several.
 
-        It also serves only small steps, where batch invariance needs one way for all.
+        Batch invariance needs one kind of sum at every size, and it takes only small steps.
         """
         is_off = self.disable_custom_all_reduce or self.enable_deterministic_inference
         return not is_off and not config.hyper_connections

@@ -38,8 +38,9 @@ class ForwardStep(Struct, tag=True):
     next_tokens: Array | None = None  # for the MTP layer: each token's successor, or 0 if unknown
     padded_to: Extent | None = None  # the largest among the data-parallel attention groups
     after_copy: int = 0  # the number of the last `PageCopy` that it must wait for
-    num_decoding: int = 0  # with batch invariance, those sequences; otherwise `counts` tell them
-    read_tokens: Array | None = None  # if given, its `SampleStep` reads the outputs of no others
+    # How many sequences the decode kernel takes. Only batch invariance sets or reads it.
+    num_decoding: int = 0
+    read_tokens: Array | None = None  # the tokens whose outputs are read; None stands for all
     # Prompt tokens to run first, and without the model's upper layers: see `scheduler.tail`.
     shallow: "ForwardStep | None" = None
 

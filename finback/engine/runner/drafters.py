@@ -20,7 +20,7 @@ from finback.kernels.attention.compressed.blocks import block_batch
 from finback.kernels.sampling.ngram import ngram_drafts
 from finback.models.decoder import Decoder
 
-# With more sequences a step is bound by arithmetic, and DSpark's pass costs more than it saves.
+# With more sequences a step is compute-bound, and DSpark's pass is unlikely to pay for itself.
 MAX_DSPARK_SEQUENCES = DECODE_SIZES[-1]
 
 

@@ -106,8 +106,9 @@ class PrefillBudget:
             return self.take_whole(prefill)
         self._left = _Amount()
         count -= count % self._chunk_multiple
-        is_worthwhile = self._chunk_seconds(prefill.start, count) >= worthwhile_seconds
-        return count if is_first or is_worthwhile else 0
+        if is_first:
+            return count
+        return count if self._chunk_seconds(prefill.start, count) >= worthwhile_seconds else 0
 
     def _tokens_within(self, prefill: Prefill, seconds: float) -> int:
         most = min(prefill.tokens, self._left.tokens)

@@ -77,7 +77,8 @@ def build_forward_plan(
     # What the decode kernel takes comes first; then neighbours that may share their first pages.
     keys = [kv.first_pages(rows), counts]
     if limits.invariant:
-        keys.append(table.num_computed[rows] <= table.prompt_length[rows])
+        is_in_prompt = table.num_computed[rows] <= table.prompt_length[rows]
+        keys.append(is_in_prompt)
     order = np.lexsort(keys)
     rows = rows[order]
     counts = counts[order]

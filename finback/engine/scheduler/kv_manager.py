@@ -113,7 +113,7 @@ class KVManager:
         """The longest cached prefix that the request can use."""
         lookahead = self.pool.lookahead
         num_tokens = request.max_cached_tokens
-        if self._limits.invariant:  # another's prompt may hold its output, as prefill rounded it
+        if self._limits.invariant:  # cached KV is prefill's, and output tokens need decode's
             num_tokens = min(num_tokens, request.prompt_length)
         found = []
         for each in self.page_tables:

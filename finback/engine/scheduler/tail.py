@@ -40,7 +40,7 @@ def tail_of(request: Request, branch: int, limits: Limits) -> Tail:
     # It must reach the first token that gives logits, and any place where a next turn may hit.
     first_needed = min(request.max_cached_tokens, len(request.tokens) - PAGE)
     tail = allowing_a_hit_at(first_needed // PAGE)
-    # Others are likely to part there too, and each would have to run a tail up to it.
+    # Other prompts are likely to branch at the same page, so an exact window is left there too.
     if tail.start < branch * PAGE < first_needed:
         tail = allowing_a_hit_at(branch)
     return tail if tail.start > 0 else WHOLE

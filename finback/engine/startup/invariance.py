@@ -18,7 +18,7 @@ from finback.engine.step import ForwardStep
 def _run_copies(runner: Runner, size: int) -> tuple[Tensor, Tensor]:
     """The hidden states and logits of sequences that all decode the same first token.
 
-    They all go to the same experts, which so get their tallest tiles.
+    They all go to the same experts, so the tallest tiles are tried too.
     """
     count = min(size, runner.limits.running)
     zeros = np.zeros(count, int)
@@ -29,7 +29,7 @@ def _run_copies(runner: Runner, size: int) -> tuple[Tensor, Tensor]:
     return hidden[:count].clone(), runner.model.vocabulary.local_logits(hidden)[:count]
 
 
-def _has_only(rows: Tensor, row: Tensor) -> bool:
+def _all_equal_in_bits(rows: Tensor, row: Tensor) -> bool:
     return bool((rows.view(torch.int16) == row.view(torch.int16)).all())
 
 
@@ -38,7 +38,7 @@ def check_invariance(runner: Runner) -> None:
     with only_distinct_layers(runner):
         alone = _run_copies(runner, 1)
         for size in covering(SIZES, runner.inputs.max_tokens):
-            if not all(map(_has_only, _run_copies(runner, size), alone)):
+            if not all(map(_all_equal_in_bits, _run_copies(runner, size), alone)):
                 raise StartupError(
                     f"--enable-deterministic-inference fails on this {runner.device_name}: "
                     f"a token's bits in a step of {size} differ from its bits alone"

@@ -148,7 +148,9 @@ def start_rank(
         check_fit(options, config, torch.cuda.mem_get_info()[1])
     elif process == options.processes[0]:  # it judges for the whole node
         check_cpu_fit(options, config)
-    groups = join(device).summing_in_order() if invariant else join(device)
+    groups = join(device)
+    if invariant:
+        groups = groups.summing_in_order()
     if device.type == "cuda" and groups.attn_tp.handle and options.tries_fused_all_reduce(config):
         groups = with_fused_all_reduce(groups, options, config.hidden_size, dtype, device)
     weights = WeightStore(device, dtype, config.quantization)

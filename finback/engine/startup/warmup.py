@@ -40,8 +40,9 @@ def _forward_step(limits: Limits, tokens: int, sequences: int) -> ForwardStep:
     counts = np.minimum(counts, limits.max_length)
     ids = np.arange(counts.sum()) % limits.vocab
     pages = np.zeros(len(limits.windows) * cdiv(counts, PAGE).sum(), int)
-    short = int(np.count_nonzero(counts <= PAGE))  # as prompts, they would take too many pages
-    step = ForwardStep(np.zeros_like(counts), counts, pages, ids, ids, num_decoding=short)
+    step = ForwardStep(np.zeros_like(counts), counts, pages, ids, next_tokens=ids)
+    # Short sequences decode. As prompts, their pages could exceed the shape's `prefill_pages`.
+    step.num_decoding = int(np.count_nonzero(counts <= PAGE))
     return step if limits.upper_warmup is None else replace(step, shallow=step)
 
 

@@ -149,7 +149,7 @@ class Tiling(NamedTuple):
 
     heads: Heads
     decode: DecodeTiling
-    short_chunk: int  # the prefill kernel gets no shorter chunk: see `num_decoding`
+    short_chunk: int  # up to here a chunk's tokens attend as decodes, unless `is_invariant`
     sms: int
     max_rollback: int  # the device may move a decode this far back, after rejected drafts
     library: DecodeLibrary | None = None
@@ -257,7 +257,7 @@ def _choose_short_chunk(heads: Heads) -> int:
 
 
 def _choose_piece(heads: Heads) -> int:
-    """So long that its partial result is at most a sixteenth of the keys and values it reads."""
+    """Tokens between fixed cuts: enough that a piece reads 16 times the values that it writes."""
     values_per_token = heads.kv * heads.width * (1 if heads.expanded else 2)
     piece = 16 * heads.query * heads.width // values_per_token
     return max(triton.next_power_of_2(piece), MIN_PIECE)

@@ -12,7 +12,7 @@ from finback.kernels.quant.fp8 import act_quant_group
 from finback.kernels.quant.weight import RUN, Kind, Weight
 
 FEW_TOKENS = 32  # up to here a GEMM only streams its weight, which our kernel does faster
-LOAD_COST = 48  # products that take as long as loading one operand does; it is an estimate
+LOAD_COST = 48  # of one value, in multiply-adds; an estimate, not a timing
 # cuBLAS has taken a scale for each block of FP8 weights since CUDA 12.9.
 CUBLAS_SCALES_BLOCKS = TorchVersion(torch.version.cuda or "0") >= "12.9"
 
@@ -111,7 +111,7 @@ def _invariant_tile(tokens: int, weight: Weight) -> Tile:
     The GEMV, split-K and cuBLAS each have an order of their own, so none is used.
     """
     tile = _dense_tile(tokens, weight)
-    if weight.kind != Kind.PLAIN:  # a narrower tile would leave wgmma, which rounds FP8 otherwise
+    if weight.kind != Kind.PLAIN:  # a narrower tile takes mma.sync, whose FP8 sums differ
         return tile._replace(splits=1)
     if tile.splits > 1:  # narrower tiles fill the card in the splits' place
         return tile._replace(n=32 if tile.splits < 4 else 16, k=2 * tile.k, splits=1)
@@ -125,8 +125,13 @@ def _quickest_tile(tokens: int, weight: Weight) -> Tile:
         waves = cdiv(cdiv(tokens, tile.m) * cdiv(weight.rows, tile.n), device.card().sms)
         return waves * (tile.m * tile.n + LOAD_COST * (tile.m + tile.n))
 
-    smaller = (Tile(128, 128, 64, 8, 4), Tile(64, 128, 64, 4, 6), Tile(64, 64, 128, 4, 6))
-    return min((compute_bound_tile(weight, 128), *smaller), key=cost)
+    tiles = (
+        compute_bound_tile(weight, 128),
+        Tile(128, 128, 64, warps=8, stages=4),
+        Tile(64, 128, 64, warps=4, stages=6),
+        Tile(64, 64, 128, warps=4, stages=6),
+    )
+    return min(tiles, key=cost)
 
 
 def _one_wave_tile(tokens: int, weight: Weight) -> Tile | None:

@@ -71,8 +71,8 @@ def _memory_bound_tile(pairs: int, experts: int, bank: Weight, ep_size: int) -> 
     """For experts with so few pairs that nothing counts but reading their weights."""
     is_short = bank.k <= SHORT_K
     is_plain = bank.kind == Kind.PLAIN
-    long_blocks = act_quant_group(bank) == WHOLE_ROW and not is_short and bank.k % 256 == 0
-    long_blocks = long_blocks and block_k(bank, 256) == 256
+    takes_256 = bank.k % 256 == 0 and block_k(bank, 256) == 256
+    long_blocks = act_quant_group(bank) == WHOLE_ROW and not is_short and takes_256
     if pairs > (16 if is_short or is_plain or long_blocks else 8) * experts:
         return None
     m = 16 if pairs <= 8 * experts else 32

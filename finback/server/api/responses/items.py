@@ -97,7 +97,8 @@ def append_items(messages: list[Message], items: Iterable[Item]) -> None:
     texts: dict[int, list[str]] = defaultdict(list)
     for item in items:
         last = messages[-1] if messages and messages[-1].role == "assistant" else None
-        goes_on = bool(last and (last.calls or not (last.text or len(messages) - 1 in texts)))
+        has_text = bool(last and last.text) or len(messages) - 1 in texts
+        goes_on = bool(last and (last.calls or not has_text))
         if isinstance(item, PastReasoning):
             if reasoning := text_of(item.content) or text_of(item.summary):
                 thoughts[_assistant_turn(messages, goes_on)].append(reasoning)
