@@ -32,7 +32,8 @@ def pin(tensor: Tensor) -> None:
     """Let the current GPU reach it. Torch's pinned allocator would round up to a power of two."""
     runtime = torch.cuda.cudart()
     torch.cuda.check_error(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
-    weakref.finalize(tensor, runtime.cudaHostUnregister, tensor.data_ptr()).atexit = False
+    storage = tensor.untyped_storage()  # a view in another dtype keeps it, but not the tensor
+    weakref.finalize(storage, runtime.cudaHostUnregister, tensor.data_ptr()).atexit = False
 
 
 @dataclass

@@ -233,6 +233,18 @@ def test_memory_that_cannot_be_pinned_is_used_with_one_warning(caplog):
     assert caplog.text.count("could not be pinned (out of memory (2))") == 1
 
 
+def test_memory_stays_pinned_while_any_view_of_it_lives():
+    with mock.patch.multiple(
+        torch.cuda, set_device=mock.Mock(), cudart=mock.Mock(), check_error=mock.Mock()
+    ):
+        unpin = torch.cuda.cudart().cudaHostUnregister
+        view = host_cache._new_slab(2, 8, torch.device("cuda")).view(torch.uint8)
+    unpin.assert_not_called()
+    address = view.data_ptr()
+    del view
+    unpin.assert_called_once_with(address)
+
+
 def test_a_size_that_the_machine_lacks_is_refused(checkpoint, monkeypatch):
     monkeypatch.setattr(host_tier, "free_host_memory", lambda: GIB)
     with pytest.raises(StartupError, match=r"needs 1\.9 GiB.*1\.0 free: lower --hicache-size"):
