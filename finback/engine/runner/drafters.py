@@ -63,6 +63,10 @@ class Drafter(ABC):
         """The graph that it needs for this many samples."""
         return Job(("drafts", size), partial(self._write_drafts, size))
 
+    def small_step_jobs(self, most_samples: int) -> Iterator[Job]:
+        """What the largest step may leave out, so that start-up must measure its memory apart."""
+        return iter(())
+
     def propose(self, forward: ForwardStep, staged: StagedBatch, step: SampleStep) -> Tensor:
         """Returns the drafts of the step's rows too, for the host."""
         self._draft(forward, staged, step)
@@ -173,6 +177,9 @@ class DSparkDrafter(Drafter):
         page_offsets = batch.by_window[self._window].page_offsets
         self._positions[: len(tokens)] = batch.positions
         self._page_offsets[: len(tokens)] = page_offsets + batch.pages.storage_offset()
+
+    def small_step_jobs(self, most_samples: int) -> Iterator[Job]:
+        yield self.sample_job(self._inputs.pad(min(most_samples, MAX_DSPARK_SEQUENCES)))
 
     def _draft(self, forward: ForwardStep, staged: StagedBatch, step: SampleStep) -> None:
         assert step.verify

@@ -7,7 +7,6 @@ import torch
 
 from finback.config import Options, StartupError
 from finback.config.roofline import GIB
-from finback.engine.runner.drafters import MAX_DSPARK_SEQUENCES
 from finback.engine.runner.inputs import EMPTY_STEP
 from finback.engine.runner.runner import Runner
 from finback.engine.runner.sizes import DECODE_SIZES
@@ -36,10 +35,10 @@ def _peak_bytes(run: Callable[[], object]) -> int:
 
 def _gpu_bytes(runner: Runner, fraction: float | None, graphs: bool) -> int:
     steps = _peak_bytes(lambda: run_worst_step(runner, largest_shape(runner)).result())
-    if runner.drafter and runner.model.dspark:  # that step may have been too large to draft for
-        size = runner.inputs.pad(min(runner.limits.samples, MAX_DSPARK_SEQUENCES))
+    if runner.drafter:
         with torch.inference_mode():
-            steps += _peak_bytes(runner.drafter.sample_job(size).run)
+            jobs = runner.drafter.small_step_jobs(runner.limits.samples)
+            steps += sum(_peak_bytes(job.run) for job in jobs)
     if graphs:  # they keep their scratch memory to themselves
         torch.cuda.reset_peak_memory_stats()
         runner.forward(EMPTY_STEP, runner.inputs.graph_shapes()[-1])
