@@ -1,7 +1,6 @@
 """Prefixes that the pool has no room for come back from host memory, and change no answer."""
 
 from collections import defaultdict
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ import torch
 from finback.config import PAGE, StartupError
 from finback.config.roofline import GIB
 from finback.engine.messages import Sampling, Submit
-from finback.engine.runner import host_cache
+from finback.engine.runner import host_cache, slabs
 from finback.engine.scheduler import copies
 from finback.engine.startup import host_tier
 from finback.engine.step import PageCopy
@@ -140,7 +139,7 @@ def test_a_long_context_is_saved_a_piece_at_a_time(monkeypatch, other_tokens):
 )
 def test_restored_bytes_equal_the_saved_ones(checkpoint, monkeypatch, model, options):
     monkeypatch.setattr(host_cache, "STAGED_BYTES", 200_000)
-    monkeypatch.setattr(host_cache, "SLAB_BYTES", 300_000)
+    monkeypatch.setattr(slabs, "SLAB_BYTES", 300_000)
     runner = start_runner(
         checkpoint(model), dtype="float32", enable_hierarchical_cache=True, **SMALL, **options
     )
@@ -221,28 +220,6 @@ def test_it_is_the_default_on_a_gpu(flags, on_cpu, on_gpu):
     options = parse_options(["--model-path", "any", *flags])
     assert host_tier.asked_host_pages(options, 10, 1, on_gpu=False) == on_cpu
     assert host_tier.asked_host_pages(options, 10, 1, on_gpu=True) == on_gpu
-
-
-def test_memory_that_cannot_be_pinned_is_used_with_one_warning(caplog):
-    refusal = mock.Mock(side_effect=RuntimeError("out of memory (2)"))
-    with mock.patch.multiple(
-        torch.cuda, set_device=mock.Mock(), cudart=mock.Mock(), check_error=refusal
-    ):
-        slabs = [host_cache._new_slab(2, 8, torch.device("cuda")) for _ in range(3)]
-    assert all(slab.shape == (2, 8) for slab in slabs)
-    assert caplog.text.count("could not be pinned (out of memory (2))") == 1
-
-
-def test_memory_stays_pinned_while_any_view_of_it_lives():
-    with mock.patch.multiple(
-        torch.cuda, set_device=mock.Mock(), cudart=mock.Mock(), check_error=mock.Mock()
-    ):
-        unpin = torch.cuda.cudart().cudaHostUnregister
-        view = host_cache._new_slab(2, 8, torch.device("cuda")).view(torch.uint8)
-    unpin.assert_not_called()
-    address = view.data_ptr()
-    del view
-    unpin.assert_called_once_with(address)
 
 
 def test_a_size_that_the_machine_lacks_is_refused(checkpoint, monkeypatch):

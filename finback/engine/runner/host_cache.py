@@ -1,11 +1,8 @@
 """The KV pages in host memory, and the copies to and from them, which run beside the steps."""
 
-import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,16 +11,11 @@ from torch import Tensor
 
 from finback.distributed.groups import Group
 from finback.engine.runner.kv_cache import Bank
+from finback.engine.runner.slabs import Slabs
 from finback.engine.runner.transfer import upload
 from finback.engine.step import PageCopy
-from finback.weights.host import host_buffer, pin
-
-log = logging.getLogger(__name__)
 
 STAGED_BYTES = 64 * 2**20  # of pages that are on their way at one time, and take GPU memory
-# Host memory is pinned one slab at a time, and no kernel can be launched meanwhile.
-# The queued step covers that pause: on an H200 it is 1.3 ms in huge pages, and 2.4 without.
-SLAB_BYTES = 32 * 2**20
 
 
 class _Shards(NamedTuple):
@@ -49,32 +41,6 @@ def host_page_bytes(banks: Sequence[Bank], group: Group) -> int:
     return sum(_shards_of(bank, group).own[0].nbytes for bank in banks)
 
 
-def _new_slab(pages: int, page_words: int, device: torch.device) -> Tensor:
-    memory = host_buffer(pages * page_words * torch.int64.itemsize)
-    slab = torch.frombuffer(memory, dtype=torch.int64).view(pages, page_words)
-    if device.type == "cuda":
-        _pin(slab, device)
-    return slab
-
-
-def _pin(slab: Tensor, device: torch.device) -> None:
-    torch.cuda.set_device(device)  # or this thread would open a context on GPU 0
-    slab.zero_()  # so that the page faults do not come while the driver holds its lock
-    try:
-        pin(slab)
-    except RuntimeError as error:  # some sandboxes cap pinned memory. Copies work without it
-        _warn_unpinned(str(error))
-
-
-@cache
-def _warn_unpinned(cause: str) -> None:
-    log.warning(
-        "Part of the host tier could not be pinned (%s), so its copies will stall steps: "
-        "lower --hicache-size, or give --disable-hierarchical-cache",
-        cause,
-    )
-
-
 class _Launched(NamedTuple):
     copy: PageCopy
     done: torch.cuda.Event | None
@@ -97,20 +63,10 @@ class HostCache:
         self._page_words = sum(self._bank_words)
         whole_page_bytes = sum(bank.words[0].nbytes for bank in self._banks)
         self._staged_pages = max(STAGED_BYTES // whole_page_bytes, 1)
-        self._slab_pages = max(SLAB_BYTES // host_page_bytes(banks, group), 1)
-        self._slabs = self._allocate_slabs()
+        self.slabs = Slabs(num_pages, self._page_words, self._device)
         self._running: deque[_Launched] = deque()
         self._unawaited: deque[_Launched] = deque()
         self._num_done = 0
-
-    def _allocate_slabs(self) -> list[Future[Tensor]]:
-        """Pinning takes long, so it goes on while the server answers."""
-        pool = ThreadPoolExecutor(1)
-        starts = range(0, self.num_pages, self._slab_pages)
-        sizes = [min(self._slab_pages, self.num_pages - start) for start in starts]
-        slabs = [pool.submit(_new_slab, size, self._page_words, self._device) for size in sizes]
-        pool.shutdown(wait=False)
-        return slabs
 
     @torch.inference_mode()
     def launch(self, copy: PageCopy) -> None:
@@ -120,7 +76,7 @@ class HostCache:
         move = self._save if copy.to_host else self._restore
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             for pages, host_pages in self._stages(copy):
-                move(pages, [self._host_page(page) for page in host_pages])
+                move(pages, [self.slabs.page(page) for page in host_pages])
         launched = _Launched(copy, self._stream.record_event() if self._stream else None)
         self._running.append(launched)
         self._unawaited.append(launched)
@@ -145,10 +101,6 @@ class HostCache:
         for start in range(0, len(pages), self._staged_pages):
             stage = slice(start, start + self._staged_pages)
             yield pages[stage], copy.host_pages[stage]
-
-    def _host_page(self, page: int) -> Tensor:
-        slab, row = divmod(page, self._slab_pages)
-        return self._slabs[slab].result()[row]
 
     def _save(self, pages: Tensor, host_pages: list[Tensor]) -> None:
         staged = torch.cat([bank.own[pages].flatten(1) for bank in self._banks], dim=1)
