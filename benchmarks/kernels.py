@@ -299,7 +299,10 @@ def sparse_cases() -> Iterator[Case]:
 
 
 def invariant_cases() -> Iterator[Case]:
-    """What batch invariance costs a dense GEMM, and where the default form has its bits anyway."""
+    """What batch invariance costs a dense GEMM, and where the default form has its bits anyway.
+
+    Both run with cuBLAS's default settings.
+    """
     for (rows, k), tokens in product(PLAIN_DENSE, (1, 32, 128, 512, 2048, 8192)):
         x = randn(tokens, k)
         weights = [Weight.plain(randn(rows, k)) for _ in range(int(COLD_BYTES / 2 / rows / k) + 1)]

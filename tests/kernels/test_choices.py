@@ -49,6 +49,25 @@ def test_cublas_gets_the_large_gemms_whose_format_it_knows(card, stored_as, toke
 
 
 @pytest.mark.parametrize(
+    ("card", "stored_as", "tokens", "kind"),
+    [
+        ("H100", Format(), 1, Tile),
+        ("H100", Format(), 128, Tile),
+        ("H100", Format(), 256, str),
+        ("H100", Fp8Rows(), 1024, Tile),
+        ("A100", Format(), 1024, Tile),
+    ],
+    indirect=["card"],
+)
+def test_batch_invariance_leaves_cublas_only_large_16_bit_gemms_on_hopper(
+    card, stored_as, tokens, kind, monkeypatch
+):
+    monkeypatch.setattr(device, "batch_invariant", True)
+    choice = choose_dense(tokens, torch.bfloat16, weight(stored_as, 4096, 4096), gated=False)
+    assert type(choice) is kind
+
+
+@pytest.mark.parametrize(
     ("card", "tokens", "rows", "kind"),
     [
         ("H100", 48, 28672, Tile),

@@ -32,7 +32,9 @@ from tests.kernels.tensor_cores import model_tensor_cores
 from tests.kernels.test_quantized import banks_of, weight_of
 
 FORMATS = ["plain", "rows", "blocks"]
-SIZES = [1, 2, 16, 32, 48, 64, 128, 256, 512, 1024, 2048, 8192] if GPU else [1, 3, 40]
+SIZES = [1, 2, 16, 32, 48, 64, 128, 192, 256, 512, 1024, 2048, 8192] if GPU else [1, 3, 40]
+# Half of the rows, and k. cuBLAS would split the last.
+DENSE = [(64, 2048), (2048, 4096), (2048, 14336)] if GPU else [(16, 2304)]
 LONG = 7288 if GPU else 600
 
 
@@ -41,6 +43,7 @@ def invariant():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(device, "batch_invariant", True)
         model_tensor_cores(patch)
+        linear.forbid_cublas_split_k()
         yield
 
 
@@ -52,10 +55,11 @@ def assert_sizes_agree(operation):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize(("rows", "k"), [(64, 2048), (2048, 4096)] if GPU else [(16, 2304)])
+@pytest.mark.parametrize(("rows", "k"), DENSE)
 def test_dense_gemms(form, name, rows, k):
     x, weight, bias = randn(SIZES[-1], k), weight_of(name, [rows] * 2, k), randn(2 * rows)
-    assert_sizes_agree(lambda size: linear.linear_triton(x[:size], weight, bias, torch.float32))
+    assert_sizes_agree(lambda size: linear.linear_triton(x[:size], weight, bias))
+    assert_sizes_agree(lambda size: linear.linear_triton(x[:size], weight, dtype=torch.float32))
     assert_sizes_agree(lambda size: linear.gated_linear_triton(x[:size], weight))
 
 

@@ -31,6 +31,7 @@ from finback.engine.startup.invariance import check_invariance
 from finback.engine.startup.memory import pool_pages
 from finback.kernels import device as kernel_device
 from finback.kernels.device import runs_triton
+from finback.kernels.gemm.linear import forbid_cublas_split_k
 from finback.models.decoder import Decoder
 from finback.weights.dummy import load_random
 from finback.weights.host import NodeMemory
@@ -144,6 +145,8 @@ def start_rank(
     elif invariant:
         raise StartupError("--enable-deterministic-inference needs a GPU and a 16-bit --dtype")
     kernel_device.batch_invariant = invariant
+    if invariant:
+        forbid_cublas_split_k()
     if device.type == "cuda":
         check_fit(options, config, torch.cuda.mem_get_info()[1])
     elif process == options.processes[0]:  # it judges for the whole node

@@ -5,6 +5,7 @@ fused and their launch overlapped. With more tokens it is compute-bound, and goe
 knows the format. `tiling.choose_dense` decides.
 """
 
+import warnings
 from functools import cache
 
 import torch
@@ -20,7 +21,7 @@ from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.gemm.epilogue import epilogue, load_bias, split_k_reduce
 from finback.kernels.gemm.gemv import gemv
 from finback.kernels.gemm.mainloop import mainloop, weight_arguments
-from finback.kernels.gemm.tiling import GemvTile, Tile, choose_dense
+from finback.kernels.gemm.tiling import GemvTile, Tile, choose_dense, may_fuse_activation
 from finback.kernels.quant.fp8 import Activations, act_quant_group, gemm_operand, plain
 from finback.kernels.quant.weight import Kind, Weight
 
@@ -108,6 +109,15 @@ def _ours(
     return out
 
 
+def forbid_cublas_split_k() -> None:
+    """For the whole process. Only cuBLASLt can be told so."""
+    with warnings.catch_warnings(action="ignore"):  # torch calls the choice experimental
+        torch.backends.cuda.preferred_blas_library("cublaslt")
+    # Each pair says whether to allow 16-bit partial sums, and whether split-K.
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = (False, False)
+
+
 def _cublas(
     x: Activations, weight: Weight, bias: Tensor | None = None, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -137,6 +147,8 @@ def linear_triton(
 def gated_linear_triton(
     x: Activations, weight: Weight, out_group: int = 0, clamped: ClampedSwiGLU | None = None
 ) -> Activations:
+    if not may_fuse_activation(weight):
+        return swiglu_triton(linear_triton(x, weight), out_group, clamped)
     choice = choose_dense(x.shape[0], x.dtype, weight, gated=True)
     if isinstance(choice, str):
         return swiglu_triton(_cublas(x, weight), out_group, clamped)

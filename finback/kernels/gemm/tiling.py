@@ -95,7 +95,7 @@ DenseChoice = GemvTile | Tile | Literal["cublas"]
 def choose_dense(tokens: int, dtype: torch.dtype, weight: Weight, gated: bool) -> DenseChoice:
     """The kernel for x @ weight.T, told by its tile."""
     if device.batch_invariant:
-        return _invariant_tile(tokens, weight)
+        return "cublas" if _cublas_keeps_bits(tokens, weight) else _invariant_tile(tokens, weight)
     if gated and (tile := _one_wave_tile(tokens, weight)):
         return tile
     if _suits_cublas(tokens, dtype, weight):
@@ -105,10 +105,25 @@ def choose_dense(tokens: int, dtype: torch.dtype, weight: Weight, gated: bool) -
     return _dense_tile(tokens, weight)
 
 
+def _cublas_keeps_bits(tokens: int, weight: Weight) -> bool:
+    """Its 16-bit kernels for Hopper add in our order, once `forbid_cublas_split_k` is called.
+
+    They are faster than ours only where their tiles keep the SMs busy.
+    """
+    card = device.card()
+    fills_card = tokens > FEW_TOKENS and tokens * weight.rows >= 128 * 128 * card.sms // 3
+    return card.hopper and weight.kind == Kind.PLAIN and fills_card
+
+
+def may_fuse_activation(weight: Weight) -> bool:
+    """cuBLAS rounds the gate and up before it, so with batch invariance every size must."""
+    return not (device.batch_invariant and weight.kind == Kind.PLAIN)
+
+
 def _invariant_tile(tokens: int, weight: Weight) -> Tile:
     """Tensor cores add a row's products in the order of k, whatever the tile's height and width.
 
-    The GEMV, split-K and cuBLAS each have an order of their own, so none is used.
+    The GEMV and split-K each have an order of their own, so neither is used.
     """
     tile = _dense_tile(tokens, weight)
     if weight.kind != Kind.PLAIN:  # a narrower tile takes mma.sync, whose FP8 sums differ
