@@ -1,6 +1,7 @@
 """Prefixes that the pool has no room for come back from host memory, and change no answer."""
 
 from collections import defaultdict
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -110,6 +111,14 @@ def test_a_page_is_saved_only_once():
     for family in (0, 1, 0, 1):
         cached(loop, turn(family))
     assert sum(len(each.pages) for each in made if each.to_host) == 6
+
+
+def test_requests_that_finish_together_share_a_copy():
+    loop, device = engine(pages=20, host_pages=20)
+    device.copy = mock.Mock(wraps=device.copy)
+    run(loop, {0: [turn(family, length=PAGE + 1) for family in (0, 1)]})
+    (call,) = device.copy.call_args_list
+    assert len(call.args[0].pages) == 2
 
 
 @pytest.mark.parametrize("other_tokens", [1, 40])

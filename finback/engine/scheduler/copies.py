@@ -29,6 +29,13 @@ class CopyQueue:
         self._last_restore = np.zeros(pool_pages, int)
 
     def save(self, pages: list[int], host_pages: list[int]) -> None:
+        """Requests often finish together, and then share a copy, as each takes time to launch."""
+        last = self.unsent[-1] if self.unsent else None
+        if last and last.to_host and len(last.pages) + len(pages) <= MAX_PAGES_IN_FLIGHT:
+            self._last_copy[pages] = last.number
+            last.pages += pages
+            last.host_pages += host_pages
+            return
         for start in range(0, len(pages), MAX_PAGES_IN_FLIGHT):
             piece = slice(start, start + MAX_PAGES_IN_FLIGHT)
             self._add(pages[piece], host_pages[piece], to_host=True)
