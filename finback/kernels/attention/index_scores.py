@@ -68,11 +68,12 @@ def _score_item(q: tl.tensor, weights: tl.tensor, keys: tl.tensor, scores: tl.te
     page = tl.load(page_table + start * RATIO)
 
     n = tl.arange(0, PAGE)[:, None]
-    d = tl.arange(0, WIDTH)[None, :]
+    d = tl.arange(0, WIDTH)
     column = tl.arange(0, BLOCK_Q * BLOCK_H)
     live = (column // BLOCK_H < num_rows) & (column % BLOCK_H < HEADS)
     heads = (first_row + column // BLOCK_H) * HEADS + column % BLOCK_H
-    q_tile = tl.load(q + heads[:, None] * WIDTH + d, live[:, None], 0.0)
+    # Loaded transposed. With `tl.trans`, Triton 3.9 stores it to shared memory in every iteration.
+    q_tile = tl.load(q + heads[None, :] * WIDTH + d[:, None], live[None, :], 0.0)
     w = tl.load(weights + heads, live, 0.0)
     row = tl.arange(0, BLOCK_Q)[None, :]
     places = scores + first_row * COLUMNS + (row * COLUMNS + n)
@@ -83,10 +84,10 @@ def _score_item(q: tl.tensor, weights: tl.tensor, keys: tl.tensor, scores: tl.te
             TABLE_ENTRIES: tl.constexpr = ENTRIES * RATIO // PAGE  # that a page of the cache takes
             block = keys + (page // TABLE_ENTRIES).to(tl.int64) * PAGE_STRIDE
             block += page % TABLE_ENTRIES * (PAGE // RATIO * WIDTH)
-        k = tl.load(block + (n * WIDTH + d))
+        k = tl.load(block + (n * WIDTH + d[None, :]))
         # Fetched an iteration ahead, so that the pipeline spends its stages on keys.
         page = tl.load(page_table + index * RATIO + RATIO, index + 1 < end, 0)
-        products = tl.dot(from_fp8(k, q_tile.dtype, HOPPER), tl.trans(q_tile))
+        products = tl.dot(from_fp8(k, q_tile.dtype, HOPPER), q_tile)
         weighted = tl.maximum(products, 0.0) * w[None, :]
         sums = tl.sum(tl.reshape(weighted, (PAGE, BLOCK_Q, BLOCK_H)), 2)
         tl.store(places + index * PAGE, sums, row < num_rows)
