@@ -25,6 +25,7 @@ COMPLETIONS = "/v1/completions"
 CONTEXT = 2**20
 MIB = 2**20
 ROOM = body.MAX_BODY_BYTES - 2**12  # for a case's text
+SCORED = {"echo": True, "logprobs": 0}
 QUESTION = {"role": "user", "content": "Hi"}
 
 
@@ -45,8 +46,12 @@ def asking(text):
     return {"messages": [QUESTION | {"content": text}], "max_tokens": 1}
 
 
-def calling_with(text):
-    call = {"type": "tool_use", "id": "a", "name": "f", "input": {"text": text}}
+def tool(number):
+    return {"type": "function", "function": {"name": f"f{number}", "description": words(200)}}
+
+
+def calling_with(**arguments):
+    call = {"type": "tool_use", "id": "a", "name": "f", "input": arguments}
     result = {"type": "tool_result", "tool_use_id": "a", "content": "done"}
     turns = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
     return {"messages": [QUESTION, *turns], "max_tokens": 1}
@@ -55,25 +60,24 @@ def calling_with(text):
 CASES = {
     "a chat of a million tokens": lambda: (CHAT, asking(words(5 * 10**6))),
     "a million ids": lambda: (COMPLETIONS, {"prompt": ids(10**6)}),
-    "a million ids, scored": lambda: (
-        COMPLETIONS,
-        {"prompt": ids(10**6), "echo": True, "logprobs": 0},
-    ),
+    "a million ids, scored": lambda: (COMPLETIONS, {"prompt": ids(10**6)} | SCORED),
+    "a million tokens, scored": lambda: (COMPLETIONS, {"prompt": words(5 * 10**6)} | SCORED),
     "128 choices with logprobs": lambda: (
         CHAT,
         {"messages": [QUESTION], "n": 128, "logprobs": True, "top_logprobs": 20},
     ),
     "tiny messages": lambda: (CHAT, {"messages": [asking(words(80))["messages"][0]] * 52_000}),
+    "tiny tools": lambda: (CHAT, asking("Hi") | {"tools": list(map(tool, range(28_000)))}),
     "ASCII text": lambda: (CHAT, asking(words(ROOM))),
     "escapes": lambda: (CHAT, asking("a\n" * (ROOM // 3))),
     "wide text": lambda: (CHAT, asking(wide(ROOM))),
     "wide text as a prompt": lambda: (COMPLETIONS, {"prompt": wide(ROOM)}),
-    "wide text in a call": lambda: ("/v1/messages", calling_with(wide(ROOM))),
+    "wide text in a call": lambda: ("/v1/messages", calling_with(text=wide(ROOM))),
     "wide text, counted": lambda: ("/v1/messages/count_tokens", asking(wide(ROOM))),
     "4 million ids": lambda: (COMPLETIONS, {"prompt": ids(4 * 10**6)}),
-    "4 million ids and wide text": lambda: (
-        COMPLETIONS,
-        {"prompt": ids(4 * 10**6), "user": wide(ROOM - 24 * 10**6)},
+    "both in a call": lambda: (
+        "/v1/messages",
+        calling_with(ids=ids(4 * 10**6), text=wide(ROOM - 24 * 10**6)),
     ),
 }
 
