@@ -58,6 +58,7 @@ def assert_sizes_agree(operation):
 @pytest.mark.parametrize(("rows", "k"), DENSE)
 def test_dense_gemms(form, name, rows, k):
     x, weight, bias = randn(SIZES[-1], k), weight_of(name, [rows] * 2, k), randn(2 * rows)
+    assert_sizes_agree(lambda size: linear.linear_triton(x[:size], weight, bias, torch.float32))
     assert_sizes_agree(lambda size: linear.linear_triton(x[:size], weight, bias))
     assert_sizes_agree(lambda size: linear.linear_triton(x[:size], weight, dtype=torch.float32))
     assert_sizes_agree(lambda size: linear.gated_linear_triton(x[:size], weight))

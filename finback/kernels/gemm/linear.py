@@ -123,9 +123,10 @@ def _cublas(
 ) -> Tensor:
     data, x_scales = gemm_operand(x, weight)
     if x_scales is None:
-        if dtype is not None and bias is None:
-            return torch.mm(data, weight.data.T, out_dtype=dtype)
-        return linear_reference(data, weight, bias, dtype)
+        if dtype is None:
+            return linear_reference(data, weight, bias)
+        out = torch.mm(data, weight.data.T, out_dtype=dtype)
+        return out if bias is None else out.add_(bias)
     _, w_scales = weight.tensors
     w_scales = w_scales.T if weight.kind == Kind.FP8_BLOCKS else w_scales[None]
     x_scales = x_scales.T if len(x_scales) > 1 else x_scales.view(-1, 1)
