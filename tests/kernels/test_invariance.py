@@ -33,7 +33,7 @@ from tests.kernels.test_quantized import banks_of, weight_of
 
 FORMATS = ["plain", "rows", "blocks"]
 SIZES = [1, 2, 16, 32, 48, 64, 128, 192, 256, 512, 1024, 2048, 8192] if GPU else [1, 3, 40]
-# Half of the rows, and k. cuBLAS would split the last.
+# The rows of the gate (up has as many), and k. By default cuBLAS would use split-K on the last.
 DENSE = [(64, 2048), (2048, 4096), (2048, 14336)] if GPU else [(16, 2304)]
 LONG = 7288 if GPU else 600
 

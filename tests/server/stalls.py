@@ -66,7 +66,7 @@ CASES = {
         CHAT,
         {"messages": [QUESTION], "n": 128, "logprobs": True, "top_logprobs": 20},
     ),
-    "tiny messages": lambda: (CHAT, {"messages": [asking(words(80))["messages"][0]] * 52_000}),
+    "tiny messages": lambda: (CHAT, {"messages": [QUESTION | {"content": words(80)}] * 52_000}),
     "tiny tools": lambda: (CHAT, asking("Hi") | {"tools": list(map(tool, range(28_000)))}),
     "ASCII text": lambda: (CHAT, asking(words(ROOM))),
     "escapes": lambda: (CHAT, asking("a\n" * (ROOM // 3))),

@@ -64,7 +64,7 @@ class Drafter(ABC):
         return Job(("drafts", size), partial(self._write_drafts, size))
 
     def small_step_jobs(self, most_samples: int) -> Iterator[Job]:
-        """What the largest step may leave out, so that start-up must measure its memory apart."""
+        """Jobs that the largest step may skip. Start-up measures their memory separately."""
         return iter(())
 
     def propose(self, forward: ForwardStep, staged: StagedBatch, step: SampleStep) -> Tensor:

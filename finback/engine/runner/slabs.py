@@ -57,24 +57,24 @@ class Slabs:
         self._page_words = page_words
         self._device = device
         self._slab_pages = max(SLAB_BYTES // (page_words * torch.int64.itemsize), 1)
-        self._used_pages = 0
+        self._used_pages = 0  # the high-water mark of the pages that were asked for
         self._wanted_pages = 0  # these are pinned even while steps run
         self._wanted_more = threading.Condition()
         self._last_step = time.monotonic()
-        thread = ThreadPoolExecutor(1)
+        pool = ThreadPoolExecutor(1)
         starts = range(0, num_pages, self._slab_pages)
-        self._slabs = [thread.submit(self._allocate_when_due, start) for start in starts]
-        thread.shutdown(wait=False)
+        self._slabs = [pool.submit(self._allocate_when_due, start) for start in starts]
+        pool.shutdown(wait=False)
 
     def page(self, number: int) -> Tensor:
-        """Waits until it is pinned."""
+        """One host page. The call waits until its slab is pinned."""
         self._used_pages = max(self._used_pages, number + 1)
         self._want(self._used_pages)
         slab, row = divmod(number, self._slab_pages)
         return self._slabs[slab].result()[row]
 
     def note_step(self, pages: int) -> None:
-        """Its sequences hold that many pages, which are saved when they finish."""
+        """Pin ahead for a step's sequences, whose `pages` will be saved when they finish."""
         self._last_step = time.monotonic()
         self._want(self._used_pages + pages)
 

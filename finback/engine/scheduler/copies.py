@@ -29,7 +29,7 @@ class CopyQueue:
         self._last_restore = np.zeros(pool_pages, int)
 
     def save(self, pages: list[int], host_pages: list[int]) -> None:
-        """Requests often finish together, and then share a copy, as each takes time to launch."""
+        """Joins the last unsent save if that has room, since every copy takes time to launch."""
         last = self.unsent[-1] if self.unsent else None
         if last and last.to_host and len(last.pages) + len(pages) <= MAX_PAGES_IN_FLIGHT:
             self._last_copy[pages] = last.number

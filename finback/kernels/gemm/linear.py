@@ -110,10 +110,10 @@ def _ours(
 
 
 def forbid_cublas_split_k() -> None:
-    """For the whole process. Only cuBLASLt can be told so."""
+    """For the whole process. Only cuBLASLt has this setting, so all GEMMs move to it."""
     with warnings.catch_warnings(action="ignore"):  # torch calls the choice experimental
         torch.backends.cuda.preferred_blas_library("cublaslt")
-    # Each pair says whether to allow 16-bit partial sums, and whether split-K.
+    # Each is a pair: (allow 16-bit partial sums, allow split-K).
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = (False, False)
 

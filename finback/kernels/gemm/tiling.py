@@ -95,7 +95,9 @@ DenseChoice = GemvTile | Tile | Literal["cublas"]
 def choose_dense(tokens: int, dtype: torch.dtype, weight: Weight, gated: bool) -> DenseChoice:
     """The kernel for x @ weight.T, told by its tile."""
     if device.batch_invariant:
-        return "cublas" if _cublas_keeps_bits(tokens, weight) else _invariant_tile(tokens, weight)
+        if _suits_unsplit_cublas(tokens, weight):
+            return "cublas"
+        return _invariant_tile(tokens, weight)
     if gated and (tile := _one_wave_tile(tokens, weight)):
         return tile
     if _suits_cublas(tokens, dtype, weight):
@@ -105,10 +107,10 @@ def choose_dense(tokens: int, dtype: torch.dtype, weight: Weight, gated: bool) -
     return _dense_tile(tokens, weight)
 
 
-def _cublas_keeps_bits(tokens: int, weight: Weight) -> bool:
-    """Its 16-bit kernels for Hopper add in our order, once `forbid_cublas_split_k` is called.
+def _suits_unsplit_cublas(tokens: int, weight: Weight) -> bool:
+    """Without split-K, cuBLAS's 16-bit kernels for Hopper sum in the same order as ours.
 
-    They are faster than ours only where their tiles keep the SMs busy.
+    Start-up forbids it to split. It is then faster only where its tiles keep the SMs busy.
     """
     card = device.card()
     fills_card = tokens > FEW_TOKENS and tokens * weight.rows >= 128 * 128 * card.sms // 3
@@ -116,7 +118,10 @@ def _cublas_keeps_bits(tokens: int, weight: Weight) -> bool:
 
 
 def may_fuse_activation(weight: Weight) -> bool:
-    """cuBLAS rounds the gate and up before it, so with batch invariance every size must."""
+    """A fused activation takes the gate and up in FP32, where cuBLAS rounds them to 16 bits.
+
+    So with batch invariance, a weight that may go to cuBLAS is never fused at any size.
+    """
     return not (device.batch_invariant and weight.kind == Kind.PLAIN)
 
 
