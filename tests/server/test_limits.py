@@ -113,6 +113,18 @@ def _with_question(text):
     return {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
 
 
+def _post_huge_text(server, route, fields):
+    """The reply, and the peak of memory as a multiple of the body."""
+    sent = json.dumps(fields("word " * 2**21 + "🌍\n")).encode()
+    tracemalloc.start()
+    try:
+        reply = server.post(route, content=sent)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    return reply, peak / len(sent)
+
+
 @pytest.mark.parametrize(
     ("route", "fields", "words"),
     [
@@ -125,21 +137,20 @@ def _with_question(text):
     ],
 )
 def test_refusing_a_huge_text_takes_under_ten_times_its_body(server, route, fields, words):
-    sent = json.dumps(fields("word " * 2**21 + "🌍\n")).encode()
-    tracemalloc.start()
-    try:
-        reply = server.post(route, content=sent)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
+    reply, cost = _post_huge_text(server, route, fields)
     assert reply.status_code == 400 and words in reply.text
-    assert peak < 10 * len(sent)
+    assert cost < 10
 
 
-def test_a_huge_conversation_is_still_counted_and_cut(server):
+def test_counting_a_huge_text_takes_under_ten_times_its_body(server):
+    reply, cost = _post_huge_text(server, "/v1/messages/count_tokens", _with_question)
+    assert reply.json()["input_tokens"] > 2**21
+    assert cost < 10
+
+
+def test_a_huge_conversation_is_still_cut(server):
     server.say("")
     huge = _with_question("word " * 2**21)
-    assert server.call("/v1/messages/count_tokens", **huge)["input_tokens"] > 2**21
     server.call("/v1/responses", input=huge["messages"] + QUESTION, truncation="auto")
     assert "Hi" in server.prompt and "word" not in server.prompt
     with scripted(allow_auto_truncate=True) as cutting:
