@@ -73,12 +73,12 @@ def spoiled_push():
     """A patch under which this rank sends one wrong value in each sum."""
     from finback.kernels.all_reduce import fused
 
-    def launches(mailboxes, x, *rest, launches=fused.launches):
+    def push(mailboxes, x, shots, push=fused.push):
         x = x.clone()
         x[-1, -1] += 1
-        return launches(mailboxes, x, *rest)
+        push(mailboxes, x, shots)
 
-    return mock.patch.object(fused, "launches", launches)
+    return mock.patch.object(fused, "push", push)
 
 
 def sharing_the_card(environment, rank):
