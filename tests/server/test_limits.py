@@ -113,18 +113,6 @@ def _with_question(text):
     return {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
 
 
-def _post_huge_text(server, route, fields):
-    """The reply, and the peak of memory as a multiple of the body."""
-    sent = json.dumps(fields("word " * 2**21 + "🌍\n")).encode()
-    tracemalloc.start()
-    try:
-        reply = server.post(route, content=sent)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    return reply, peak / len(sent)
-
-
 @pytest.mark.parametrize(
     ("route", "fields", "words"),
     [
@@ -137,24 +125,44 @@ def _post_huge_text(server, route, fields):
     ],
 )
 def test_refusing_a_huge_text_takes_under_ten_times_its_body(server, route, fields, words):
-    reply, cost = _post_huge_text(server, route, fields)
+    sent = json.dumps(fields("word " * 2**21 + "🌍\n")).encode()
+    tracemalloc.start()
+    try:
+        reply = server.post(route, content=sent)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
     assert reply.status_code == 400 and words in reply.text
-    assert cost < 10
+    assert peak < 10 * len(sent)
 
 
-def test_counting_a_huge_text_takes_under_ten_times_its_body(server):
-    reply, cost = _post_huge_text(server, "/v1/messages/count_tokens", _with_question)
-    assert reply.json()["input_tokens"] > 2**21
-    assert cost < 10
-
-
-def test_a_huge_conversation_is_still_cut(server):
+def test_a_huge_conversation_is_still_counted_and_cut(server):
     server.say("")
     huge = _with_question("word " * 2**21)
+    assert server.call("/v1/messages/count_tokens", **huge)["input_tokens"] > 2**21
     server.call("/v1/responses", input=huge["messages"] + QUESTION, truncation="auto")
     assert "Hi" in server.prompt and "word" not in server.prompt
     with scripted(allow_auto_truncate=True) as cutting:
         assert cutting.call(CHAT, **huge)["usage"]["prompt_tokens"] == 8191
+
+
+def test_the_count_of_a_huge_conversation_includes_its_markup(server):
+    def count(turns, text):
+        pair = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+        messages = [*pair * turns, {"role": "user", "content": text}]
+        return server.call("/v1/messages/count_tokens", messages=messages)["input_tokens"]
+
+    huge = "word " * 2**21
+    of_turns = count(1000, "Hi") - count(0, "Hi")
+    assert count(1000, huge) - count(0, huge) == pytest.approx(of_turns, rel=0.05)
+
+
+def test_numbers_in_a_past_call_reach_the_prompt_as_transformers_writes_them(server):
+    server.say("")
+    arguments = {"small": 1e-05, "limit": float("inf")}
+    sent = json.dumps(_with_call(arguments))
+    assert server.post(CHAT, content=sent).status_code == 200
+    assert json.dumps(arguments) in server.prompt
 
 
 def test_one_turn_of_many_items_is_joined_in_linear_time(server):

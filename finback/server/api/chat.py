@@ -1,5 +1,6 @@
 """OpenAI's chat completions, translated onto a conversation and back."""
 
+import json
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -19,7 +20,6 @@ from finback.server.api.conversation import (
     Mode,
     chat_jobs,
     choose_tools,
-    json_text,
     shown_format,
 )
 from finback.server.api.openai import OpenAIAdapter, OpenAIRequest, most_logprobs
@@ -42,7 +42,9 @@ class ToolCall(Schema):
 
     def call(self) -> Call:
         arguments = self.function.arguments
-        text = arguments if isinstance(arguments, str) else json_text(arguments)
+        text = (
+            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        )
         return Call(self.id, self.function.name, text)
 
 

@@ -1,11 +1,10 @@
 """What the chat APIs share: their common fields, and the way from a conversation to jobs."""
 
-import math
+import json
 from collections.abc import Collection
 from functools import partial
 from typing import Annotated, Literal
 
-import msgspec
 from pydantic import Field
 
 from finback.server.chat.conversation import THINKING_KEYS, Conversation, Tool, ToolChoice
@@ -41,14 +40,9 @@ class Function(Schema):
         return Tool(self.name, self.parameters, self.strict, definition)
 
 
-def json_text(value: object) -> str:
-    """Spaced as by `json.dumps`, which would hold the GIL for a second over a huge text."""
-    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
-
-
 def json_note(title: str, value: object) -> str | None:
     """For a tool's description, since templates have no other place for further fields."""
-    return f"{title}: {json_text(value)}" if value else None
+    return f"{title}: {json.dumps(value, ensure_ascii=False)}" if value else None
 
 
 class ConversationRequest(GenerationRequest):
@@ -91,10 +85,8 @@ def shown_format(asked: ResponseFormat | None, field: str) -> Json | None:
     return schema.value
 
 
-def early_overflow(
-    conversation: Conversation, encode: Encode, most: int, counted: float
-) -> Overflow | None:
-    """Like `overflow`, for a huge conversation, which it does not render.
+def early_overflow(conversation: Conversation, encode: Encode, most: int) -> Overflow | None:
+    """Shows that a huge conversation is too long, without rendering it.
 
     A template copies a text several times in one hold of the GIL, and one emoji in the text makes
     every character of every copy take four bytes.
@@ -102,16 +94,14 @@ def early_overflow(
     texts = conversation.texts()
     if sum(map(len, texts)) <= RENDERED_UNCOUNTED:
         return None
-    return joint_overflow(texts, encode, most, counted)
+    return joint_overflow(texts, encode, most, counted=2 * most)
 
 
 def count_tokens(service: Service, encode: Encode, conversation: Conversation) -> int:
     """Whatever the context holds. A huge prompt is counted in slices, within a few tokens each."""
-    most = max(service.max_length, MAX_TOKENISED)
-    if found := early_overflow(conversation, encode, most, counted=math.inf):
-        return found.tokens
     text = service.chat.render(conversation).text
-    found = overflow(text, encode, most, counted=math.inf)
+    most = max(service.max_length, MAX_TOKENISED)
+    found = overflow(text, encode, most, counted=float("inf"))
     return found.tokens if found else len(encode(text).tokens)
 
 
@@ -129,10 +119,9 @@ def chat_jobs(
     chat = service.chat
     encode = request.encoder(service, key)
     context = service.max_length
-    if not service.options.allow_auto_truncate:
-        found = early_overflow(conversation, encode, context - 1, counted=2 * context)
-        if found:
-            raise ContextFull(field, found.tokens, context)
+    may_be_cut = service.options.allow_auto_truncate
+    if not may_be_cut and (found := early_overflow(conversation, encode, context - 1)):
+        raise ContextFull(field, found.tokens, context)
     rendered = chat.render(conversation)
     prompt = service.jobs.prompt(rendered.text, field, encode)
     answer = request.constraint()

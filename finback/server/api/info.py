@@ -111,7 +111,7 @@ def tokenize(service: Service, key: int, body: Any) -> Json:
         chat = ChatRequest.model_validate(body | {"add_special_tokens": False})
         conversation = chat.conversation()
         encode = chat.encoder(service, key)
-        if early_overflow(conversation, encode, most, counted=most):
+        if early_overflow(conversation, encode, most):
             raise ApiError(f"{field}: at most {most} tokens", field)
         text = service.chat.render(conversation).text
     else:

@@ -1,5 +1,6 @@
 """A Messages request, translated onto a conversation."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
@@ -20,7 +21,6 @@ from finback.server.api.conversation import (
     ToolName,
     choose_tools,
     json_note,
-    json_text,
     shown_format,
 )
 from finback.server.chat.conversation import Call, Conversation, Ending, Message, Tool, paragraphs
@@ -142,7 +142,7 @@ class Turn(Schema):
     def messages(self) -> list[Message]:
         results = [block.message() for block in self.content if isinstance(block, ToolResult)]
         calls = [
-            Call(block.id, block.name, json_text(block.input))
+            Call(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
             for block in self.content
             if isinstance(block, ToolUse)
         ]

@@ -1,11 +1,12 @@
 """Responses' kinds of tool, each shown to the model as a plain function."""
 
+import json
 from typing import Literal, NamedTuple
 
 import pydantic_core
 from pydantic import Field
 
-from finback.server.api.conversation import Function, ToolName, json_note, json_text
+from finback.server.api.conversation import Function, ToolName, json_note
 from finback.server.chat.conversation import Tool, paragraphs
 from finback.server.errors import ApiError
 from finback.server.schemas import Json, Many, Schema
@@ -44,7 +45,7 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 
 def custom_arguments(text: str) -> str:
-    return json_text({"input": text})
+    return json.dumps({"input": text}, ensure_ascii=False)
 
 
 def custom_input(arguments: str) -> str:

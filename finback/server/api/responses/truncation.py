@@ -29,7 +29,7 @@ def truncated(
 
     def fits(kept: list[Message], most: int) -> bool:
         shorter = replace(conversation, messages=kept)
-        if early_overflow(shorter, encode, most, counted=most):
+        if early_overflow(shorter, encode, most):
             return False
         text = service.chat.render(shorter).text
         if overflow(text, encode, most, counted=most):
