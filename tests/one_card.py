@@ -73,12 +73,12 @@ def spoiled_push():
     """A patch under which this rank sends one wrong value in each sum."""
     from finback.kernels.all_reduce import fused
 
-    def push(mailboxes, x, shots, push=fused.push):
+    def launches(mailboxes, x, *rest, launches=fused.launches):
         x = x.clone()
         x[-1, -1] += 1
-        push(mailboxes, x, shots)
+        return launches(mailboxes, x, *rest)
 
-    return mock.patch.object(fused, "push", push)
+    return mock.patch.object(fused, "launches", launches)
 
 
 def sharing_the_card(environment, rank):

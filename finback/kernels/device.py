@@ -164,3 +164,13 @@ def prefetch(start: tl.tensor, BYTES: tl.constexpr, HOPPER: tl.constexpr) -> Non
             @first cp.async.bulk.prefetch.L2.global [$1], $2; }""",
             "=r,l,r", [start, tl.full((), BYTES, tl.int32)], tl.int32, is_pure=False, pack=1,
         )  # fmt: skip
+
+
+@triton.jit
+def prefetch_lines(places: tl.tensor, wanted: tl.tensor) -> None:
+    """Bring the 128 bytes around each place as far as L2."""
+    tl.inline_asm_elementwise(
+        """{ .reg .pred wanted; setp.ne.u32 wanted, $2, 0; mov.u32 $0, 0;
+        @wanted prefetch.global.L2 [$1]; }""",
+        "=r,l,r", [places, wanted.to(tl.int32)], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip

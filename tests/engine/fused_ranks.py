@@ -59,12 +59,20 @@ def failing(name):
     return mock.patch.object(symmetric, name, side_effect=RuntimeError("no P2P\nin some frame"))
 
 
+def without_the_first_launch():
+    def launches(*arguments, launches=fused.launches):
+        calls, out = launches(*arguments)
+        return calls[1:], out
+
+    return mock.patch.object(fused, "launches", launches)
+
+
 TROUBLES = {
     "none": nullcontext,
     "no memory": lambda: failing("allocate"),
     "no mapping": lambda: failing("map_peers"),
     "wrong values": one_card.spoiled_push,
-    "lost stores": lambda: mock.patch.object(fused, "push"),
+    "lost stores": without_the_first_launch,
     "slow link": lambda: timed_as(lambda case: 1 if case.form == Form.NCCL else 10_000),
 }
 
@@ -77,11 +85,11 @@ def fused_steps(groups, plain_groups):
     for tokens in (1, 3, 5):
         x = torch.randint(-99, 99, (tokens, 1, WIDTH)).half()
         residuals = torch.ones(2, tokens, WIDTH).half()
-        with mock.patch.object(fused, "push", wraps=fused.push) as push:
+        with mock.patch.object(fused, "launches", wraps=fused.launches) as launches:
             found = boundary_for(groups).enter_mlp(x.clone(), residuals[0], norm, 0)
         wanted = boundary_for(plain_groups).enter_mlp(x, residuals[1], norm, 0)
         torch.testing.assert_close((found, residuals[0]), (wanted, residuals[1]))
-        taken.append(push.call_args.args[2] if push.called else 0)
+        taken.append(launches.call_args.args[2] if launches.called else 0)
     return taken
 
 

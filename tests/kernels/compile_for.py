@@ -35,6 +35,7 @@ LAYOUTS = {"tp8": ParallelConfig(8), "ep8": ParallelConfig(8, 8)}
 SUBSETS = {
     "attention": "attention",
     "gemm": "gemm.linear",
+    "experts": "moe.grouped_gemm",
     "v4": ("attention", "hyper", "moe.token_routing"),
     "v41": ("attention.compressed", "engram"),
     "only-v41": ("attention.compressed.shared_rows", "attention.compressed.candidates", "engram"),

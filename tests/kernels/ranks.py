@@ -8,7 +8,7 @@ from tests.kernels.inputs import DEVICE, DTYPE, randn
 
 def connected(ranks, width):
     """Each rank's `Mailboxes`, and the buffers behind them."""
-    buffers = torch.empty(ranks, mailbox_words(width), dtype=torch.int32, device=DEVICE)
+    buffers = torch.empty(ranks, mailbox_words(width, ranks), dtype=torch.int32, device=DEVICE)
     return [Mailboxes(list(buffers), rank) for rank in range(ranks)], buffers
 
 

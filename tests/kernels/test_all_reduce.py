@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from triton.runtime import interpreter
 
-from finback.kernels.all_reduce import fused
+from finback.kernels.all_reduce import fused, mailbox
 from finback.kernels.norm import rms_norm_reference, rms_norm_triton
 from tests.kernels.inputs import GPU, assert_close, exact, randn
 from tests.kernels.ranks import awkward_parts, connected, count_wrong, identity_residual
@@ -19,18 +19,25 @@ pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  
 NEVER_SENT = "a rank never sent its part of an all-reduce"
 
 
-def send_all(ranks, parts, shots):
-    for mailboxes, x in zip(ranks, parts, strict=True):
-        fused.push(mailboxes, x, shots)
-    if shots == 2:
-        for mailboxes, x in zip(ranks, parts, strict=True):
-            fused.sum_share(mailboxes, x)
+@pytest.fixture(autouse=True)
+def a_launch_for_each_stage(monkeypatch):
+    monkeypatch.setattr(fused, "max_tokens_in_one_launch", lambda: 0)
 
 
-def received_sum(mailboxes, x, shots):
+def begin(mailboxes, x, shots):
+    """A sum's launches, and the residual that they turn into the sum."""
     residual = identity_residual(*x.shape)
-    fused.receive_norm(mailboxes, x, shots, randn(x.shape[1]), 1e-6, residual)
-    return residual
+    calls, _ = fused.launches(mailboxes, x, shots, randn(x.shape[1]), 1e-6, residual)
+    return calls, residual
+
+
+def run_in_turn(sums):
+    """Returns each rank's result."""
+    all_calls, results = zip(*sums, strict=True)
+    for stage in zip(*all_calls, strict=True):
+        for call in stage:
+            call()
+    return results
 
 
 def run_module(name, *arguments):
@@ -51,10 +58,9 @@ def test_every_rank_has_the_references_sum_bit_for_bit(size, width, shots):
     parts = awkward_parts(size, 2, width)
     wanted = fused.all_reduce_reference(list(parts))
     assert wanted[0, :4].signbit().tolist() == [True, True, False, False]
-    send_all(ranks, parts, shots)
-    for mailboxes, x in zip(ranks, parts, strict=True):
-        assert count_wrong(received_sum(mailboxes, x, shots), wanted) == 0
-        assert not mailboxes.gave_up()
+    for found in run_in_turn(begin(each, parts[each.rank], shots) for each in ranks):
+        assert count_wrong(found, wanted) == 0
+    assert not any(mailboxes.gave_up() for mailboxes in ranks)
     assert (buffers == -1).all()
 
 
@@ -67,8 +73,8 @@ def test_the_sum_is_added_normalised_and_quantised(shots, has_residual):
     arguments = (randn(384), 1e-5, randn(3, 384) if has_residual else None)
     wanted = exact(total, *arguments)
     unfused = rms_norm_triton(total, *arguments[:2], exact(arguments[2])[0], 128)
-    send_all(ranks, parts, shots)
-    found = fused.receive_norm(ranks[1], parts[1], shots, *arguments, 128)
+    last = fused.launches(ranks[1], parts[1], shots, *arguments, 128)
+    _, found = run_in_turn([begin(ranks[0], parts[0], shots), last])
     assert_close(found.plain, rms_norm_reference(*wanted))
     assert_close(found.scales, unfused.scales)
     assert (found.data.float() != unfused.data.float()).float().mean() < 0.01  # ties, at most
@@ -78,20 +84,24 @@ def test_the_sum_is_added_normalised_and_quantised(shots, has_residual):
 
 def test_a_rank_may_send_the_next_sum_before_the_others_have_read_this_one():
     """Sizes and forms change, so each sum's slots lie across those of the sums before it."""
-    ranks, buffers = connected(2, 48)
-    steps = [(5, 1), (1, 2), (2, 2), (6, 1), (1, 1), (4, 2), (3, 1)]
-    parts = [awkward_parts(2, tokens, 48) for tokens, _ in steps]
-    forms = [shots for _, shots in steps]
-    for mailboxes in ranks:
-        fused.push(mailboxes, parts[0][mailboxes.rank], forms[0])
-    for step, shots in enumerate(forms):
-        for mailboxes in ranks if shots == 2 else ():
-            fused.sum_share(mailboxes, parts[step][mailboxes.rank])
-        for mailboxes in ranks if step % 3 else reversed(ranks):
-            found = received_sum(mailboxes, parts[step][mailboxes.rank], shots)
+    ranks, buffers = connected(3, 48)
+    steps = [(5, 1), (1, 2), (2, 2), (6, 1), (1, 1), (34, 2), (3, 1), (33, 2), (32, 1)]
+    parts = [awkward_parts(3, tokens, 48) for tokens, _ in steps]
+    sums = [
+        [begin(mailboxes, x[mailboxes.rank], shots) for mailboxes in ranks]
+        for x, (_, shots) in zip(parts, steps, strict=True)
+    ]
+    for (send, *_), _ in sums[0]:
+        send()
+    for step, current in enumerate(sums):
+        run_in_turn((calls[1:-1], None) for calls, _ in current)
+        for rank in range(3) if step % 3 else reversed(range(3)):
+            calls, found = current[rank]
+            calls[-1]()
             assert count_wrong(found, fused.all_reduce_reference(list(parts[step]))) == 0
             if step + 1 < len(steps):
-                fused.push(mailboxes, parts[step + 1][mailboxes.rank], forms[step + 1])
+                (send, *_), _ = sums[step + 1][rank]
+                send()
     assert (buffers == -1).all()
 
 
@@ -99,11 +109,12 @@ def test_a_rank_may_send_the_next_sum_before_the_others_have_read_this_one():
 def test_a_missing_rank_gives_nan_and_later_sums_do_not_wait(shots):
     (first, _), _ = connected(2, 48)
     x = randn(1, 48)
-    for seconds in (1e-6, 3600):
-        first.limit_waits(seconds, fatal=False)
-        send_all([first], [x], shots)
-        assert received_sum(first, x, shots).isnan().all()
+    first.limit_waits(1e-5, fatal=False)
+    for _ in range(2):
+        (found,) = run_in_turn([begin(first, x, shots)])
+        assert found.isnan().all()
         assert first.gave_up()
+        assert first.state[mailbox.MAX_POLLS.value] == 0
 
 
 @pytest.mark.skipif(GPU, reason="the assertion would end this process's use of the GPU")
@@ -115,8 +126,7 @@ def test_a_missing_rank_is_fatal_while_serving(shots, monkeypatch):
     first.limit_waits(1e-6, fatal=True)
     x = randn(1, 48)
     with pytest.raises(Exception, match=NEVER_SENT):
-        send_all([first], [x], shots)
-        received_sum(first, x, shots)
+        run_in_turn([begin(first, x, shots)])
 
 
 @pytest.mark.parametrize("card", ["A100", "H100"])
@@ -125,10 +135,12 @@ def test_it_compiles_to_strong_vector_accesses_after_the_wait(card):
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     names = sorted(kernel["name"] for kernel in kernels)
-    assert names == ["_push", "_push", "_receive_norm", "_receive_norm", "_sum_share"]
+    assert names == ["_push", "_receive_norm", *["_two_shots"] * 4]  # whole, and in three parts
+    receivers = [each for each in kernels if any("volatile" in line for line in each["ptx"])]
+    assert sorted(each["name"] for each in receivers) == ["_receive_norm", *["_two_shots"] * 3]
     for kernel in kernels:
         ptx = kernel["ptx"]
-        receives = kernel["name"] != "_push"
+        receives = kernel in receivers
         strong = {each for each in ptx if "volatile" in each or ".wt" in each}
         assert strong == {"st.global.wt.v4.b32", *["ld.volatile.global.v4.b32"] * receives}
         assert ("__assertfail" in ptx) == receives

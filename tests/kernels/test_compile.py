@@ -15,6 +15,8 @@ MODELS = {
         "DeepSeek-V2-Lite",
         "DeepSeek-V3:fp8_blocks:cache:tp8:ngram",
         "DeepSeek-V3:fp8_blocks:ep8",
+        "DeepSeek-V3:nvfp4:tp8:experts",
+        "DeepSeek-V3:nvfp4:ep8:experts",
         "Qwen2-72B-Instruct-AWQ:awq",
         "Meta-Llama-3-8B:gemm:invariant",
         "GLM-4.7-Flash:attention",
@@ -57,7 +59,9 @@ V41S = {
     "_pool_rows", "_cache_shared_rows", "_score_blocks", "_keep_candidates", "_cache_classes",
     "_look_up", "_add_gated",
 }  # fmt: skip
-HOPPERS = {"mla_decode_hopper", "_grouped_gemm_hopper", "_prefill_hopper", "_quantize"}
+HOPPERS = {
+    "mla_decode_hopper", "_grouped_gemm_hopper", "_prefill_hopper", "_expand_hopper", "_quantize",
+}  # fmt: skip
 
 
 @pytest.mark.parametrize("card", CARDS)

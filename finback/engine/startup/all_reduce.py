@@ -54,7 +54,7 @@ def check_and_time(
     group = groups.attn_tp
     own = _together(
         everyone, device, "allocating symmetric memory",
-        lambda: symmetric.allocate(mailbox_words(width), device),
+        lambda: symmetric.allocate(mailbox_words(width, group.size), device),
     )  # fmt: skip
     buffers = _together(
         everyone, device, "mapping the other GPUs", lambda: symmetric.map_peers(own, group.handle)

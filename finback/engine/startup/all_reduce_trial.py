@@ -55,10 +55,10 @@ class Trial:
         self._device = mailboxes.state.device
         self._weight = torch.ones(width, dtype=dtype, device=self._device)
         self._generator = torch.Generator(self._device).manual_seed(groups.tp.rank)
-        one_shot_tokens = max_tokens(mailboxes.ranks, shots=1)
+        one_shot_tokens = max_tokens(shots=1)
         self._fused = {
             Form.ONE_SHOT: FusedAllReduce(mailboxes, one_shot_tokens, one_shot_tokens),
-            Form.TWO_SHOTS: FusedAllReduce(mailboxes, 0, max_tokens(mailboxes.ranks, shots=2)),
+            Form.TWO_SHOTS: FusedAllReduce(mailboxes, 0, max_tokens(shots=2)),
         }
         self._cases = [
             _Case(tokens, form, *self._weight.new_zeros(3, tokens, width))

@@ -1,21 +1,23 @@
 """How GPUs pass values with no barrier: each stores into the others' mailboxes, and polls its own.
 
-A mailbox is two halves of `ROWS` rows of 32-bit words, each word two 16-bit values.
+A mailbox is rows of 32-bit words, each word two 16-bit values. Each of a step's tokens has rows of
+its own, in two halves.
 
 Arrival. A word is `EMPTY` until its sender stores it, and its reader empties it again. So each word
 is its own flag, and words may arrive in any order. `EMPTY` is two NaNs, and a sender turns it into
 two other NaNs. Every number arrives unchanged, zeros of both signs too.
 
-Reuse. Sums take the halves in turn, by a cell on the device, so graphs replay in any order. Rank B
-stores into A's half for sum k + 2 only after it has finished sum k + 1, for which it needed words
-from A. A sent those after its `pdl_wait`, so after all of its sum k had been read and emptied. That
-holds for any token counts, provided that all ranks make the same sums, each on one stream.
+Reuse. A token's sums take its halves in turn, by a cell on the device, so graphs replay in any
+order. Rank B stores into A's half for the token's sum k + 2 only after it has finished its sum
+k + 1, for which it needed words from A. A sent those after its `pdl_wait`, so after all of sum k
+had been read and emptied. All ranks must make the same sums, each on one stream.
 
 Ordering. Loads and stores of a mailbox are strong at system scope, so no L1 holds them. There is no
 fence: a finished kernel's stores are in its GPU's L2, which is also where its peers' stores land.
 
-Progress. A kernel polls only for what earlier kernels send, and its dependents start only once all
-of its programs have. So no program waits for one that needs its place on an SM.
+Progress. A kernel's dependents start only once all of its programs have. A kernel that both sends
+and polls has no more programs than the GPU has SMs. So no program waits for one that needs its
+place on an SM.
 """
 
 import torch
@@ -23,26 +25,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-ROWS = tl.constexpr(1024)  # of a half: 28 MiB in all for DeepSeek-V3
+MAX_TOKENS = tl.constexpr(512)
+MAX_ONE_SHOT_TOKENS = tl.constexpr(32)  # a half of theirs has a row for each rank, the others' two
 EMPTY = tl.constexpr(0xFFFF_FFFF)
-# A poll takes at least a trip to L2. Polls are counted and not timed, as warps would read different
-# times, and must all leave the loop together.
-MAX_POLLS_PER_SECOND = 5_000_000
+MAX_POLLS_PER_SECOND = 5_000_000  # a poll takes at least a trip to L2
+# What a thread makes of a poll. A program goes by the largest.
+ARRIVED = tl.constexpr(0)
+WAIT = tl.constexpr(1)
+GIVE_UP = tl.constexpr(2)
 
-# The cells of a rank's state. No kernel writes one that its other programs read.
-NEXT_HALF = tl.constexpr(0)
-THIS_HALF = tl.constexpr(1)
-MAX_POLLS = tl.constexpr(2)
-FATAL = tl.constexpr(3)
-GAVE_UP = tl.constexpr(4)
-NUM_CELLS = 5
+# The cells of a rank's state.
+MAX_POLLS = tl.constexpr(0)
+FATAL = tl.constexpr(1)
+GAVE_UP = tl.constexpr(2)
+NEXT_HALVES = tl.constexpr(3)  # one for each token
+NUM_CELLS = NEXT_HALVES.value + MAX_TOKENS.value
 
 # For the kernels that receive. Triton compiles assertions only in debug mode.
 WITH_ASSERTIONS = {"debug": True, "sanitize_overflow": False}
 
 
-def mailbox_words(width: int) -> int:
-    return 2 * ROWS.value * width // 2
+def mailbox_words(width: int, ranks: int) -> int:
+    rows_in_halves = 2 * MAX_TOKENS.value + max(ranks - 2, 0) * MAX_ONE_SHOT_TOKENS.value
+    return 2 * rows_in_halves * width // 2
 
 
 class Mailboxes:
@@ -78,19 +83,19 @@ def mailbox_of(addresses: tl.tensor, rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def begin_sum(state: tl.tensor, is_first_program: tl.tensor) -> tl.tensor:
-    """In a sum's first kernel. Returns its half, which the later kernels find in `THIS_HALF`."""
-    half = tl.load(state + NEXT_HALF)
-    if is_first_program:
-        tl.store(state + THIS_HALF, half)
-        tl.store(state + MAX_POLLS, 0, tl.load(state + GAVE_UP) != 0)
-    return half
+def begin_sum(state: tl.tensor, token: tl.tensor, RANKS: tl.constexpr) -> tl.tensor:
+    """The half that a token's sum takes, and its first row."""
+    half = tl.load(state + NEXT_HALVES + token)
+    MORE: tl.constexpr = max(RANKS - 2, 0)
+    rows_before = 2 * token + MORE * tl.minimum(token, MAX_ONE_SHOT_TOKENS)
+    rows = tl.where(token < MAX_ONE_SHOT_TOKENS, 2 + MORE, 2)
+    return half, 2 * rows_before + half * rows
 
 
 @triton.jit
-def end_sum(state: tl.tensor, half: tl.tensor, is_first_program: tl.tensor) -> None:
-    """In a sum's last kernel."""
-    tl.store(state + NEXT_HALF, 1 - half, is_first_program)
+def end_sum(state: tl.tensor, token: tl.tensor, half: tl.tensor) -> None:
+    """After `receive_sum`, whose last reduction followed every warp's `begin_sum`."""
+    tl.store(state + NEXT_HALVES + token, 1 - half)
 
 
 @triton.jit
@@ -124,9 +129,8 @@ def receive_sum(slots: tl.tensor, state: tl.tensor, SLOTS: tl.constexpr, SLOT: t
     high = tl.zeros((BLOCK,), tl.float32)
     max_polls = tl.load(state + MAX_POLLS)
     polls = tl.zeros((), tl.int64)
-    again = tl.full((), 1, tl.int1)
-    missing = again
-    while again:
+    verdict = tl.full((), WAIT, tl.int32)
+    while verdict == WAIT:
         largest = tl.zeros((BLOCK,), tl.uint32)
         for slot in tl.static_range(SLOTS):
             words = tl.load(slots + slot * SLOT + n, n < SLOT, 0, volatile=True)
@@ -137,12 +141,14 @@ def receive_sum(slots: tl.tensor, state: tl.tensor, SLOTS: tl.constexpr, SLOT: t
             else:
                 low += _low_value(words, DTYPE)
                 high += _low_value(words >> 16, DTYPE)
-        missing = tl.max(largest) == EMPTY
         polls += 1
-        again = missing & (polls <= max_polls)
-    if missing:
+        # Warps may have read different limits, and must all leave the loop together.
+        if_missing = tl.where(polls <= max_polls, WAIT, GIVE_UP)
+        verdict = tl.max(tl.where(largest == EMPTY, if_missing, ARRIVED))
+    if verdict == GIVE_UP:
         tl.device_assert(tl.load(state + FATAL) == 0, "a rank never sent its part of an all-reduce")
         tl.store(state + GAVE_UP, 1)
+        tl.store(state + MAX_POLLS, 0)
     return low.to(DTYPE), high.to(DTYPE)
 
 

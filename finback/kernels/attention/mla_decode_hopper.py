@@ -1,18 +1,23 @@
-"""MLA decode on Hopper for 64 rows of queries and heads, where it is compute-bound.
+"""MLA decode on Hopper for 64 rows of queries and heads, where it is compute-bound. It is in Gluon.
 
 It takes the arguments and the plan of the kernel in `decode`.
 
-The accumulator of 64 x 512 needs two warpgroups. Plain Triton has both compute all of the scores.
-Here, in Gluon, each computes half, and they exchange the probabilities through shared memory. The
-queries and two pages fill that memory, so one page loads while the other is multiplied. Two pages
-in FP8 leave room to convert one of them.
+The accumulator of 64 x 512 needs two warpgroups, which each hold half of its columns. If both made
+scores, both would read all the queries, and shared memory would be the limit. So the scorer makes
+them all, and the loader fetches the pages and widens those in FP8.
+
+The queries and two pages fill shared memory, so one page loads while the other is multiplied. A
+page's probabilities reach the loader in the place of its rotary keys, which are then done with.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     fence_async_shared,
+    mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -26,132 +31,259 @@ from finback.kernels.attention.decode_plan import (
     ITEM_PARTIAL,
     ITEM_QUERY,
 )
-from finback.kernels.device import pdl_launch_and_wait
+from finback.kernels.device import pdl_launch_and_wait, prefetch_lines
 from finback.kernels.gluon_compat import barrier, cp_async
 from finback.kernels.quant.fp8 import from_fp8
 
+SIDE = gl.constexpr(64)  # the rows of a tile, the tokens of a page, and the width of a rotary key
+HALF = gl.constexpr(256)  # of a latent
+ROW = gl.constexpr(576)  # of the cache
+
 # Layouts in registers, and then in shared memory.
-COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
-SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16]))
-RESULT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 256, 16]))
+COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+LINES = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))  # COPY's rows
+SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+RESULT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
-SHARED_FP8 = gl.constexpr(gl.SwizzledSharedLayout(16, 1, 1, [1, 0]))
+UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+class Problem(NamedTuple):
+    """What the kernel is compiled for. It calls this `P`."""
+
+    scale: gl.constexpr
+    q_stride: gl.constexpr
+    rope_stride: gl.constexpr
+    rope_head_stride: gl.constexpr
+    heads: gl.constexpr
+    block_heads: gl.constexpr
+    sparse: gl.constexpr
+
+
+class Operands(NamedTuple):
+    q: gl.tensor
+    q_rope: gl.tensor
+    cache: gl.tensor
+    out: gl.tensor
+    partials: gl.tensor
+    partial_lse: gl.tensor
+    pages: gl.tensor
+    share: gl.tensor  # where this program's items begin and end
+    items: gl.tensor
+    partial_starts: gl.tensor
+    positions: gl.tensor
+
+
+class Buffers(NamedTuple):
+    """In shared memory. All but the queries have two stages, which the pages take in turn."""
+
+    q: gl.tensor  # two halves
+    q_rope: gl.tensor
+    latents: gl.tensor  # two halves a stage
+    k_rope: gl.tensor
+    rescale: gl.tensor
+    inverse_sum: gl.tensor  # of each row's probabilities so far
+    full: gl.tensor  # barriers: the page has landed,
+    scored: gl.tensor  # its probabilities are there,
+    empty: gl.tensor  # and the scorer has finished with it
 
 
 @gluon.jit
-def _element_pointers(tile: gl.tensor, rows: gl.tensor) -> gl.tensor:
-    return rows[:, None] + gl.arange(0, tile.shape[1], gl.SliceLayout(0, COPY))[None, :]
+def _context(item: gl.tensor, operands: gl.tensor) -> gl.tensor:
+    """The item's first token, its length for the last of its queries, and its pages."""
+    start = gl.load(item + ITEM_KV_START)
+    last_query = gl.load(item + ITEM_QUERY) + gl.load(item + ITEM_NUM_QUERIES) - 1
+    end = gl.minimum(gl.load(operands.positions + last_query) + 1, gl.load(item + ITEM_KV_END))
+    # Rejected drafts may leave no token. One page of zeros then keeps the warpgroups in step.
+    return start, end - start, gl.maximum(gl.cdiv(end - start, SIDE), 1)
 
 
 @gluon.jit
-def _fetch(tile: gl.tensor, rows: gl.tensor, live: gl.tensor) -> None:
-    """Start to copy the live rows into shared memory. The others become zeros."""
-    cp_async(tile, _element_pointers(tile, rows), live[:, None])
+def _rows(item: gl.tensor, LAYOUT: gl.constexpr, P: gl.constexpr) -> gl.tensor:
+    """Each row's query and head, and whether it is live."""
+    row = gl.arange(0, SIDE, gl.SliceLayout(1, LAYOUT))
+    query = gl.load(item + ITEM_QUERY) + row // P.block_heads
+    live = row // P.block_heads < gl.load(item + ITEM_NUM_QUERIES)
+    return query.to(gl.int64), gl.program_id(0) * P.block_heads + row % P.block_heads, live
 
 
 @gluon.jit
-def _load_slots(chosen: gl.tensor, first: gl.tensor, length: gl.tensor, PAGE: gl.constexpr
-                ) -> gl.tensor:  # fmt: skip
-    """A page's worth of the indexer's choice, with -1 past `length`."""
-    token = first + gl.arange(0, PAGE, gl.SliceLayout(1, COPY))
-    return gl.load(chosen + token, token < length, -1)
+def _partial_rows(item: gl.tensor, operands: gl.tensor, LAYOUT: gl.constexpr, P: gl.constexpr
+                  ) -> gl.tensor:  # fmt: skip
+    """The place of each row's partial result, or -1 if its query is not split."""
+    query, head, live = _rows(item, LAYOUT, P)
+    first = gl.load(operands.partial_starts + query, live, 0)
+    end = gl.load(operands.partial_starts + query + 1, live, 0)
+    return gl.where(first < end, (first + gl.load(item + ITEM_PARTIAL)) * P.heads + head, -1)
 
 
 @gluon.jit
-def _fetch_page(latents: gl.tensor, k_ropes: gl.tensor, cache: gl.tensor, page: gl.tensor,
-                num_tokens: gl.tensor, SPARSE: gl.constexpr) -> None:  # fmt: skip
-    """If SPARSE, `page` is from `_load_slots`."""
-    STRIDE: gl.constexpr = latents.shape[1] + k_ropes.shape[1]
-    if SPARSE:
-        rows = cache + page.to(gl.int64) * STRIDE
-        _fetch(latents, rows, page >= 0)
-        _fetch(k_ropes, rows + latents.shape[1], page >= 0)
-    else:
-        source = cache + page.to(gl.int64) * latents.shape[0] * STRIDE
-        token = gl.arange(0, latents.shape[0], gl.SliceLayout(1, COPY))
-        _fetch(latents, source + token * STRIDE, token < num_tokens)
-        _fetch(k_ropes, source + token * STRIDE + latents.shape[1], token < num_tokens)
-    async_copy.commit_group()
+def _elements(rows: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
+    return rows[:, None] + gl.arange(0, WIDTH, gl.SliceLayout(0, COPY))[None, :]
 
 
 @gluon.jit
-def _tile_from_fp8(tile: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    values = from_fp8(tile.load(COPY), DTYPE, HOPPER=True)
-    return gl.allocate_shared_memory(DTYPE, tile.shape, SHARED, values)
+def _store_half(acc: gl.tensor, item: gl.tensor, operands: gl.tensor, buffers: gl.tensor,
+                WHICH: gl.constexpr, P: gl.constexpr) -> None:  # fmt: skip
+    """By way of the queries' memory, to be written in whole lines."""
+    query, head, live = _rows(item, COPY, P)
+    partial = _partial_rows(item, operands, COPY, P)
+    whole = operands.out + (query * P.heads + head) * (2 * HALF)
+    rows = gl.where(partial < 0, whole, operands.partials + partial * (2 * HALF))
+    tile = buffers.q.index(WHICH)
+    tile.store(acc.to(tile.dtype))
+    barrier()
+    gl.store(_elements(rows + WHICH * HALF, HALF), tile.load(COPY), live[:, None])
+    barrier()
 
 
 @gluon.jit
-def _attend(q: gl.tensor, q_rope: gl.tensor, cache: gl.tensor, page_table: gl.tensor,
-            length: gl.tensor, row_lengths: gl.tensor, SCALE: gl.constexpr, PAGE: gl.constexpr,
-            SPARSE: gl.constexpr) -> gl.tensor:  # fmt: skip
-    """Online softmax over `length` tokens, the largest of `row_lengths`. Gives result and lse."""
-    ROWS: gl.constexpr = q.shape[0]
-    WIDTH: gl.constexpr = q.shape[1]
-    IS_FP8: gl.constexpr = cache.dtype.element_ty != q.dtype
-    LAYOUT: gl.constexpr = SHARED_FP8 if IS_FP8 else SHARED
-    latents = gl.allocate_shared_memory(cache.dtype.element_ty, [2, PAGE, WIDTH], LAYOUT)
-    k_ropes = gl.allocate_shared_memory(cache.dtype.element_ty, [2, PAGE, q_rope.shape[1]], LAYOUT)
-    probabilities = gl.allocate_shared_memory(q.dtype, [ROWS, PAGE], SHARED)
-    first_page = _load_slots(page_table, 0, length, PAGE) if SPARSE else gl.load(page_table)
-    _fetch_page(latents.index(0), k_ropes.index(0), cache, first_page, length, SPARSE)
-    n = gl.arange(0, PAGE, gl.SliceLayout(0, SCORES))[None, :]
-    row_max = gl.full([ROWS], -1e30, gl.float32, gl.SliceLayout(1, SCORES))
-    sums = gl.zeros([ROWS, PAGE], gl.float32, SCORES)  # the warpgroups add them up only at the end
-    acc = gl.zeros([ROWS, WIDTH], gl.float32, RESULT)
-    for i in range(gl.cdiv(length, PAGE)):
-        remaining = length - i * PAGE
-        latent = latents.index(i % 2)
-        k_rope = k_ropes.index(i % 2)
-        if SPARSE:
-            next_page = _load_slots(page_table, (i + 1) * PAGE, length, PAGE)
-        else:
-            next_page = gl.load(page_table + i + 1, remaining > PAGE, 0)
-        async_copy.wait_group(0)
-        fence_async_shared()
-        barrier()  # this page has landed, and nobody reads the other any more
-        if IS_FP8:
-            latent = _tile_from_fp8(latent, q.dtype)
-            k_rope = _tile_from_fp8(k_rope, q.dtype)
+def _scores(buffers: gl.tensor, stage: gl.tensor) -> gl.tensor:
+    scores = gl.zeros([SIDE, SIDE], gl.float32, SCORES)
+    for half in gl.static_range(2):
+        keys = buffers.latents.index(2 * stage + half).permute((1, 0))
+        scores = warpgroup_mma(buffers.q.index(half), keys, scores, use_acc=half > 0, is_async=True)
+    k_rope = buffers.k_rope.index(stage).permute((1, 0))
+    scores = warpgroup_mma(buffers.q_rope, k_rope, scores, is_async=True)
+    return warpgroup_mma_wait(0, deps=[scores])
+
+
+@gluon.jit
+def _scorer(operands: gl.tensor, buffers: gl.tensor, stored: gl.tensor, P: gl.constexpr) -> None:
+    """The online softmax, and the first half of the result."""
+    n = gl.arange(0, SIDE, gl.SliceLayout(0, SCORES))[None, :]
+    iteration = 0
+    for index in range(gl.load(operands.share), gl.load(operands.share + 1)):
+        item = operands.items + ITEM_FIELDS * index
+        start, length, pages = _context(item, operands)
+        query, _, live = _rows(item, SCORES, P)
+        row_lengths = gl.minimum(gl.load(operands.positions + query, live, -1) + 1 - start, length)
+        row_max = gl.full([SIDE], -1e30, gl.float32, gl.SliceLayout(1, SCORES))
+        row_sum = gl.zeros([SIDE], gl.float32, gl.SliceLayout(1, SCORES))
+        acc = gl.zeros([SIDE, HALF], gl.float32, RESULT)
+        for page in range(pages):
+            stage = iteration % 2
+            mbarrier.wait(buffers.full.index(stage), phase=iteration // 2 & 1)
+            fence_async_shared()
+            visible = n < (row_lengths - page * SIDE)[:, None]
+            scores = gl.where(visible, _scores(buffers, stage) * P.scale, -float("inf"))
+            new_max = gl.maximum(row_max, gl.max(scores, 1))
+            p = gl.exp2(scores - new_max[:, None])
+            rescale = gl.exp2(row_max - new_max)
+            row_max = new_max
+            row_sum = row_sum * rescale + gl.sum(p, 1)
+            p = p.to(buffers.q.dtype)
+            barrier()  # every warp has read the rotary keys
+            buffers.k_rope.index(stage).store(p)
+            buffers.rescale.index(stage).store(rescale)
+            if page == pages - 1:
+                buffers.inverse_sum.store(1 / gl.maximum(row_sum, 1e-30))
             fence_async_shared()
             barrier()
-        scores = gl.zeros([ROWS, PAGE], gl.float32, SCORES)
-        scores = warpgroup_mma(q, latent.permute((1, 0)), scores, use_acc=False, is_async=True)
-        scores = warpgroup_mma(q_rope, k_rope.permute((1, 0)), scores, is_async=True)
-        other = 1 - i % 2
-        _fetch_page(
-            latents.index(other), k_ropes.index(other), cache, next_page, remaining - PAGE, SPARSE
-        )
-        visible = n < (row_lengths - i * PAGE)[:, None]
-        scores = gl.where(visible, warpgroup_mma_wait(0, deps=[scores]) * SCALE, -float("inf"))
-        new_max = gl.maximum(row_max, gl.max(scores, 1))
-        p = gl.exp2(scores - new_max[:, None])
-        rescale = gl.exp2(row_max - new_max)
-        row_max = new_max
-        sums = sums * rescale[:, None] + p
-        probabilities.store(p.to(q.dtype))
-        acc *= gl.convert_layout(rescale, gl.SliceLayout(1, RESULT))[:, None]
-        fence_async_shared()
-        barrier()
-        acc = warpgroup_mma(probabilities, latent, acc)
-    async_copy.wait_group(0)
-    barrier()
-    row_sum = gl.sum(sums, 1)
-    acc *= gl.convert_layout(1 / gl.maximum(row_sum, 1e-30), gl.SliceLayout(1, RESULT))[:, None]
-    return acc.to(q.dtype), row_max + gl.log2(row_sum)
+            mbarrier.arrive(buffers.scored.index(stage))
+            acc *= gl.convert_layout(rescale, gl.SliceLayout(1, RESULT))[:, None]
+            p = gl.convert_layout(p, gl.DotOperandLayout(0, RESULT, 2))
+            acc = warpgroup_mma(p, buffers.latents.index(2 * stage), acc)
+            barrier()
+            mbarrier.arrive(buffers.empty.index(stage))
+            iteration += 1
+        partial = _partial_rows(item, operands, SCORES, P)
+        gl.store(operands.partial_lse + partial, row_max + gl.log2(row_sum), partial >= 0)
+        acc *= buffers.inverse_sum.load(gl.SliceLayout(1, RESULT))[:, None]
+        _store_half(acc, item, operands, buffers, 0, P)
+        mbarrier.arrive(stored)
 
 
 @gluon.jit
-def _rows(item: gl.tensor, partial_starts: gl.tensor, HEADS: gl.constexpr, BLOCK_H: gl.constexpr,
-          ROWS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:  # fmt: skip
-    """Each row's query and head, whether it is live, and its partial result's place or -1."""
-    row = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    query = gl.load(item + ITEM_QUERY) + row // BLOCK_H
-    live = row // BLOCK_H < gl.load(item + ITEM_NUM_QUERIES)
-    head = gl.program_id(0) * BLOCK_H + row % BLOCK_H
-    first = gl.load(partial_starts + query, live, 0)
-    end = gl.load(partial_starts + query + 1, live, 0)
-    partial = gl.where(first < end, (first + gl.load(item + ITEM_PARTIAL)) * HEADS + head, -1)
-    return query.to(gl.int64), head, live, partial
+def _page_rows(cache: gl.tensor, table: gl.tensor, page: gl.tensor, length: gl.tensor,
+               P: gl.constexpr) -> gl.tensor:  # fmt: skip
+    """Where each of a page's tokens lies, and whether it is live."""
+    token = gl.arange(0, SIDE, gl.SliceLayout(1, COPY))
+    live = page * SIDE + token < length
+    if P.sparse:
+        slots = gl.load(table + page * SIDE + token, live, -1)
+        return cache + slots.to(gl.int64) * ROW, slots >= 0
+    else:
+        number = gl.load(table + page, page * SIDE < length, 0)
+        return cache + number.to(gl.int64) * SIDE * ROW + token * ROW, live
+
+
+@gluon.jit
+def _read_ahead(rows: gl.tensor, live: gl.tensor) -> gl.tensor:
+    """While a page's stage is still in use, bring FP8 as far as registers, and 16 bits to L2."""
+    if rows.dtype.element_ty == gl.uint8:
+        first = gl.load(_elements(rows, HALF), live[:, None], 0)
+        second = gl.load(_elements(rows + HALF, HALF), live[:, None], 0)
+        return first, second, gl.load(_elements(rows + 2 * HALF, SIDE), live[:, None], 0)
+    else:
+        line = gl.arange(0, 16, gl.SliceLayout(0, LINES))[None, :] * 64
+        starts = gl.convert_layout(rows, gl.SliceLayout(1, LINES))[:, None]
+        wanted = gl.convert_layout(live, gl.SliceLayout(1, LINES))[:, None] & (line < ROW)
+        prefetch_lines(starts + line, wanted)
+        return ()
+
+
+@gluon.jit
+def _fill_stage(rows: gl.tensor, live: gl.tensor, read: gl.tensor, buffers: gl.tensor,
+                iteration: gl.tensor) -> None:  # fmt: skip
+    """With a page, once the scorer has finished with the one before. Dead rows become zeros."""
+    stage = iteration % 2
+    latents = buffers.latents
+    tiles = (latents.index(2 * stage), latents.index(2 * stage + 1), buffers.k_rope.index(stage))
+    mbarrier.wait(buffers.empty.index(stage), phase=iteration // 2 & 1 ^ 1)
+    barrier()  # and so have all of the loader's warps
+    for part in gl.static_range(3):
+        tile = tiles[part]
+        if rows.dtype.element_ty == gl.uint8:
+            tile.store(from_fp8(read[part], tile.dtype, HOPPER=True))
+        else:
+            cp_async(tile, _elements(rows + part * HALF, tile.shape[1]), live[:, None])
+    if rows.dtype.element_ty == gl.uint8:
+        fence_async_shared()
+    async_copy.mbarrier_arrive(buffers.full.index(stage))
+    barrier()  # every thread's copies must count before the one arrival that follows
+    mbarrier.arrive(buffers.full.index(stage))
+
+
+@gluon.jit
+def _fetch_queries(item: gl.tensor, operands: gl.tensor, buffers: gl.tensor, P: gl.constexpr
+                   ) -> None:  # fmt: skip
+    query, head, live = _rows(item, COPY, P)
+    rows = operands.q + query * P.q_stride + head * (2 * HALF)
+    for half in gl.static_range(2):
+        cp_async(buffers.q.index(half), _elements(rows + half * HALF, HALF), live[:, None])
+    rows = operands.q_rope + query * P.rope_stride + head * P.rope_head_stride
+    cp_async(buffers.q_rope, _elements(rows, SIDE), live[:, None])
+
+
+@gluon.jit
+def _loader(operands: gl.tensor, buffers: gl.tensor, stored: gl.tensor, P: gl.constexpr) -> None:
+    """Keeps two pages ahead, and makes the second half of the result."""
+    first_index = gl.load(operands.share)
+    first_iteration = 0
+    for index in range(first_index, gl.load(operands.share + 1)):
+        item = operands.items + ITEM_FIELDS * index
+        start, length, pages = _context(item, operands)
+        table = operands.pages + gl.load(item + ITEM_PAGE_OFFSET)
+        table += start if P.sparse else start // SIDE
+        mbarrier.wait(stored, phase=index - first_index & 1 ^ 1)
+        _fetch_queries(item, operands, buffers, P)
+        acc = gl.zeros([SIDE, HALF], gl.float32, RESULT)
+        for page in range(-2, pages):
+            iteration = first_iteration + page
+            rows, live = _page_rows(operands.cache, table, page + 2, length, P)
+            read = _read_ahead(rows, live)
+            if page >= 0:
+                stage = iteration % 2
+                mbarrier.wait(buffers.scored.index(stage), phase=iteration // 2 & 1)
+                acc *= buffers.rescale.index(stage).load(gl.SliceLayout(1, RESULT))[:, None]
+                p = buffers.k_rope.index(stage)
+                acc = warpgroup_mma(p, buffers.latents.index(2 * stage + 1), acc)
+            if page + 2 < pages:
+                _fill_stage(rows, live, read, buffers, iteration + 2)
+        first_iteration += pages
+        acc *= buffers.inverse_sum.load(gl.SliceLayout(1, RESULT))[:, None]
+        _store_half(acc, item, operands, buffers, 1, P)
 
 
 @gluon.jit
@@ -167,39 +299,38 @@ def mla_decode_hopper(
     WINDOW: gl.constexpr, SPARSE: gl.constexpr, HOPPER: gl.constexpr,
 ) -> None:  # fmt: skip
     gl.static_assert(WINDOW is None and sinks is None and value_scale is None)
+    gl.static_assert(ROWS == SIDE and PAGE == SIDE and ROPE == SIDE and WIDTH == 2 * HALF)
+    DTYPE: gl.constexpr = q.dtype.element_ty
     if keys.dtype.element_ty == gl.int16:
         keys = keys.to(gl.pointer_type(gl.uint8))
-    q_tile = gl.allocate_shared_memory(q.dtype.element_ty, [ROWS, WIDTH], SHARED)
-    rope_tile = gl.allocate_shared_memory(q.dtype.element_ty, [ROWS, ROPE], SHARED)
+    buffers = Buffers(
+        gl.allocate_shared_memory(DTYPE, [2, SIDE, HALF], SHARED),
+        gl.allocate_shared_memory(DTYPE, [SIDE, SIDE], SHARED),
+        gl.allocate_shared_memory(DTYPE, [4, SIDE, HALF], SHARED),
+        gl.allocate_shared_memory(DTYPE, [2, SIDE, SIDE], SHARED),
+        gl.allocate_shared_memory(gl.float32, [2, SIDE], UNSWIZZLED),
+        gl.allocate_shared_memory(gl.float32, [SIDE], UNSWIZZLED),
+        gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout()),
+        gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout()),
+        gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout()),
+    )
+    # The scorer has stored an item's result, so the next item's queries may take its place.
+    stored = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(stored, count=1)
+    for stage in gl.static_range(2):
+        mbarrier.init(buffers.full.index(stage), count=1)
+        mbarrier.init(buffers.scored.index(stage), count=1)
+        mbarrier.init(buffers.empty.index(stage), count=1)
     share = item_starts + gl.program_id(1)
+    operands = Operands(
+        q, q_rope, keys, out, partials, partial_lse, pages, share, items, partial_starts, positions
+    )
+    P: gl.constexpr = Problem(
+        SCALE, Q_STRIDE, ROPE_STRIDE, ROPE_HEAD_STRIDE, HEADS, BLOCK_H, SPARSE
+    )
     pdl_launch_and_wait(HOPPER)
-    for index in range(gl.load(share), gl.load(share + 1)):
-        item = items + ITEM_FIELDS * index
-        query, head, live, _ = _rows(item, partial_starts, HEADS, BLOCK_H, ROWS, COPY)
-        _fetch(q_tile, q + query * Q_STRIDE + head * WIDTH, live)
-        _fetch(rope_tile, q_rope + query * ROPE_STRIDE + head * ROPE_HEAD_STRIDE, live)
-        page_offset = gl.load(item + ITEM_PAGE_OFFSET)
-        start = gl.load(item + ITEM_KV_START)
-        end = gl.load(item + ITEM_KV_END)
-
-        # The same rows again, in the layout of the scores.
-        s_query, _head, s_live, s_partial = _rows(
-            item, partial_starts, HEADS, BLOCK_H, ROWS, SCORES
-        )
-        row_ends = gl.minimum(gl.load(positions + s_query, s_live, -1) + 1, end)
-        last = positions + gl.load(item + ITEM_QUERY) + gl.load(item + ITEM_NUM_QUERIES) - 1
-        end = gl.minimum(gl.load(last) + 1, end)
-        page_table = pages + page_offset + (start if SPARSE else start // PAGE)
-        result, lse = _attend(
-            q_tile, rope_tile, keys, page_table, end - start, row_ends - start, SCALE, PAGE, SPARSE
-        )
-        gl.store(partial_lse + s_partial, lse, s_partial >= 0)
-
-        q_tile.store(result)  # through shared memory, to be written in whole lines
-        barrier()
-        query, head, live, partial = _rows(item, partial_starts, HEADS, BLOCK_H, ROWS, COPY)
-        target = gl.where(
-            partial < 0, out + (query * HEADS + head) * WIDTH, partials + partial * WIDTH
-        )
-        gl.store(_element_pointers(q_tile, target), q_tile.load(COPY), live[:, None])
-        barrier()
+    gl.warp_specialize(
+        [(_loader, (operands, buffers, stored, P)), (_scorer, (operands, buffers, stored, P))],
+        worker_num_warps=[4],
+        worker_num_regs=[240],
+    )

@@ -15,8 +15,9 @@ from torch import Tensor
 from finback.arrays import cdiv
 from finback.config import PAGE
 from finback.kernels import device
+from finback.kernels.attention.mla_expand_hopper import expand_hopper
 from finback.kernels.attention.plan import AttentionPlan
-from finback.kernels.attention.tiling import choose_expand_tile
+from finback.kernels.attention.tiling import choose_expand_tile, fits_expand_hopper
 from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.gemm.epilogue import epilogue, weight_rows
 from finback.kernels.gemm.mainloop import plain_mainloop
@@ -52,8 +53,11 @@ def _expand(cache: tl.tensor, kv_b: tl.tensor, out: tl.tensor, pages: tl.tensor,
 
 def expand_triton(cache: Tensor, kv_b: Tensor, plan: AttentionPlan) -> Tensor:
     heads, width, rank = kv_b.shape
-    tile = choose_expand_tile()
     out = kv_b.new_empty(heads, plan.shape.prefill_pages, PAGE, width)
+    if fits_expand_hopper(width, rank, cache.itemsize):
+        expand_hopper(cache, kv_b, out, plan)
+        return out.transpose(0, 1)
+    tile = choose_expand_tile()
     blocks = cdiv(width, tile.n)
     grid = (blocks, heads, max(device.card().sms // (blocks * heads), 1))
     device.launch(

@@ -18,6 +18,9 @@ PREFILL_TILE = 128  # queries of one program
 MIN_ROWS = 16  # of a tile of queries: the fewest that a tensor core takes
 WIDE_ROWS = 64  # from here MLA is compute-bound, and Hopper has a kernel of its own
 HOPPER_LATENT_WIDTH = 576  # the one width that this kernel is laid out for
+# What a program of `mla_expand_hopper` holds in shared memory: rows of kv_b, and their length.
+HOPPER_EXPAND_ROWS = 128
+HOPPER_EXPAND_RANK = 512
 MAX_EXPANDED_ELEMENTS = 2**28  # of MLA's keys and values that exist at one time
 # Of tokens times heads. Several programs merge each head's parts, which pays only while SMs idle.
 MAX_FUSED_MERGE_HEADS = 32
@@ -229,7 +232,7 @@ def _choose_decode(heads: Heads, queries: int, item_bytes: int) -> DecodeTiling:
     if card.hopper and heads.width == HOPPER_LATENT_WIDTH and group * queries > WIDE_ROWS // 2:
         block_heads, programs = _heads_and_programs(heads, WIDE_ROWS, programs_per_sm=1)
         return DecodeTiling(
-            programs, block_heads, WIDE_ROWS, block=PAGE, warps=8, stages=2, hopper_mla=True
+            programs, block_heads, WIDE_ROWS, block=PAGE, warps=4, stages=2, hopper_mla=True
         )
     is_mla = heads.expanded > 0
     rows = triton.next_power_of_2(min(group, MIN_ROWS) * queries)
@@ -331,6 +334,11 @@ def choose_merge_tile(tokens: int) -> MergeTile:
 
 def choose_expand_tile() -> Tile:
     return Tile(m=128, n=256 if device.card().hopper else 128, k=64, warps=8, stages=3)
+
+
+def fits_expand_hopper(width: int, rank: int, item_bytes: int) -> bool:
+    laid_out_for = width % HOPPER_EXPAND_ROWS == 0 and rank == HOPPER_EXPAND_RANK
+    return device.card().hopper and laid_out_for and item_bytes == 2
 
 
 def fits_prefill_hopper(

@@ -257,4 +257,6 @@ def choose_per_head_tile(tokens: int, k: int) -> Tile:
         return Tile(16, 128 if k <= 128 else 16, k, warps=4, stages=1)
     if tokens <= 256:
         return Tile(64, 64, 128, warps=4, stages=4)
+    if k > 128:
+        return Tile(128, 128, 64, warps=8, stages=4)
     return Tile(64, 128, 64, warps=4, stages=3)

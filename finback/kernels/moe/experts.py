@@ -90,7 +90,9 @@ def experts_triton(
             pair_gemv(plain(source), bank, out, factors, ids, ep_size, bias, clamped)
         elif choice.kernel == "grouped_hopper":
             assert by_expert
-            grouped_gemm_hopper(plain(source), bank, out, factors, by_expert, bias, clamped)
+            grouped_gemm_hopper(
+                plain(source), bank, out, factors, by_expert, choice.overlaps, bias, clamped
+            )
         else:
             grouped_gemm(
                 source, bank, out, factors, ids, by_expert, ep_size, choice.overlaps, bias, clamped

@@ -14,29 +14,19 @@ from torch import Tensor
 from finback.arrays import cdiv
 from finback.config.mlp import ClampedSwiGLU
 from finback.kernels import device
-from finback.kernels.device import pdl_launch_and_wait, pdl_launch_dependents, pdl_wait
+from finback.kernels.device import pdl_wait
 from finback.kernels.gemm.epilogue import epilogue, load_bias
 from finback.kernels.gemm.mainloop import load_all_blocks, mainloop, weight_arguments
-from finback.kernels.moe.sort import SortedPairs
+from finback.kernels.moe.sort import SortedPairs, expert_at, pdl_begin, signal_written, wait_written
 from finback.kernels.moe.tiling import choose_expert_tile
 from finback.kernels.quant.fp8 import Activations, gemm_operand
 from finback.kernels.quant.weight import Weight
 
 
 @triton.jit
-def _expert_at(place: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
-    """Experts run from the last one down, first every second one and then the rest.
-
-    The shared ones are last, and compute-bound. So each runs beside others' reading.
-    """
-    expert = EXPERTS - 1 - 2 * place
-    return tl.where(expert < 0, expert + (EXPERTS - 1 | 1), expert)
-
-
-@triton.jit
 def _counts_in_order(counts: tl.tensor, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr) -> tl.tensor:
     places = tl.arange(0, BLOCK_E)
-    return tl.load(counts + _expert_at(places, EXPERTS), places < EXPERTS, 0)
+    return tl.load(counts + expert_at(places, EXPERTS), places < EXPERTS, 0)
 
 
 @triton.jit
@@ -51,33 +41,10 @@ def _find_tile(lists: tl.tensor, counts: tl.tensor, tile: tl.tensor, EXPERTS: tl
         tile_ends = tl.cumsum(tl.cdiv(sizes, BLOCK_M))
         experts_before = tl.sum((tile_ends <= tile).to(tl.int32))
         first = (tile - tl.max(tl.where(tile_ends <= tile, tile_ends, 0))) * BLOCK_M
-        expert = _expert_at(experts_before, EXPERTS)
+        expert = expert_at(experts_before, EXPERTS)
         remaining = tl.load(counts + expert, experts_before < EXPERTS, 0) - first
         pairs_before = tl.sum(tl.where(tile_ends <= tile, sizes, 0))
         return expert, first, pairs_before + first, remaining
-
-
-@triton.jit
-def _pdl_begin(written: tl.tensor, GATED: tl.constexpr, HOPPER: tl.constexpr) -> None:
-    """The down projection starts only once every gated program has, so it blocks none."""
-    if written is None:
-        pdl_launch_and_wait(HOPPER)
-    else:
-        if GATED:
-            pdl_wait(HOPPER)
-        pdl_launch_dependents(HOPPER)
-
-
-@triton.jit
-def _signal_written(written: tl.tensor, outputs: tl.tensor) -> None:
-    tl.debug_barrier()  # one thread speaks for the stores of all
-    tl.atomic_add(written, outputs, sem="release")
-
-
-@triton.jit
-def _wait_written(written: tl.tensor, outputs: tl.tensor) -> None:
-    while tl.atomic_add(written, 0, sem="acquire") < outputs:
-        pass
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -99,7 +66,7 @@ def _grouped_gemm(x: tl.tensor, x_scales: tl.tensor,
     UNROLL: tl.constexpr = (W.k + BLOCK_K - 1) // BLOCK_K if REPEAT > 1 else 1
     # The mainloop hides the latency of the bias, but a tall tile has no registers to hold it.
     BIAS_FIRST: tl.constexpr = BLOCK_M < 64
-    _pdl_begin(written, GATED, HOPPER)
+    pdl_begin(written, GATED, HOPPER)
     program = tl.program_id(0)
     turns = 1
     # The grid fits the expected share of the pairs. Further turns cover an unlucky one.
@@ -131,7 +98,7 @@ def _grouped_gemm(x: tl.tensor, x_scales: tl.tensor,
                     out_rows = pair
                     weight = tl.load(weights + pair, live)[:, None]
                     if written is not None:
-                        _wait_written(written + expert, (first + remaining) * W.k)
+                        wait_written(written + expert, (first + remaining) * W.k)
                 x_blocks = None
                 if REPEAT > 1 and x_scales is not None:
                     x_blocks = load_all_blocks(x + x_rows * W.k, live, W.k, BLOCK_K)
@@ -157,7 +124,7 @@ def _grouped_gemm(x: tl.tensor, x_scales: tl.tensor,
                 if GATED and written is not None:
                     COLUMNS: tl.constexpr = REPEAT * BLOCK_N // 2
                     columns = tl.minimum(COLUMNS, N - program % PROGRAMS_N * COLUMNS)
-                    _signal_written(written + expert, tl.minimum(remaining, BLOCK_M) * columns)
+                    signal_written(written + expert, tl.minimum(remaining, BLOCK_M) * columns)
     if not GATED and written is not None and program == tl.num_programs(0) - 1:
         pdl_wait(HOPPER)  # the next kernel waits only for this one
 

@@ -1,9 +1,12 @@
-"""The grouped GEMM on Hopper for 16-bit experts with hundreds of pairs each, in Gluon.
+"""The grouped GEMM on Hopper for 16-bit experts with many pairs each, in Gluon.
 
-It is compute-bound, and a program for each tile would leave the tensor cores idle while it starts
-and stores. So the kernel is persistent: each SM runs one program, and they take turns at tiles of
-128 pairs by 256 weight rows. It is also warp-specialised. One warpgroup, the producer, only loads,
-and runs ahead from a tile into the next. Two consumers each multiply 64 of the pairs.
+A program for each tile would leave the tensor cores and the memory idle while it starts and stores.
+So the kernel is persistent: each SM runs one program, over tiles of 128 pairs by 256 weight rows.
+It is also warp-specialised. One warpgroup, the producer, only loads, and runs ahead from a tile
+into the next. Two consumers each multiply 64 of the pairs.
+
+Programs take their tiles from a counter. Tiles differ in cost, and in fixed turns the programs
+would drift apart, and no longer share an expert's weights in L2.
 
 A tile's weight rows are two halves: the gate's and up's, or else neighbours. The arguments are as
 in `grouped_gemm`, over which it gains nothing with FP8 blocks.
@@ -28,9 +31,9 @@ from finback.arrays import cdiv
 from finback.config.mlp import ClampedSwiGLU
 from finback.kernels import device
 from finback.kernels.activation import gated_activation
-from finback.kernels.device import pdl_launch_and_wait
+from finback.kernels.device import pdl_wait, prefetch_lines
 from finback.kernels.gluon_compat import barrier, cp_async, tma_load
-from finback.kernels.moe.sort import SortedPairs
+from finback.kernels.moe.sort import SortedPairs, expert_at, pdl_begin, signal_written, wait_written
 from finback.kernels.quant.weight import Weight
 
 HALF_M = gl.constexpr(64)  # one consumer's pairs
@@ -42,8 +45,11 @@ PRODUCER = gl.constexpr(2)  # as a role; the consumers are 0 and 1
 # Layouts in registers, and then in shared memory.
 ACC = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-STORE = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+# A warp stores the rows that it has summed, so the change of layout needs no barrier.
+STORE = gl.constexpr(gl.BlockedLayout([8, 8], [2, 16], [4, 1], [1, 0]))
+LINE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 SHARED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
+UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @dataclass(frozen=True)
@@ -61,12 +67,15 @@ class Problem:
 
 class Operands(NamedTuple):
     x: gl.tensor
-    w: gl.tensor
+    w: gl.tensor  # a descriptor for TMA
+    w_pointer: gl.tensor
     bias: gl.tensor
     out: gl.tensor
     weights: gl.tensor
     lists: gl.tensor
     counts: gl.tensor
+    written: gl.tensor
+    taken: gl.tensor
     tokens: gl.tensor
 
 
@@ -77,15 +86,29 @@ class Pipeline(NamedTuple):
     w: gl.tensor
     full: gl.tensor
     empty: gl.tensor
+    index: gl.tensor  # of the tile whose first iteration is in the stage
 
 
 class WorkTile(NamedTuple):
+    expert: gl.tensor
+    count: gl.tensor  # of all its expert's pairs
     pairs: gl.tensor  # where its own begin in the lists
     first_sorted: gl.tensor  # its first pair's place among all
     remaining: gl.tensor  # pairs from there to its expert's last
     first_column: gl.tensor  # of the output
     first_row: gl.tensor  # of the weight
     first_iteration: gl.tensor  # counted over all of the program's tiles
+
+
+@gluon.jit
+def _prefetch_rows(operands: gl.tensor, first_row: gl.tensor, start: gl.tensor, P: gl.constexpr
+                   ) -> None:  # fmt: skip
+    """Two blocks of HALF_N rows, into L2: memory is slower for 128 bytes of a row than for 256."""
+    thread = gl.arange(0, HALF_N, LINE)
+    for part in gl.static_range(2):
+        row = first_row + part * (HALF_N // 2) + thread // 2
+        places = operands.w_pointer + row.to(gl.int64) * P.k + start + thread % 2 * BLOCK_K
+        prefetch_lines(places, row < operands.w.shape[0])
 
 
 @gluon.jit
@@ -97,6 +120,10 @@ def _produce(tile: gl.tensor, pipeline: gl.tensor, operands: gl.tensor, P: gl.co
     else:
         x_rows = tile.first_sorted + m
     xs = operands.x + x_rows.to(gl.int64)[:, None] * P.k + k
+    second_row = tile.first_row + (P.n if P.gated else HALF_N)
+    is_memory_bound = tile.count <= 2 * HALF_M
+    if operands.written is not None and not P.gated:
+        wait_written(operands.written + tile.expert, tile.count * P.k)
     for block in range(P.k_blocks):
         start = block * BLOCK_K
         iteration = tile.first_iteration + block
@@ -107,11 +134,13 @@ def _produce(tile: gl.tensor, pipeline: gl.tensor, operands: gl.tensor, P: gl.co
         full = pipeline.full.index(stage)
         w = pipeline.w.index(stage)
         mbarrier.wait(pipeline.empty.index(stage), phase=iteration // STAGES & 1 ^ 1)
+        if is_memory_bound & (block % 2 == 0) & (start + 2 * BLOCK_K <= P.k):
+            _prefetch_rows(operands, tile.first_row, start, P)
+            _prefetch_rows(operands, second_row, start, P)
         cp_async(pipeline.x.index(stage), xs + start, live)
         async_copy.mbarrier_arrive(full)
         barrier()  # every thread's copies must count before the one arrival that follows
         mbarrier.expect(full, 2 * operands.w.block_type.nbytes)
-        second_row = tile.first_row + (P.n if P.gated else HALF_N)
         tma_load(operands.w, [tile.first_row, start], full, w.slice(0, HALF_N))
         tma_load(operands.w, [second_row, start], full, w.slice(HALF_N, HALF_N))
 
@@ -128,7 +157,7 @@ def _load_bias(tile: gl.tensor, bias: gl.tensor, P: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _mainloop(tile: gl.tensor, pipeline: gl.tensor, bias: gl.tensor, ROLE: gl.constexpr,
               P: gl.constexpr) -> gl.tensor:  # fmt: skip
-    """One consumer's accumulator, in the two halves of the weight rows."""
+    """One consumer's accumulator. Its last iteration runs on until `_finish`."""
     acc = gl.zeros([HALF_M, 2 * HALF_N], gl.float32, ACC)
     if bias is not None:  # as the sum's first term, it takes no registers of its own
         acc += _load_bias(tile, bias, P).to(gl.float32)[None, :]
@@ -142,8 +171,14 @@ def _mainloop(tile: gl.tensor, pipeline: gl.tensor, bias: gl.tensor, ROLE: gl.co
         acc = warpgroup_mma_wait(1, deps=[acc])  # for the iteration before this one
         previous = pipeline.empty.index((iteration + STAGES - 1) % STAGES)
         mbarrier.arrive(previous, pred=iteration > tile.first_iteration)
+    return acc
+
+
+@gluon.jit
+def _finish(acc: gl.tensor, tile: gl.tensor, pipeline: gl.tensor, P: gl.constexpr) -> gl.tensor:
+    """The sums, in the two halves of the weight rows."""
     acc = warpgroup_mma_wait(0, deps=[acc])
-    mbarrier.arrive(pipeline.empty.index((end - 1) % STAGES))
+    mbarrier.arrive(pipeline.empty.index((tile.first_iteration + P.k_blocks - 1) % STAGES))
     return gl.split(gl.permute(gl.reshape(acc, (HALF_M, 2, HALF_N)), (0, 2, 1)))
 
 
@@ -151,28 +186,44 @@ def _mainloop(tile: gl.tensor, pipeline: gl.tensor, bias: gl.tensor, ROLE: gl.co
 def _store(out: gl.tensor, rows: gl.tensor, first_column: gl.tensor, y: gl.tensor, P: gl.constexpr
            ) -> None:  # fmt: skip
     """Negative `rows` are left out."""
-    rows = gl.convert_layout(rows, gl.SliceLayout(1, STORE)).to(gl.int64)[:, None]
+    rows = rows.to(gl.int64)[:, None]
     n = first_column + gl.arange(0, HALF_N, gl.SliceLayout(0, STORE))[None, :]
     y = gl.convert_layout(y.to(out.dtype.element_ty), STORE)
     gl.store(out + rows * P.n + n, y, (rows >= 0) & (n < P.n))
 
 
 @gluon.jit
-def _consume(tile: gl.tensor, pipeline: gl.tensor, operands: gl.tensor, ROLE: gl.constexpr,
-             P: gl.constexpr) -> None:  # fmt: skip
-    m = ROLE * HALF_M + gl.arange(0, HALF_M, gl.SliceLayout(1, ACC))
-    if P.gated:
-        CLAMPED: gl.constexpr = P.clamped
-        gate, up = _mainloop(tile, pipeline, operands.bias, ROLE, P)
-        rows = gl.where(m < tile.remaining, tile.first_sorted + m, -1)
-        _store(operands.out, rows, tile.first_column, gated_activation(gate, up, CLAMPED), P)
-    else:
-        pair = gl.load(tile.pairs + m, m < tile.remaining, -1)
-        weight = gl.load(operands.weights + pair, m < tile.remaining, 0.0)
-        halves = _mainloop(tile, pipeline, operands.bias, ROLE, P)
-        weight = gl.convert_layout(weight, gl.SliceLayout(1, halves[0].type.layout))[:, None]
-        for half in gl.static_range(2):
-            _store(operands.out, pair, tile.first_column + half * HALF_N, halves[half] * weight, P)
+def _consume_gated(tile: gl.tensor, pipeline: gl.tensor, operands: gl.tensor, ROLE: gl.constexpr,
+                   P: gl.constexpr) -> None:  # fmt: skip
+    CLAMPED: gl.constexpr = P.clamped
+    gate, up = _finish(_mainloop(tile, pipeline, operands.bias, ROLE, P), tile, pipeline, P)
+    m = ROLE * HALF_M + gl.arange(0, HALF_M, gl.SliceLayout(1, STORE))
+    rows = gl.where(m < tile.remaining, tile.first_sorted + m, -1)
+    _store(operands.out, rows, tile.first_column, gated_activation(gate, up, CLAMPED), P)
+    if operands.written is not None:
+        height = gl.minimum(tile.remaining - ROLE * HALF_M, HALF_M)
+        width = gl.minimum(P.n - tile.first_column, HALF_N)
+        signal_written(operands.written + tile.expert, height * width)
+
+
+@gluon.jit
+def _load_pairs(tile: gl.tensor, ROLE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    m = ROLE * HALF_M + gl.arange(0, HALF_M, gl.SliceLayout(1, LAYOUT))
+    return gl.load(tile.pairs + m, m < tile.remaining, -1)
+
+
+@gluon.jit
+def _consume_down(tile: gl.tensor, pipeline: gl.tensor, operands: gl.tensor, ROLE: gl.constexpr,
+                  P: gl.constexpr) -> None:  # fmt: skip
+    rows = _load_pairs(tile, ROLE, STORE)
+    pairs = _load_pairs(tile, ROLE, ACC)
+    acc = _mainloop(tile, pipeline, operands.bias, ROLE, P)
+    # Before the mainloop, this load would keep the tensor cores waiting for the one above.
+    weight = gl.load(operands.weights + pairs, pairs >= 0, 0.0)
+    halves = _finish(acc, tile, pipeline, P)
+    weight = gl.convert_layout(weight, gl.SliceLayout(1, halves[0].type.layout))[:, None]
+    for half in gl.static_range(2):
+        _store(operands.out, rows, tile.first_column + half * HALF_N, halves[half] * weight, P)
 
 
 @gluon.jit
@@ -184,52 +235,79 @@ def _skip(tile: gl.tensor, pipeline: gl.tensor, P: gl.constexpr) -> None:
 
 
 @gluon.jit
+def _next_index(iteration: gl.tensor, pipeline: gl.tensor, taken: gl.tensor, ROLE: gl.constexpr
+                ) -> gl.tensor:  # fmt: skip
+    """The producer takes a tile, and the consumers learn of it with its first stage."""
+    stage = iteration % STAGES
+    if ROLE == PRODUCER:
+        index = gl.num_programs(0) + gl.atomic_add(taken, 1, sem="relaxed")
+        mbarrier.wait(pipeline.empty.index(stage), phase=iteration // STAGES & 1 ^ 1)
+        pipeline.index.index(stage).store(gl.full([1], index, gl.int32, LINE))
+    else:
+        mbarrier.wait(pipeline.full.index(stage), phase=iteration // STAGES & 1)
+        index = gl.sum(pipeline.index.index(stage).load(LINE), 0)
+    return index
+
+
+@gluon.jit
 def _warpgroup(pipeline: gl.tensor, operands: gl.tensor, ROLE: gl.constexpr, P: gl.constexpr
                ) -> None:  # fmt: skip
     """One warpgroup's part in each of the program's tiles."""
     COLUMNS: gl.constexpr = HALF_N if P.gated else 2 * HALF_N  # of a tile's output
     BLOCKS_N: gl.constexpr = (COLUMNS - 1 + P.n) // COLUMNS
     EXPERT_ROWS: gl.constexpr = 2 * P.n if P.gated else P.n
-    index = gl.program_id(0)  # of the next tile, among the expert's
+    index = gl.program_id(0)  # of the next tile, among all
+    tiles_before = 0
     pairs_before = 0
     iteration = 0
-    for expert in range(P.experts):
+    for place in range(P.experts):
+        expert = expert_at(place, P.experts)
         count = gl.load(operands.counts + expert)
         tiles = gl.cdiv(count, 2 * HALF_M) * BLOCKS_N
-        while index < tiles:
-            first = index // BLOCKS_N * 2 * HALF_M
-            column = index % BLOCKS_N * COLUMNS
+        while index < tiles_before + tiles:
+            first = (index - tiles_before) // BLOCKS_N * 2 * HALF_M
+            column = (index - tiles_before) % BLOCKS_N * COLUMNS
             pairs = operands.lists + expert * operands.tokens + first
             row = expert * EXPERT_ROWS + column
-            tile = WorkTile(pairs, pairs_before + first, count - first, column, row, iteration)
+            tile = WorkTile(
+                expert, count, pairs, pairs_before + first, count - first, column, row, iteration
+            )
             if ROLE == PRODUCER:
                 _produce(tile, pipeline, operands, P)
-            elif tile.remaining > ROLE * HALF_M:
-                _consume(tile, pipeline, operands, ROLE, P)
-            else:
+            elif tile.remaining <= ROLE * HALF_M:
                 _skip(tile, pipeline, P)
-            index += gl.num_programs(0)
+            elif P.gated:
+                _consume_gated(tile, pipeline, operands, ROLE, P)
+            else:
+                _consume_down(tile, pipeline, operands, ROLE, P)
             iteration += P.k_blocks
-        index -= tiles
+            index = _next_index(iteration, pipeline, operands.taken, ROLE)
+        tiles_before += tiles
         pairs_before += count
+    if ROLE == PRODUCER:  # the last stage has only an index, which is past the last tile
+        barrier()
+        mbarrier.arrive(pipeline.full.index(iteration % STAGES))
 
 
 @gluon.jit(do_not_specialize=["tokens"])
-def _grouped_gemm_hopper(x: gl.tensor, w: gl.tensor, bias: gl.tensor, out: gl.tensor,
-                         weights: gl.tensor, lists: gl.tensor, counts: gl.tensor, tokens: gl.tensor,
+def _grouped_gemm_hopper(x: gl.tensor, w: gl.tensor, w_pointer: gl.tensor, bias: gl.tensor,
+                         out: gl.tensor, weights: gl.tensor, lists: gl.tensor, counts: gl.tensor,
+                         written: gl.tensor, taken: gl.tensor, tokens: gl.tensor,
                          P: gl.constexpr, HOPPER: gl.constexpr) -> None:  # fmt: skip
     pipeline = Pipeline(
         gl.allocate_shared_memory(w.dtype, [STAGES, 2 * HALF_M, BLOCK_K], w.layout),
         gl.allocate_shared_memory(w.dtype, [STAGES, 2 * HALF_N, BLOCK_K], w.layout),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
+        gl.allocate_shared_memory(gl.int32, [STAGES, 1], UNSWIZZLED),
     )
     for stage in gl.static_range(STAGES):
         mbarrier.init(pipeline.full.index(stage), count=1)
         mbarrier.init(pipeline.empty.index(stage), count=2)
     fence_async_shared()
-    pdl_launch_and_wait(HOPPER)
-    operands = Operands(x, w, bias, out, weights, lists, counts, tokens)
+    pdl_begin(written, P.gated, HOPPER)
+    taken += 0 if P.gated else 1
+    operands = Operands(x, w, w_pointer, bias, out, weights, lists, counts, written, taken, tokens)
     gl.warp_specialize(
         [
             (_warpgroup, (pipeline, operands, PRODUCER, P)),
@@ -237,13 +315,15 @@ def _grouped_gemm_hopper(x: gl.tensor, w: gl.tensor, bias: gl.tensor, out: gl.te
             (_warpgroup, (pipeline, operands, gl.constexpr(1), P)),
         ],
         worker_num_warps=[4, 4],
-        worker_num_regs=[232, 232],
+        worker_num_regs=[216, 216],
     )
+    if written is not None and not P.gated:
+        pdl_wait(HOPPER)  # the next kernel waits only for this one
 
 
 def grouped_gemm_hopper(
     x: Tensor, bank: Weight, out: Tensor, weights: Tensor | None, by_expert: SortedPairs,
-    bias: Tensor | None, clamped: ClampedSwiGLU | None,
+    overlaps: bool, bias: Tensor | None, clamped: ClampedSwiGLU | None,
 ) -> None:  # fmt: skip
     experts, tokens = by_expert.lists.shape
     problem = Problem(
@@ -258,6 +338,7 @@ def grouped_gemm_hopper(
     w = TensorDescriptor.from_tensor(bank.data, [HALF_N.value, BLOCK_K.value], SHARED)
     device.launch(
         _grouped_gemm_hopper, (device.card().sms,),
-        x, w, bias, out, weights, by_expert.lists, by_expert.counts, tokens,
+        x, w, bank.data, bias, out, weights, by_expert.lists, by_expert.counts,
+        by_expert.written if overlaps else None, by_expert.taken, tokens,
         P=problem, maxnreg=168,  # a third of an SM's
     )  # fmt: skip

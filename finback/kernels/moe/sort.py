@@ -1,4 +1,7 @@
-"""Listing a step's pairs by expert, for the grouped GEMMs. It is bound by its launch."""
+"""Listing a step's pairs by expert, and the counters that the grouped GEMMs share.
+
+The sort is bound by its launch.
+"""
 
 from typing import NamedTuple
 
@@ -7,18 +10,52 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.kernels import device
-from finback.kernels.device import pdl_launch_and_wait
+from finback.kernels.device import pdl_launch_and_wait, pdl_launch_dependents, pdl_wait
 
 
 class SortedPairs(NamedTuple):
     lists: Tensor  # [experts, tokens]: each expert's pairs, as indices into the flattened ids
     counts: Tensor  # [experts]
-    written: Tensor  # [experts], zeroed: for `grouped_gemm` to count the outputs that it stores
+    written: Tensor  # [experts], zeroed: for the gated projection to count the outputs it stores
+    taken: Tensor  # [2], zeroed: for each projection's persistent kernel to count the tiles taken
+
+
+@triton.jit
+def expert_at(place: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    """Experts run from the last one down, first every second one and then the rest.
+
+    The shared ones are last, and compute-bound. So each runs beside others' reading.
+    """
+    expert = EXPERTS - 1 - 2 * place
+    return tl.where(expert < 0, expert + (EXPERTS - 1 | 1), expert)
+
+
+@triton.jit
+def pdl_begin(written: tl.tensor, GATED: tl.constexpr, HOPPER: tl.constexpr) -> None:
+    """The down projection starts only once every gated program has, so it blocks none."""
+    if written is None:
+        pdl_launch_and_wait(HOPPER)
+    else:
+        if GATED:
+            pdl_wait(HOPPER)
+        pdl_launch_dependents(HOPPER)
+
+
+@triton.jit
+def signal_written(written: tl.tensor, outputs: tl.tensor) -> None:
+    tl.debug_barrier()  # one thread speaks for the stores of all
+    tl.atomic_add(written, outputs, sem="release")
+
+
+@triton.jit
+def wait_written(written: tl.tensor, outputs: tl.tensor) -> None:
+    while tl.atomic_add(written, 0, sem="acquire") < outputs:
+        pass
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _sort(ids: tl.tensor, lists: tl.tensor, counts: tl.tensor, written: tl.tensor,
-          tokens: tl.tensor, PAIRS_PER_TOKEN: tl.constexpr, BLOCK_P: tl.constexpr,
+          taken: tl.tensor, tokens: tl.tensor, PAIRS_PER_TOKEN: tl.constexpr, BLOCK_P: tl.constexpr,
           BLOCK_M: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     """One program for each expert reads all the ids."""
     pdl_launch_and_wait(HOPPER)
@@ -35,6 +72,7 @@ def _sort(ids: tl.tensor, lists: tl.tensor, counts: tl.tensor, written: tl.tenso
         count += tl.sum(found)
     tl.store(counts + expert, count)
     tl.store(written + expert, 0)
+    tl.store(taken + tl.arange(0, 2), 0, expert == 0)
 
 
 def sort_pairs(ids: Tensor, experts: int) -> SortedPairs:
@@ -43,6 +81,7 @@ def sort_pairs(ids: Tensor, experts: int) -> SortedPairs:
         lists=ids.new_empty(experts, tokens),
         counts=ids.new_empty(experts),
         written=ids.new_empty(experts),
+        taken=ids.new_empty(2),
     )
     is_small = tokens <= 256
     device.launch(

@@ -14,8 +14,9 @@ from finback.kernels.quant.weight import RUN, Kind, Weight
 
 # So few tokens rarely meet at a routed expert, so each pair is a tile and nothing is sorted.
 MAX_UNSORTED_TOKENS = 2
-# For each expert. With the persistent kernel a layer took 4% longer at 250, and 8% less at 1,000.
-MIN_PERSISTENT_PAIRS = 384
+# For each expert.
+MIN_PERSISTENT_PAIRS = 64
+MAX_OVERLAPPED_PAIRS = 224  # beyond it, counting the written rows costs more than the overlap gains
 SHORT_K = 384  # as in the down projection of V2's experts at TP 4. V3's is 256 at TP 8
 GEMV_SHARE = ThreadShare(registers=80, runs=4)  # above a dense one, as finding an expert takes time
 
@@ -47,7 +48,8 @@ def choose_experts(tokens: int, pairs: int, experts: int, banks: Projections) ->
             return ExpertsChoice("gemv", sorts=False, overlaps=False)
         return ExpertsChoice("grouped", sorts=False, overlaps=False)
     if _suits_hopper_kernel(pairs, experts, banks):
-        return ExpertsChoice("grouped_hopper", sorts=True, overlaps=False)
+        overlaps = pairs <= MAX_OVERLAPPED_PAIRS * experts
+        return ExpertsChoice("grouped_hopper", sorts=True, overlaps=overlaps)
     # A kernel that quantises between the two projections waits for the whole of the first.
     return ExpertsChoice("grouped", sorts=True, overlaps=not act_quant_group(down))
 
@@ -95,6 +97,9 @@ def _memory_bound_tile(pairs: int, experts: int, bank: Weight, ep_size: int) -> 
 
 
 def _tall_tile(pairs: int, experts: int, bank: Weight) -> Tile:
+    if bank.is_packed and device.card().hopper:
+        # Two programs fit on an SM, so one unpacks its weights while the other multiplies.
+        return Tile(64, 128, RUN, warps=8, stages=3, registers=128)
     is_plain = bank.kind == Kind.PLAIN
     tile = compute_bound_tile(bank, 64 if pairs <= (80 if is_plain else 64) * experts else 128)
     if not is_plain:
@@ -108,10 +113,13 @@ def choose_expert_tile(pairs: int, experts: int, bank: Weight, ep_size: int) -> 
     """For `grouped_gemm`: tall enough that most experts' weights are read once."""
     memory_bound = _memory_bound_tile(pairs, experts, bank, ep_size)
     tile = memory_bound or _tall_tile(pairs, experts, bank)
-    if bank.k > SHORT_K or not (memory_bound or act_quant_group(bank)):
+    is_hopper_packed = bank.is_packed and device.card().hopper
+    if bank.k > SHORT_K or not (memory_bound or act_quant_group(bank) or is_hopper_packed):
         return tile
     # A mainloop this short is over before its loads have got going, so a program takes several.
     blocks = cdiv(bank.rows // experts, tile.n)
     max_repeat = min(min(pairs, experts) * blocks // (8 * device.card().sms), 16)
     repeat = max((n for n in range(1, max_repeat + 1) if blocks % n == 0), default=1)
+    if is_hopper_packed and not memory_bound:
+        return tile._replace(repeat=repeat, stages=2, registers=None)
     return tile._replace(repeat=repeat, stages=3)
