@@ -32,7 +32,7 @@ from tests.kernels.tensor_cores import model_tensor_cores
 from tests.kernels.test_quantized import banks_of, weight_of
 
 FORMATS = ["plain", "rows", "blocks"]
-SIZES = [1, 2, 16, 32, 48, 64, 128, 192, 256, 512, 1024, 2048, 8192] if GPU else [1, 3, 40]
+SIZES = [1, 2, 4, 8, 16, 32, 48, 64, 128, 192, 256, 512, 1024, 2048, 8192] if GPU else [1, 3, 40]
 # The rows of the gate (up has as many), and k. By default cuBLAS would use split-K on the last.
 DENSE = [(64, 2048), (2048, 4096), (2048, 14336)] if GPU else [(16, 2304)]
 LONG = 7288 if GPU else 600
@@ -43,8 +43,12 @@ def invariant():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(device, "batch_invariant", True)
         model_tensor_cores(patch)
+        library = torch.backends.cuda.preferred_blas_library()
         linear.forbid_cublas_split_k()
         yield
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = True
+        torch.backends.cuda.preferred_blas_library(library)
 
 
 def assert_sizes_agree(operation):

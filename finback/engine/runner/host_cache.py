@@ -13,7 +13,7 @@ from finback.distributed.groups import Group
 from finback.engine.runner.kv_cache import Bank
 from finback.engine.runner.slabs import Slabs
 from finback.engine.runner.transfer import upload
-from finback.engine.step import PageCopy
+from finback.engine.step import ForwardStep, PageCopy
 
 STAGED_BYTES = 64 * 2**20  # of pages that are on their way at one time, and take GPU memory
 
@@ -63,7 +63,7 @@ class HostCache:
         self._page_words = sum(self._bank_words)
         whole_page_bytes = sum(bank.words[0].nbytes for bank in self._banks)
         self._staged_pages = max(STAGED_BYTES // whole_page_bytes, 1)
-        self.slabs = Slabs(num_pages, self._page_words, self._device)
+        self._slabs = Slabs(num_pages, self._page_words, self._device)
         self._running: deque[_Launched] = deque()
         self._unawaited: deque[_Launched] = deque()
         self._num_done = 0
@@ -76,7 +76,7 @@ class HostCache:
         move = self._save if copy.to_host else self._restore
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             for pages, host_pages in self._stages(copy):
-                move(pages, [self.slabs.page(page) for page in host_pages])
+                move(pages, [self._slabs.page(page) for page in host_pages])
         launched = _Launched(copy, self._stream.record_event() if self._stream else None)
         self._running.append(launched)
         self._unawaited.append(launched)
@@ -86,6 +86,10 @@ class HostCache:
         while self._running and (not (event := self._running[0].done) or event.query()):
             self._num_done = self._running.popleft().copy.number
         return self._num_done
+
+    def prepare_for(self, step: ForwardStep) -> None:
+        self._slabs.note_step(len(step.pages))
+        self.await_copy(step.after_copy)
 
     def await_copy(self, number: int) -> None:
         """Make the steps launched from now on wait for that copy. The host does not wait."""

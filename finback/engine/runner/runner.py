@@ -114,8 +114,7 @@ class Runner:
     @torch.inference_mode()
     def forward(self, step: ForwardStep, shape: BatchShape | None = None) -> None:
         """Launch the first half of a step, padded to `shape` if one is given."""
-        self.host_cache.await_copy(step.after_copy)
-        self.host_cache.slabs.note_step(len(step.pages))
+        self.host_cache.prepare_for(step)
         self._forward_step = step
         if step.shallow:
             self._staged = self.inputs.stage(step.shallow, shape)
