@@ -7,6 +7,7 @@ from finback.arrays import cdiv
 from finback.config import ModelConfig
 from finback.kernels.gemm.linear import linear
 from finback.kernels.quant.weight import Weight
+from finback.kernels.sampling.sample import VocabularyShard, argmax_sharded
 from finback.weights.shards import Shard
 from finback.weights.store import WeightStore
 from finback.weights.tying import table_names
@@ -20,6 +21,7 @@ class Vocabulary:
         self.size = config.vocab_size
         self.shard_size = cdiv(self.size, self.group.size)
         self.first_token = self.group.rank * self.shard_size
+        self.shard = VocabularyShard(self.first_token, self.size, self.group.all_gather_columns)
         num_rows = min(self.shard_size, self.size - self.first_token)
 
         def table(name: str) -> Tensor:
@@ -55,7 +57,4 @@ class Vocabulary:
 
     def argmax_of_local(self, local_logits: Tensor) -> Tensor:
         """Ranks exchange only their own best, not their logits."""
-        best_logit, best_row = local_logits.max(1)
-        candidate = torch.stack([best_logit, (best_row + self.first_token).float()])
-        logits, tokens = self.group.all_gather(candidate[None]).unbind(1)
-        return tokens.gather(0, logits.argmax(0, keepdim=True))[0].int()
+        return argmax_sharded(local_logits, self.shard)

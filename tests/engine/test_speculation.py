@@ -177,15 +177,15 @@ def chi_squared(folder):
 def test_sampled_output_keeps_its_distribution(checkpoint, monkeypatch):
     most = 103.4  # chi-squared, 63 df, p = 0.001
     assert chi_squared(checkpoint("llama-3")) < most
-    accept = sampler.Sampler._verify
+    accept = sampler.verify
 
-    def lenient(self, tokens, inputs):
+    def lenient(tokens, drafted, out):
         """The broken rule: it takes each first draft, whatever was sampled."""
-        first, draft = inputs.sample_indices[:, 0], inputs.drafts[:, 0]
+        first, draft = drafted.sample_indices[:, 0], drafted.drafts[:, 0]
         tokens[first[draft >= 0]] = draft[draft >= 0]
-        return accept(self, tokens, inputs)
+        accept(tokens, drafted, out)
 
-    monkeypatch.setattr(sampler.Sampler, "_verify", lenient)
+    monkeypatch.setattr(sampler, "verify", lenient)
     assert chi_squared(checkpoint("llama-3")) > most
 
 
@@ -199,7 +199,13 @@ def test_ranks_agree_on_the_best_draft(folder, monkeypatch):
     """Each rank offers the best of its share of the head. The last share is the shorter."""
     shape, hidden = read_config(folder), torch.randn(50, read_config(folder).hidden_size)
     head, offers = torch.randn(shape.vocab_size, shape.hidden_size), []
-    monkeypatch.setattr(Group, "all_gather", lambda _, x: offers.append(x) or torch.cat(offers))
+
+    def gather(_, x):
+        """The last rank to ask finds all the offers."""
+        offers.append(x)
+        return torch.cat([x, x, *offers][-3:])
+
+    monkeypatch.setattr(Group, "all_gather", gather)
     for rank in range(3):
         weights = WeightStore(torch.device("cpu"), torch.float32, group=Group(rank, 3))
         vocabulary = Vocabulary(weights, shape)

@@ -10,9 +10,9 @@ rollback: the number of drafts that were rejected, by which its position must go
 import torch
 from torch import Tensor
 
-from finback.config import PAGE
 from finback.engine.limits import Limits
 from finback.kernels.attention.batch import Batch
+from finback.kernels.sampling.drafts import roll_back
 
 
 class FutureTokens:
@@ -32,8 +32,6 @@ class FutureTokens:
     def resolve(self, batch: Batch) -> Tensor:
         """The batch's token ids. Its positions and slots are corrected in place."""
         if self._speculates:
-            positions = batch.positions.sub_(self._all_rollbacks.index_select(0, batch.tokens))
-            for page_offsets, slots in batch.by_window.values():
-                pages = batch.pages.index_select(0, page_offsets + positions // PAGE)
-                torch.where(slots < 0, slots, pages * PAGE + positions % PAGE, out=slots)
+            windows = tuple(batch.by_window.values())
+            roll_back(batch.tokens, self._all_rollbacks, batch.positions, batch.pages, windows)
         return self._all_tokens.index_select(0, batch.tokens)

@@ -20,7 +20,8 @@ from finback.engine.runner.penalties import Penalizer
 from finback.engine.runner.transfer import LogprobTensors, StaticInputs, upload
 from finback.engine.step import NO_DRAFT, NUM_SAMPLING_PARAMS, SampleStep
 from finback.kernels.sampling.bitmask import apply_token_bitmask
-from finback.kernels.sampling.sample import VocabularyShard, has_filters, sample, sample_sharded
+from finback.kernels.sampling.drafts import Drafted, Verdicts, verify
+from finback.kernels.sampling.sample import has_filters, sample, sample_sharded
 from finback.layers.embedding import Vocabulary
 
 PROMPT_LOGPROB_BATCH = 256  # prompt positions whose logits exist at one time
@@ -105,9 +106,9 @@ class Sampler:
 
     def _load(self, step: SampleStep, size: int) -> None:
         arrays = [step.rows, step.token_indices, step.sampling_params, step.noise_keys]
-        if verify := step.verify:
-            arrays += [verify.sample_indices, verify.drafts]
-            arrays += [verify.page_offsets, verify.history_lengths]
+        if step.verify:
+            arrays += [step.verify.sample_indices, step.verify.drafts]
+            arrays += [step.verify.page_offsets, step.verify.history_lengths]
         self.inputs.load(size, arrays)
         if step.histories:
             self._penalizer.restart_rows(step.histories)
@@ -160,10 +161,8 @@ class Sampler:
         inputs = self.inputs.views(size)
         vocabulary = self._vocabulary
         logits = vocabulary.local_logits(self._hidden.index_select(0, inputs.token_indices))
-        gather = vocabulary.group.all_gather_columns
-        shard = VocabularyShard(vocabulary.first_token, vocabulary.size, gather)
         self.tokens[:size] = sample_sharded(
-            logits, inputs.sampling_params, inputs.noise_keys, shard
+            logits, inputs.sampling_params, inputs.noise_keys, vocabulary.shard
         )
         self._pass_on(self.tokens[:size], inputs)
 
@@ -187,21 +186,17 @@ class Sampler:
         self._pass_on(tokens, inputs)
 
     def _pass_on(self, tokens: Tensor, inputs: SampleInputs) -> None:
-        newest = self._verify(tokens, inputs) if self._max_drafts else tokens
-        self._future.tokens[inputs.rows, 0] = newest.clamp(0, self._vocabulary.size - 1)
-
-    def _verify(self, tokens: Tensor, inputs: SampleInputs) -> Tensor:
-        """Accept each sequence's drafts up to the first wrong one. Returns its newest token."""
-        is_draft = inputs.drafts != NO_DRAFT  # the last column never is
-        ends_here = (tokens[inputs.sample_indices] != inputs.drafts) | ~is_draft
-        num_accepted = ends_here.byte().argmax(1, keepdim=True)
-        last_samples = inputs.sample_indices.gather(1, num_accepted)[:, 0]
-        size = len(last_samples)
-        self.num_accepted[:size] = num_accepted[:, 0]
-        self.last_token_indices[:size] = inputs.token_indices[last_samples]
-        num_rejected = is_draft.sum(1, keepdim=True) - num_accepted
-        self._future.rollbacks[inputs.rows] = num_rejected.int()
-        return tokens[last_samples]
+        future = self._future
+        if self._max_drafts:
+            drafted = Drafted(
+                inputs.rows, inputs.sample_indices, inputs.drafts, inputs.token_indices
+            )
+            verdicts = Verdicts(
+                self.num_accepted, self.last_token_indices, future.tokens, future.rollbacks
+            )
+            verify(tokens, drafted, verdicts)
+        else:
+            future.tokens[inputs.rows, 0] = tokens.clamp(0, self._vocabulary.size - 1)
 
     def prompt_logprobs(self, step: SampleStep) -> LogprobTensors | None:
         pieces = []

@@ -284,3 +284,10 @@ def sample_sharded_triton(
 
 sample = device.dispatch(sample_triton, sample_reference, float32=True)
 sample_sharded = device.dispatch(sample_sharded_triton, sample_sharded_reference, float32=True)
+
+
+def argmax_sharded(logits: Tensor, shard: VocabularyShard) -> Tensor:
+    """Each row's likeliest token, or 0 if its largest logit is not finite."""
+    greedy = logits.new_zeros(len(logits), PARAM_FIELDS.value)
+    unused_keys = greedy.view(torch.int32)[:, : KEY_WORDS.value]
+    return sample_sharded(logits.contiguous(), greedy, unused_keys, shard).clamp(0, shard.vocab - 1)
