@@ -44,7 +44,8 @@ def add_and_normalize(total: tl.tensor, w: tl.tensor, residual: tl.tensor, out: 
     y = total * inverse_rms * w.to(tl.float32)
     tl.store(out + token * N + n, y, n < N)
     if GROUP:
-        store_quantized(out_fp8, scales, y, token, tl.num_programs(0), 0, N, GROUP, HOPPER)
+        tokens = tl.num_programs(0)
+        store_quantized(out_fp8, scales, y, token, tokens, 0, N, GROUP, HOPPER, ADJACENT=8)
 
 
 @triton.jit

@@ -29,9 +29,9 @@ from finback.config.attention import MLAConfig
 from finback.kernels.attention.batch import Batch
 from finback.kernels.attention.mla_decode import mla_decode
 from finback.kernels.attention.mla_expand import expand
+from finback.kernels.attention.mla_inputs import mla_inputs
 from finback.kernels.attention.plan import AttentionPlan
 from finback.kernels.attention.prefill import prefill_attention
-from finback.kernels.attention.rope_cache import rope_and_cache_latent
 from finback.kernels.attention.tiling import Heads
 from finback.kernels.quant.fp8 import Activations
 from finback.layers.cache import CacheSpec, LayerCache
@@ -116,21 +116,23 @@ class MLA:
                 batch.selected[self.heads] = self.indexer(x, q_latent, batch, cache)
             q = self.q_b(q_latent)
         q = q.unflatten(1, (self.heads.query, -1))
-        q_nope, q_rope = q.tensor_split([self.config.qk_nope_head_dim], dim=2)
-        norm = self.kv_norm
-        rope_and_cache_latent(
-            q_rope,
+        w_uk, w_uv = self.kv_b.tensor_split([self.config.qk_nope_head_dim], dim=1)
+        q_absorbed = mla_inputs(
+            q,
             kv,
-            norm.weight,
-            norm.eps,
+            self.kv_norm.weight,
+            self.kv_norm.eps,
             self.angles,
             batch.positions,
             batch.slots,
             latent_cache,
+            w_uk,
+            plan.num_decodes,
         )
+        q_rope = q[..., self.config.qk_nope_head_dim :]
         out = q.new_empty(*q.shape[:2], self.config.v_head_dim)
         decode_plan = plan.over(batch.selected[self.heads]) if self.heads.sparsity else plan
-        mla_decode(q_nope, q_rope, latent_cache, self.kv_b, out, decode_plan, self.scale)
+        mla_decode(q_absorbed, q_rope, latent_cache, w_uv, out, decode_plan, self.scale)
         if plan.shape.prefill_pages:
             self._attend_expanded(q, latent_cache, out, plan)
         return self.o(out.flatten(1))

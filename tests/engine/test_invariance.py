@@ -41,7 +41,6 @@ MODELS = {
 PER_TOKEN = {
     "layers.norm.rms_norm": rms_norm_reference,
     "layers.gqa.rope_and_cache": rope_cache.rope_and_cache_reference,
-    "layers.mla.rope_and_cache_latent": rope_cache.rope_and_cache_latent_reference,
     "layers.moe.route": route_reference,
     "engine.runner.sampler.sample": sample_reference,
 }

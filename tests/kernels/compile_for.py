@@ -138,8 +138,10 @@ def describe(kernel):
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
         words = subprocess.check_output(command, text=True).split()
     usage = dict(word.split(":") for word in words if word.startswith(("REG:", "STACK:")))
+    constants = {kernel.src.fn.arg_names[path[0]]: v for path, v in kernel.src.constants.items()}
     return {
         "name": kernel.name,
+        "block_m": constants.get("BLOCK_M"),
         "shared": kernel.metadata.shared,
         "registers": int(usage["REG"]),
         "stack": int(usage["STACK"]),

@@ -110,10 +110,11 @@ def test_mla_decode_at_glms_widths(chunks):
 
 def check_mla_decode(step, heads, width, v_width):
     plan = plan_of(step, tiling_of(heads, 1, 576), padding=1)
+    q_latent = randn(plan.shape.tokens, heads, 512, scale=0.6)
     q = randn(plan.shape.tokens, heads, width + 64)
-    up = randn(heads, width + v_width, 512, scale=0.05)
+    w_uv = randn(heads, width + v_width, 512, scale=0.05)[:, width:]
     cache, out = filled_cache(step, 1, 576, DTYPE), poison(len(q), heads, v_width)
-    arguments = (q[..., :width], q[..., width:], cache, up, out, plan, 0.07)
+    arguments = (q_latent, q[..., width:], cache, w_uv, out, plan, 0.07)
     wanted = exact(*arguments)
     mla_decode.mla_decode_reference(*wanted)
     mla_decode.mla_decode_triton(*arguments)

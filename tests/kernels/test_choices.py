@@ -1,11 +1,13 @@
 """Which kernel each operation gets. The rules are plain data, so no card need be present."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from finback.kernels import device
 from finback.kernels.attention.tiling import Heads, choose_tiling
-from finback.kernels.gemm.tiling import GemvTile, Tile, choose_dense
+from finback.kernels.gemm.tiling import GemvTile, SkinnyTile, Tile, choose_dense
 from finback.kernels.moe.tiling import (
     ExpertsChoice,
     choose_expert_tile,
@@ -23,7 +25,7 @@ def card(request, monkeypatch):
 
 def weight(stored_as, rows, k):
     with torch.device("meta"):
-        return stored_as.allocate([rows], k, torch.empty)
+        return stored_as.allocate([rows], k, partial(torch.empty, dtype=torch.bfloat16))
 
 
 def banks(stored_as, experts):
@@ -40,6 +42,7 @@ def banks(stored_as, experts):
         ("H100", Fp8Rows(), 1024, str),
         ("A100", Fp8Rows(), 1024, Tile),
         ("H100", Nvfp4(), 1024, Tile),
+        ("H100", Nvfp4(), 4096, str),
     ],
     indirect=["card"],
 )
@@ -84,10 +87,27 @@ def test_a_gated_gemm_of_one_wave_keeps_its_activation_fused(card, tokens, rows,
     assert type(choice) is kind
 
 
+@pytest.mark.parametrize(
+    ("card", "stored_as", "tokens", "rows", "kind"),
+    [
+        ("H100", Format(), 2, 256, SkinnyTile),
+        ("H100", Fp8Rows(), 8, 2112, SkinnyTile),
+        ("H100", Fp8Rows(), 16, 2112, Tile),
+        ("H100", Format(), 8, 2112, Tile),
+        ("H100", Nvfp4(), 8, 256, Tile),
+        ("A100", Fp8Rows(), 8, 256, Tile),
+    ],
+    indirect=["card"],
+)
+def test_a_few_tokens_hold_a_small_weight_in_registers(card, stored_as, tokens, rows, kind):
+    choice = choose_dense(tokens, torch.bfloat16, weight(stored_as, rows, 7168), gated=False)
+    assert type(choice) is kind
+
+
 @pytest.mark.parametrize("card", ["H100"], indirect=True)
 def test_only_a_gemm_with_few_rows_splits_k(card):
     def splits(rows):
-        return choose_dense(8, torch.bfloat16, weight(Format(), rows, 7168), gated=False).splits
+        return choose_dense(16, torch.bfloat16, weight(Format(), rows, 7168), gated=False).splits
 
     assert splits(256) > 1
     assert splits(16384) == 1
@@ -96,16 +116,26 @@ def test_only_a_gemm_with_few_rows_splits_k(card):
 @pytest.mark.parametrize(
     ("card", "stored_as", "tokens", "wanted"),
     [
-        ("H100", Format(), 1, ExpertsChoice("grouped", sorts=False, overlaps=False)),
-        ("H100", Format(), 256, ExpertsChoice("grouped", sorts=True, overlaps=True)),
-        ("H100", Fp8Rows(), 256, ExpertsChoice("grouped", sorts=True, overlaps=False)),
-        ("H100", Format(), 8192, ExpertsChoice("grouped_hopper", sorts=True, overlaps=False)),
-        ("A100", Format(), 8192, ExpertsChoice("grouped", sorts=True, overlaps=True)),
+        ("H100", Format(), 1, ExpertsChoice("grouped", "grouped")),
+        ("H100", Format(), 8, ExpertsChoice("grouped", "grouped")),
+        ("H100", Format(), 256, ExpertsChoice("grouped", "grouped", sorts=True, overlaps=True)),
+        ("H100", Fp8Rows(), 256, ExpertsChoice("grouped", "grouped", sorts=True)),
+        ("H100", Fp8Rows(), 8192, ExpertsChoice("grouped", "grouped", sorts=True)),
+        ("H100", Format(), 8192, ExpertsChoice("grouped_hopper", "grouped_hopper", sorts=True)),
+        ("A100", Format(), 8192, ExpertsChoice("grouped", "grouped", sorts=True, overlaps=True)),
     ],
     indirect=["card"],
 )
 def test_experts(card, stored_as, tokens, wanted):
     assert choose_experts(tokens, 8 * tokens, 66, banks(stored_as, 66)) == wanted
+
+
+@pytest.mark.parametrize("card", ["H100"], indirect=True)
+def test_a_short_fp8_down_projection_is_persistent_unless_its_bits_must_not_vary(card, monkeypatch):
+    short = weight(Fp8Rows(), 160 * 768, 5120), weight(Fp8Rows(), 160 * 5120, 384)
+    assert choose_experts(4096, 6 * 4096, 160, short).down == "grouped_hopper"
+    monkeypatch.setattr(device, "batch_invariant", True)
+    assert choose_experts(4096, 6 * 4096, 160, short).down == "grouped"
 
 
 @pytest.mark.parametrize("card", ["H100"], indirect=True)
@@ -131,6 +161,9 @@ def test_the_shared_mlp_is_fused_only_for_one_token_under_expert_parallelism(car
         ("H100", 128, 1, True),
         ("H100", 16, 1, False),
         ("H100", 16, 4, True),
+        ("H100", 8, 4, True),
+        ("H100", 8, 2, False),
+        ("H100", 32, 1, False),
         ("A100", 128, 1, False),
     ],
     indirect=["card"],

@@ -15,6 +15,8 @@ MODELS = {
         "DeepSeek-V2-Lite",
         "DeepSeek-V3:fp8_blocks:cache:tp8:ngram",
         "DeepSeek-V3:fp8_blocks:ep8",
+        "DeepSeek-V2:tp8:experts",
+        "DeepSeek-V2:fp8:tp8:experts",
         "DeepSeek-V3:nvfp4:tp8:experts",
         "DeepSeek-V3:nvfp4:ep8:experts",
         "Qwen2-72B-Instruct-AWQ:awq",
@@ -46,9 +48,9 @@ MODELS = {
 }
 KERNELS = {
     "_decode", "_merge", "_prefill", "_expand", "_route", "_sort", "_grouped_gemm", "_gemm",
-    "_head_linear", "_rms_norm", "_rope_and_cache", "_rope_and_cache_latent",
+    "_head_linear", "_rms_norm", "_rope_and_cache", "_mla_inputs", "_skinny",
     "_scan", "_pick", "_apply_token_bitmask", "_ngram", "_combine", "_gemv", "_pair_gemv",
-    "_merge_and_project", "_apply_penalties",
+    "_merge_and_project", "_apply_penalties", "_verify", "_roll_back",
 }  # fmt: skip
 INDEXERS = {"_index_rope_and_cache", "_index_scores", "_top_k"}
 V4S = {
@@ -83,4 +85,5 @@ def test_kernels_compile_and_fit(card):
     assert {k["name"] for k in kernels if k["overlaps_registers"]} <= {"_prefill_hopper"}
     if card == "H100":
         multipliers = ("_grouped_gemm", "_prefill", "_expand", "_index_scores")
-        assert all(k["wgmma"] for k in kernels if k["name"] in multipliers)
+        # A 4-bit tile of 8 tokens takes mma.sync, so that its warps need not wait for each other.
+        assert all(k["wgmma"] == (k["block_m"] != 8) for k in kernels if k["name"] in multipliers)

@@ -4,6 +4,7 @@ import torch
 from finback.config import PAGE
 from finback.config.mlp import ClampedSwiGLU
 from finback.kernels import activation, norm
+from finback.kernels.attention import mla_inputs
 from finback.kernels.attention import rope_cache as rope
 from finback.kernels.gemm import linear
 from finback.kernels.gemm import per_head as head_linear
@@ -50,27 +51,34 @@ def test_rope_and_cache(heads, kv_heads, width):
     assert (~keys.isnan()).sum() == 4 * kv_heads * width
 
 
-@pytest.mark.parametrize("heads", [16, 3])
-def test_rope_and_cache_latent(heads):
-    q_rope, kv = randn(5, heads, 192)[..., 128:], randn(5, 1536 + 576)[:, 1536:]
+@pytest.mark.parametrize("padding", [0, 15], ids=["one launch", "two"])
+@pytest.mark.parametrize(("heads", "width"), [(16, 128), (3, 128), (3, 192)])
+def test_mla_inputs(heads, width, padding):
+    """Three of the tokens are decodes, and only theirs are absorbed."""
+    tokens = len(SLOTS) + padding
+    q, kv = randn(tokens, heads, width + 64), randn(tokens, 1536 + 576)[:, 1536:]
     angles, cache = randn(100, 64, dtype=torch.float32), poison(3, 1, PAGE, 576)
-    arguments = (q_rope, kv, randn(512), 1e-6, angles, ints(POSITIONS), ints(SLOTS), cache)
+    where = (angles, ints(POSITIONS + [0] * padding), ints(SLOTS + [-1] * padding))
+    w_uk = randn(heads, width + 128, 512, scale=0.05)[:, :width]
+    arguments = (q, kv, randn(512), 1e-6, *where, cache, w_uk, ints([3]))
     wanted = exact(*arguments)
-    rope.rope_and_cache_latent_reference(*wanted)
-    rope.rope_and_cache_latent_triton(*arguments)
-    assert_close(q_rope, wanted[0])
+    absorbed = mla_inputs.mla_inputs_reference(*wanted)
+    assert_close(mla_inputs.mla_inputs_triton(*arguments)[:3], absorbed[:3])
+    assert torch.equal(q[..., :width].float(), wanted[0][..., :width])
+    assert_close(q[..., width:], wanted[0][..., width:])
     assert_close(cache, wanted[7])
     assert (~cache.isnan()).sum() == 4 * 576
 
 
 def test_rope_rounds_what_it_writes_to_an_fp8_cache(form):
     where = (randn(100, 64, dtype=torch.float32), ints(POSITIONS), ints(SLOTS))
-    qkv, q, kv, gain = randn(5, 4, 64, scale=300), randn(5, 3, 64), randn(5, 576), randn(512)
+    qkv, q, kv, gain = randn(5, 4, 64, scale=300), randn(5, 3, 192), randn(5, 576), randn(512)
+    absorbing = (randn(3, 128, 512), ints([0]))
 
     def caches(dtype):
         keys, values, latent = (poison(3, 1, PAGE, width).to(dtype) for width in (64, 64, 576))
         rope.rope_and_cache_triton(qkv.clone(), *where, keys, values)
-        rope.rope_and_cache_latent_triton(q.clone(), kv, gain, 1e-6, *where, latent)
+        mla_inputs.mla_inputs_triton(q.clone(), kv, gain, 1e-6, *where, latent, *absorbing)
         return torch.cat([keys.float(), values.float(), latent.float()], -1)
 
     half_a_step = {"rtol": 2**-4 + torch.finfo(qkv.dtype).eps, "atol": 2**-10, "equal_nan": True}
@@ -85,7 +93,7 @@ def test_combine_skips_the_pairs_of_other_ranks(shared):
     assert_close(combine.combine_triton(*arguments), combine.combine_reference(*exact(*arguments)))
 
 
-@pytest.mark.parametrize("tokens", [1, 13, 30, 70])
+@pytest.mark.parametrize("tokens", [1, 2, 8, 13, 30, 70])
 @pytest.mark.parametrize(("rows", "depth"), [(200, 576), (1056, 512), (40, 2048)])
 def test_linear(tokens, rows, depth):
     x, weight = randn(tokens, depth + 64)[:, :depth], randn(rows, depth, scale=depth**-0.5)
@@ -104,7 +112,7 @@ def test_a_gated_linear_of_one_wave(tokens):
     assert_close(linear.gated_linear_triton(x, weight), wanted)
 
 
-@pytest.mark.parametrize("tokens", [1, 13])
+@pytest.mark.parametrize("tokens", [1, 5, 13])
 def test_a_clamped_gated_linear(tokens):
     x = randn(tokens, 512)
     weight = Weight.plain(randn(200, 512, scale=512**-0.5))

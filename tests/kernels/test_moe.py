@@ -63,7 +63,18 @@ def test_routing_picks_distinct_real_experts_from_any_logits(router, value):
 
 @pytest.mark.parametrize(
     ("tokens", "ep_size"),
-    [(1, 1), (1, 3), (2, 4), (5, 1), (40, 1), (100, 4), (300, 1), (4000 if GPU else 400, 1)]
+    [
+        (1, 1),
+        (1, 3),
+        (2, 4),
+        (5, 1),
+        (8, 1),
+        (9, 1),
+        (40, 1),
+        (100, 4),
+        (300, 1),
+        (4000 if GPU else 400, 1),
+    ]
     + [(1000, 1), (2000, 1)] * GPU,
 )
 def test_experts(tokens, ep_size):
@@ -85,14 +96,14 @@ def test_experts(tokens, ep_size):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "count"), [(3, 4), (300, 4), (40, 64), (1000, 64)])
+@pytest.mark.parametrize(("tokens", "count"), [(9, 4), (300, 4), (40, 64), (1000, 64)])
 def test_the_down_projection_reads_no_row_before_it_is_written(tokens, count):
     """The gated one is long and slow. Inputs alternate, so that a stale row is a wrong one."""
     banks = randn(count * 512, 16384, scale=0.01), randn(count * 16384, 256)
     weights, ids = torch.rand(tokens, count, device=DEVICE).topk(2)
     rest = (tuple(map(Weight.plain, banks)), ids.int(), weights)
     inputs = randn(2, tokens, 16384)
-    in_turn = tiling.ExpertsChoice("grouped", sorts=True, overlaps=False)
+    in_turn = tiling.ExpertsChoice("grouped", "grouped", sorts=True)
     with mock.patch.object(experts, "choose_experts", return_value=in_turn):
         wanted = [experts.experts_triton(x, *rest) for x in inputs]
     torch.cuda._sleep(10**8)  # so that the launches queue up, and overlap as in a graph
@@ -105,7 +116,7 @@ def test_a_token_whose_experts_are_mostly_elsewhere(held):
     ids = torch.full((1, 8), -1, dtype=torch.int32, device=DEVICE)
     ids[0, held] = ints([3, 0, 2, 1][: len(held)])
     banks = Weight.plain(randn(256, 48, scale=0.1)), Weight.plain(randn(192, 32, scale=0.1))
-    assert tiling.choose_experts(1, 1, 4, banks).kernel == "gemv"
+    assert tiling.choose_experts(1, 1, 4, banks).gated == "gemv"
     arguments = (randn(1, 48), banks, ids, torch.rand(1, 8, device=DEVICE), 8)
     found = experts.experts_triton(*arguments)
     assert_close(found[ids >= 0], experts.experts_reference(*in_float32(*arguments))[ids >= 0])
@@ -127,7 +138,7 @@ def test_experts_with_the_tiles_of_larger_models(changes, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("width", "inner"), [(5120, 192), (336, 80)])
+@pytest.mark.parametrize(("width", "inner"), [(5120, 192), (336, 80), (336, 48), (512, 304)])
 def test_busy_experts_of_uneven_sizes(width, inner, dtype):
     """One expert has no pair and one has a few. A quarter of the pairs are another rank's."""
     x, favour = randn(2001, width, dtype=dtype), torch.tensor([0, -9, 0, -0.8, 0, 0], device=DEVICE)
@@ -136,7 +147,7 @@ def test_busy_experts_of_uneven_sizes(width, inner, dtype):
     gate_up = Weight.plain(randn(10 * inner, width, scale=width**-0.5, dtype=dtype))
     down = Weight.plain(randn(5 * width, inner, scale=inner**-0.5, dtype=dtype))
     arguments = (x, (gate_up, down), ids, weights, 2)
-    assert tiling.choose_experts(2001, 3001, 5, (gate_up, down)).kernel == "grouped_hopper"
+    assert tiling.choose_experts(2001, 3001, 5, (gate_up, down)).gated == "grouped_hopper"
     found = experts.experts_triton(*arguments)
     wanted = experts.experts_reference(*in_float32(*arguments))
     assert_close(found[ids >= 0], wanted[ids >= 0])

@@ -12,6 +12,7 @@ from finback.kernels import activation, device, norm
 from finback.kernels.gemm import linear
 from finback.kernels.moe import experts, grouped_gemm, tiling
 from finback.kernels.quant import fp8
+from finback.kernels.quant.dequantize import dequantize_triton
 from finback.kernels.quant.weight import FP8, RUN, Kind, Weight
 from finback.weights import formats
 from finback.weights.shards import Shard
@@ -69,8 +70,9 @@ def as_multiplied(x, weight):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(
     ("tokens", "rows", "k"),
-    [(1, 24, 1216), (2, 64, 2048), (20, 104, 320), (136, 128, 512)]
-    + [(1, 1056, 7168), (1, 128, 18432), (1100, 1024, 512), (2300, 2048, 128)] * GPU,
+    [(1, 24, 1216), (2, 64, 2048), (7, 24, 1408), (20, 104, 320), (136, 128, 512)]
+    + [(1, 1056, 7168), (1, 128, 18432), (1100, 1024, 512), (2300, 2048, 128)] * GPU
+    + [(4, 1056, 7168), (8, 3584, 1024), (3, 768, 1536), (2100, 104, 320)] * GPU,
 )
 def test_linear(form, name, tokens, rows, k, dtype):
     x = randn(tokens, k + 64, dtype=dtype)[:, :k]
@@ -84,7 +86,7 @@ def test_linear(form, name, tokens, rows, k, dtype):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(
     ("tokens", "inner", "count"),
-    [(1, 64, 3), (2, 128, 3), (3, 192, 3), (40, 128, 3), (150, 128, 3)]
+    [(1, 64, 3), (2, 128, 3), (3, 192, 3), (8, 128, 3), (9, 192, 3), (40, 128, 3), (150, 128, 3)]
     + [(60, 256, 16), (100, 384, 16), (130, 384, 16), (400, 256, 16), (1100, 384, 16)] * GPU,
 )
 def test_experts(form, name, tokens, inner, count):
@@ -96,6 +98,20 @@ def test_experts(form, name, tokens, inner, count):
 @pytest.mark.parametrize(("tokens", "inner"), [(1, 2048), (2, 2176), (3, 1024), (12, 1024)])
 def test_a_few_tokens_in_deep_experts(form, name, tokens, inner):
     check_experts(name, tokens, inner, 3, width=1024)
+
+
+@pytest.mark.parametrize("tokens", [4] + [10] * GPU)
+def test_fewer_pairs_than_experts_take_two_blocks_an_iteration(form, tokens):
+    assert tiling.choose_expert_tile(2 * tokens, 20, weight_of("blocks", [128], 512), 1).unroll == 2
+    check_experts("blocks", tokens, 128, 2 * tokens, width=512)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "inner", "width"), [(700, 192, 5120), (2001, 384, 336)])
+def test_a_short_fp8_down_projection_on_the_persistent_kernel(tokens, inner, width):
+    choice = tiling.choose_experts(tokens, 2 * tokens, 5, banks_of("rows", 5, width, inner))
+    assert (choice.down == "grouped_hopper") == device.card().hopper
+    check_experts("rows", tokens, inner, 5, width)
 
 
 @pytest.mark.parametrize("name", ["rows", "blocks"])
@@ -117,7 +133,7 @@ def check_experts(name, tokens, inner, count, width=None):
     ):
         found = experts.experts_triton(x, (gate_up, down), ids.int(), weights).flatten(0, 1)
     # Each GEMM is checked alone, as the first one's last bit decides how its result is rounded.
-    hidden, ids = (tiled.call_args or untiled.call_args).args[0], ids.flatten()
+    hidden, ids = (tiled.call_args_list or untiled.call_args_list)[0].args[2], ids.flatten()
     seen = as_multiplied if tiled.called else lambda x, _: x.float()
     turns = (count - 1 - ids) % 2 * count - ids  # the order of `_expert_at`
     pairs = (turns * (tokens > tiling.MAX_UNSORTED_TOKENS)).argsort(stable=True)
@@ -147,6 +163,13 @@ def test_one_token_with_its_shared_expert(form, name, held, ep_size):
 def test_converted_formats(name, tokens, dtype):
     x, weight = randn(tokens, 320, dtype=dtype), weight_of(name, [32, 16], 320)
     assert_close(linear.linear_triton(x, weight), linear.linear_reference(x.float(), weight))
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("name", ["awq", "nvfp4", *CONVERTED])
+def test_a_4_bit_weight_unpacked_for_cublas(name, dtype):
+    weight = weight_of(name, [64, 8], 320)
+    assert_close(dequantize_triton(weight, dtype), weight.dequantize(torch.float32))
 
 
 @pytest.mark.gpu
@@ -186,7 +209,7 @@ def check_clamped_experts(banks, tokens, ep_size):
     found = experts.experts_triton(x, *rest, biases, clamped)
     wanted = experts.experts_reference(x.float(), *rest, exact(*biases), clamped)
     assert_close(found[ids >= 0], wanted[ids >= 0])
-    return tiling.choose_experts(tokens, ids.numel() // ep_size, count, banks).kernel
+    return tiling.choose_experts(tokens, ids.numel() // ep_size, count, banks, ep_size).gated
 
 
 @pytest.mark.parametrize("name", ["plain", "mxfp4"])

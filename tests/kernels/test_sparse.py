@@ -220,12 +220,12 @@ def test_attention_leaves_the_dense_part_of_each_chunk_to_prefill(heads):
     assert plan.prefill_range.tolist() == [0, cdiv(97, PAGE) + cdiv(TOP_K, PAGE)]
 
 
-def test_one_token_with_its_projections():
+def test_one_token_with_its_projection():
     """Its context is split among the SMs, and merged by the kernel that projects it."""
     plan, cache = chosen_rows([(LONG, 1)], heads=16)
-    q = randn(2, 16, 192)
-    up = randn(16, 256, 512, scale=0.05)
-    arguments = (q[..., :128], q[..., 128:], cache, up, poison(2, 16, 128), plan, 0.07)
+    q_latent, q_rope = randn(2, 16, 512, scale=0.6), randn(2, 16, 192)[..., 128:]
+    w_uv = randn(16, 256, 512, scale=0.05)[:, 128:]
+    arguments = (q_latent, q_rope, cache, w_uv, poison(2, 16, 128), plan, 0.07)
     wanted = exact(*arguments)
     mla_decode.mla_decode_reference(*wanted)
     mla_decode.mla_decode_triton(*arguments)

@@ -1,14 +1,15 @@
-"""Absorbed MLA: project each query into the latent space, attend there, and project back.
+"""Absorbed MLA: attend in the latent space, and project the result back.
 
-    q       [tokens, heads, qk_nope_head_dim]
-    q_rope  [tokens, heads, rotary_dim]
-    cache   [pages, 1, PAGE, kv_lora_rank + rotary_dim]
-    kv_b    [heads, qk_nope_head_dim + v_head_dim, kv_lora_rank]: the paper's W_UK, then its W_UV
-    out     [tokens, heads, v_head_dim]
+    q_latent  [tokens, heads, kv_lora_rank], from `mla_inputs`
+    q_rope    [tokens, heads, rotary_dim]
+    cache     [pages, 1, PAGE, kv_lora_rank + rotary_dim]
+    w_uv      [heads, v_head_dim, kv_lora_rank]
+    out       [tokens, heads, v_head_dim]
 
 `layers.mla` explains why decodes take this form. `decode` has the attention itself.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -30,13 +31,11 @@ BLOCK_P = tl.constexpr(32)  # partial results in one iteration
 
 
 def mla_decode_reference(
-    q: Tensor, q_rope: Tensor, cache: Tensor, kv_b: Tensor,
+    q_latent: Tensor, q_rope: Tensor, cache: Tensor, w_uv: Tensor,
     out: Tensor, plan: AttentionPlan, scale: float,
 ) -> None:  # fmt: skip
     """Fill the first `plan.num_decodes` rows of `out`."""
-    w_uk, w_uv = kv_b.tensor_split([q.shape[2]], dim=1)
-    q_latent, o_latent = q.new_empty(2, *q.shape[:2], kv_b.shape[2])
-    head_linear_reference(q, w_uk.mT, q_latent, plan.num_decodes)
+    o_latent = torch.empty_like(q_latent)
     decode_attention_reference(q_latent, q_rope, cache, None, o_latent, plan, scale)
     head_linear_reference(o_latent, w_uv, out, plan.num_decodes)
 
@@ -80,14 +79,11 @@ def _merge_and_project(partials: tl.tensor, partial_lse: tl.tensor, o_latent: tl
 
 
 def mla_decode_triton(
-    q: Tensor, q_rope: Tensor, cache: Tensor, kv_b: Tensor,
+    q_latent: Tensor, q_rope: Tensor, cache: Tensor, w_uv: Tensor,
     out: Tensor, plan: AttentionPlan, scale: float,
 ) -> None:  # fmt: skip
     tokens, heads, v_head_dim = out.shape
-    rank = kv_b.shape[2]
-    w_uk, w_uv = kv_b.tensor_split([q.shape[2]], dim=1)
-    q_latent, o_latent = q.new_empty(2, tokens, heads, rank)
-    head_linear_triton(q, w_uk.mT, q_latent, plan.num_decodes)
+    o_latent = torch.empty_like(q_latent)
     if not plan.shape.tiling.fuses_merge(tokens):
         decode_attention_triton(q_latent, q_rope, cache, None, o_latent, plan, scale)
         head_linear_triton(o_latent, w_uv, out, plan.num_decodes)
@@ -96,7 +92,7 @@ def mla_decode_triton(
     device.launch(
         _merge_and_project, (cdiv(v_head_dim, BLOCK_N.value), heads, tokens),
         *partials, o_latent, w_uv, out, plan.decode_splits.starts, plan.num_decodes,
-        W_HEAD_STRIDE=kv_b.stride(0), HEADS=heads, N=v_head_dim, K=rank,
+        W_HEAD_STRIDE=w_uv.stride(0), HEADS=heads, N=v_head_dim, K=w_uv.shape[2],
     )  # fmt: skip
 
 

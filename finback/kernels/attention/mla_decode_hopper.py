@@ -31,7 +31,7 @@ from finback.kernels.attention.decode_plan import (
     ITEM_PARTIAL,
     ITEM_QUERY,
 )
-from finback.kernels.device import pdl_launch_and_wait, prefetch_lines
+from finback.kernels.device import pdl_launch_dependents, pdl_wait
 from finback.kernels.gluon_compat import barrier, cp_async
 from finback.kernels.quant.fp8 import from_fp8
 
@@ -41,7 +41,6 @@ ROW = gl.constexpr(576)  # of the cache
 
 # Layouts in registers, and then in shared memory.
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-LINES = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))  # COPY's rows
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 RESULT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
@@ -210,16 +209,12 @@ def _page_rows(cache: gl.tensor, table: gl.tensor, page: gl.tensor, length: gl.t
 
 @gluon.jit
 def _read_ahead(rows: gl.tensor, live: gl.tensor) -> gl.tensor:
-    """While a page's stage is still in use, bring FP8 as far as registers, and 16 bits to L2."""
+    """While a page's stage is still in use, bring FP8 as far as registers."""
     if rows.dtype.element_ty == gl.uint8:
         first = gl.load(_elements(rows, HALF), live[:, None], 0)
         second = gl.load(_elements(rows + HALF, HALF), live[:, None], 0)
         return first, second, gl.load(_elements(rows + 2 * HALF, SIDE), live[:, None], 0)
     else:
-        line = gl.arange(0, 16, gl.SliceLayout(0, LINES))[None, :] * 64
-        starts = gl.convert_layout(rows, gl.SliceLayout(1, LINES))[:, None]
-        wanted = gl.convert_layout(live, gl.SliceLayout(1, LINES))[:, None] & (line < ROW)
-        prefetch_lines(starts + line, wanted)
         return ()
 
 
@@ -250,6 +245,7 @@ def _fetch_queries(item: gl.tensor, operands: gl.tensor, buffers: gl.tensor, P: 
                    ) -> None:  # fmt: skip
     query, head, live = _rows(item, COPY, P)
     rows = operands.q + query * P.q_stride + head * (2 * HALF)
+    pdl_wait(HOPPER=True)  # so far only the plan was read, and the scorer waits for a page
     for half in gl.static_range(2):
         cp_async(buffers.q.index(half), _elements(rows + half * HALF, HALF), live[:, None])
     rows = operands.q_rope + query * P.rope_stride + head * P.rope_head_stride
@@ -284,6 +280,8 @@ def _loader(operands: gl.tensor, buffers: gl.tensor, stored: gl.tensor, P: gl.co
         first_iteration += pages
         acc *= buffers.inverse_sum.load(gl.SliceLayout(1, RESULT))[:, None]
         _store_half(acc, item, operands, buffers, 1, P)
+    if gl.program_id(1) == 0:  # other programs with no items leave their SMs at once
+        pdl_wait(HOPPER=True)
 
 
 @gluon.jit
@@ -328,7 +326,7 @@ def mla_decode_hopper(
     P: gl.constexpr = Problem(
         SCALE, Q_STRIDE, ROPE_STRIDE, ROPE_HEAD_STRIDE, HEADS, BLOCK_H, SPARSE
     )
-    pdl_launch_and_wait(HOPPER)
+    pdl_launch_dependents(HOPPER)
     gl.warp_specialize(
         [(_loader, (operands, buffers, stored, P)), (_scorer, (operands, buffers, stored, P))],
         worker_num_warps=[4],

@@ -77,20 +77,8 @@ def rope_and_cache_reference(
     write_reference(values, slots, qkv[:, -kv_heads:])
 
 
-def rope_and_cache_latent_reference(
-    q_rope: Tensor, kv: Tensor, norm_weight: Tensor, eps: float,
-    angles: Tensor, positions: Tensor, slots: Tensor, cache: Tensor,
-) -> None:  # fmt: skip
-    """DeepSeek's form, which pairs neighbours. `kv` is the latent, to be normed, then the key."""
-    rank = len(norm_weight)
-    q_rope.copy_(rotate_reference(q_rope, angles[positions], interleaved=True))
-    latent = rms_norm_reference(kv[:, :rank], norm_weight, eps)
-    k_rope = rotate_reference(kv[:, None, rank:], angles[positions], interleaved=True)
-    write_reference(cache, slots, torch.cat([latent[:, None], k_rope], -1))
-
-
 @triton.jit
-def _load_angles(angles: tl.tensor, position: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def load_angles(angles: tl.tensor, position: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     cosines = angles + position * WIDTH + tl.arange(0, WIDTH // 2)[None, :]
     return tl.load(cosines), tl.load(cosines + WIDTH // 2)
 
@@ -104,7 +92,7 @@ def _load_pairs(angles: tl.tensor, position: tl.tensor, WIDTH: tl.constexpr, ROP
     """
     i = tl.arange(0, WIDTH // 2)[None, :]
     if ROPE == WIDTH:
-        cos, sin = _load_angles(angles, position, WIDTH)
+        cos, sin = load_angles(angles, position, WIDTH)
         return i, WIDTH // 2, cos, sin
     else:
         turns = i < ROPE // 2
@@ -185,54 +173,4 @@ def rope_and_cache_triton(
     )  # fmt: skip
 
 
-@triton.jit
-def _rotate_interleaved(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
-    a, b = tl.split(tl.reshape(x.to(tl.float32), (x.shape[0], x.shape[1] // 2, 2)))
-    return tl.reshape(tl.join(a * cos - b * sin, b * cos + a * sin), x.shape)
-
-
-@triton.jit
-def _rope_and_cache_latent(q_rope: tl.tensor, kv: tl.tensor, norm_weight: tl.tensor,
-                           angles: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-                           cache: tl.tensor, EPS: tl.constexpr, Q_STRIDE: tl.constexpr,
-                           Q_HEAD_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
-                           HEADS: tl.constexpr, RANK: tl.constexpr, ROPE: tl.constexpr,
-                           BLOCK_H: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
-    """A program takes one token."""
-    token = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + token).to(tl.int64)
-    cos, sin = _load_angles(angles, tl.load(positions + token), ROPE)
-    head = tl.arange(0, BLOCK_H)[:, None]
-    i = tl.arange(0, ROPE)[None, :]
-    r = tl.arange(0, RANK)
-    weight = tl.load(norm_weight + r).to(tl.float32)
-    pdl_launch_and_wait(HOPPER)
-    q_places = q_rope + token * Q_STRIDE + head * Q_HEAD_STRIDE + i
-    q = tl.load(q_places, head < HEADS)
-    k_rope = tl.load(kv + token * KV_STRIDE + RANK + i)
-    latent = tl.load(kv + token * KV_STRIDE + r).to(tl.float32)
-    latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + EPS) * weight
-    tl.debug_barrier()  # small tiles are held twice over, and the rotation is in place
-    tl.store(q_places, _rotate_interleaved(q, cos, sin), head < HEADS)
-    row = cache + slot * (RANK + ROPE)
-    store_cached(row + r, latent, slot >= 0, HOPPER)
-    store_cached(row + RANK + i, _rotate_interleaved(k_rope, cos, sin), slot >= 0, HOPPER)
-
-
-def rope_and_cache_latent_triton(
-    q_rope: Tensor, kv: Tensor, norm_weight: Tensor, eps: float,
-    angles: Tensor, positions: Tensor, slots: Tensor, cache: Tensor,
-) -> None:  # fmt: skip
-    tokens, heads, rotary_dim = q_rope.shape
-    device.launch(
-        _rope_and_cache_latent, (tokens,),
-        q_rope, kv, norm_weight, angles, positions, slots, as_bytes(cache),
-        EPS=eps, Q_STRIDE=q_rope.stride(0), Q_HEAD_STRIDE=q_rope.stride(1), KV_STRIDE=kv.stride(0),
-        HEADS=heads, RANK=len(norm_weight), ROPE=rotary_dim, BLOCK_H=triton.next_power_of_2(heads),
-    )  # fmt: skip
-
-
 rope_and_cache = device.dispatch(rope_and_cache_triton, rope_and_cache_reference)
-rope_and_cache_latent = device.dispatch(
-    rope_and_cache_latent_triton, rope_and_cache_latent_reference
-)

@@ -229,7 +229,9 @@ def _heads_and_programs(heads: Heads, max_heads: int, programs_per_sm: int) -> t
 def _choose_decode(heads: Heads, queries: int, item_bytes: int) -> DecodeTiling:
     card = device.card()
     group = heads.query // heads.kv
-    if card.hopper and heads.width == HOPPER_LATENT_WIDTH and group * queries > WIDE_ROWS // 2:
+    # Up to two of the general kernel's tiles may share a context, but it is slow with a taller one.
+    is_wide = group > 2 * MIN_ROWS or (queries > 1 and group * queries > MIN_ROWS)
+    if card.hopper and heads.width == HOPPER_LATENT_WIDTH and is_wide:
         block_heads, programs = _heads_and_programs(heads, WIDE_ROWS, programs_per_sm=1)
         return DecodeTiling(
             programs, block_heads, WIDE_ROWS, block=PAGE, warps=4, stages=2, hopper_mla=True

@@ -2,7 +2,7 @@
 
 With few tokens the time is that of reading the weight. Our kernels do that with the activation
 fused and their launch overlapped. With more tokens it is compute-bound, and goes to cuBLAS if that
-knows the format. `tiling.choose_dense` decides.
+knows the format, or if unpacking the weight for it pays. `tiling.choose_dense` decides.
 """
 
 import warnings
@@ -21,7 +21,15 @@ from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.gemm.epilogue import epilogue, load_bias, split_k_reduce
 from finback.kernels.gemm.gemv import gemv
 from finback.kernels.gemm.mainloop import mainloop, weight_arguments
-from finback.kernels.gemm.tiling import GemvTile, Tile, choose_dense, may_fuse_activation
+from finback.kernels.gemm.skinny import skinny_gemm
+from finback.kernels.gemm.tiling import (
+    GemvTile,
+    SkinnyTile,
+    Tile,
+    choose_dense,
+    may_fuse_activation,
+)
+from finback.kernels.quant.dequantize import dequantize_triton
 from finback.kernels.quant.fp8 import Activations, act_quant_group, gemm_operand, plain
 from finback.kernels.quant.weight import Kind, Weight
 
@@ -83,13 +91,16 @@ def _split_k_arrivals(where: torch.device) -> Tensor:
 
 def _ours(
     x: Activations, weight: Weight, bias: Tensor | None, dtype: torch.dtype,
-    tile: Tile | GemvTile, gated: bool, clamped: ClampedSwiGLU | None = None,
+    tile: Tile | GemvTile | SkinnyTile, gated: bool, clamped: ClampedSwiGLU | None = None,
 ) -> Tensor:  # fmt: skip
     tokens = x.shape[0]
     width = weight.rows // 2 if gated else weight.rows
     out = torch.empty(tokens, width, dtype=dtype, device=x.device)
     if isinstance(tile, GemvTile):
         gemv(plain(x), weight, bias, out, tile, gated, clamped)
+        return out
+    if isinstance(tile, SkinnyTile):
+        skinny_gemm(x, weight, bias, out, tile, gated, clamped)
         return out
     data, x_scales = gemm_operand(x, weight)
     blocks_m = cdiv(tokens, tile.m)
@@ -121,6 +132,8 @@ def forbid_cublas_split_k() -> None:
 def _cublas(
     x: Activations, weight: Weight, bias: Tensor | None = None, dtype: torch.dtype | None = None
 ) -> Tensor:
+    if weight.is_packed:
+        weight = Weight.plain(dequantize_triton(weight, x.dtype))
     data, x_scales = gemm_operand(x, weight)
     if x_scales is None:
         if dtype is None:

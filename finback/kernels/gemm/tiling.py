@@ -12,6 +12,8 @@ from finback.kernels.quant.fp8 import act_quant_group
 from finback.kernels.quant.weight import RUN, Kind, Weight
 
 FEW_TOKENS = 32  # up to here a GEMM only streams its weight, which our kernel does faster
+# Beyond it, a 4-bit weight is unpacked once for cuBLAS, where our kernel does so for every tile.
+MAX_PACKED_TOKENS = 2048
 LOAD_COST = 48  # of one value, in multiply-adds; an estimate, not a timing
 # cuBLAS has taken a scale for each block of FP8 weights since CUDA 12.9.
 CUBLAS_SCALES_BLOCKS = TorchVersion(torch.version.cuda or "0") >= "12.9"
@@ -22,6 +24,11 @@ GEMV_LOAD = 8  # adjacent values that a thread loads at once
 GEMV_PACKED_LANES = 16
 GEMV_PACKED_PIECES = 64
 REGISTER_FILE_BYTES = 24e6  # of weight that the card's registers hold at one time
+
+SKINNY_TOKENS = 8  # a tensor core's narrowest tile
+# Its weight may take half of the registers: of the whole card, and in one program, of an SM.
+SKINNY_WEIGHT_BYTES = 16e6
+SKINNY_PROGRAM_BYTES = 2**17
 
 
 class Tile(NamedTuple):
@@ -36,6 +43,7 @@ class Tile(NamedTuple):
     # For experts:
     repeat: int = 1  # tiles side by side that one program takes
     tail: int = 0  # the height that it shrinks to if no more tokens are left
+    unroll: int = 1  # blocks of k that an iteration takes
     prefetch: int = 0  # iterations by which weights are fetched into L2 ahead of their load
     registers: int | None = None  # the most that a thread may use
 
@@ -53,7 +61,7 @@ class Tile(NamedTuple):
             return free_bytes // (2 * (self.m + self.n) * self.k)
         x_bytes: float = 1 if act_quant_group(weight) else 2
         w_bytes = sum(each.nbytes for each in weight.tensors) / (weight.rows * weight.k)
-        stage_k = self.k
+        stage_k = self.k * self.unroll
         if self.repeat > 1:  # a stage is a whole tile, and the output passes beside it
             stage_k = weight.k
             free_bytes -= 2 * self.m * self.n
@@ -80,6 +88,18 @@ class GemvTile(NamedTuple):
         return {"ROWS": self.rows, "LANES": self.lanes, "num_warps": self.warps}
 
 
+class SkinnyTile(NamedTuple):
+    """One program's share of a skinny GEMM."""
+
+    rows: int
+    warps: int  # that share each row's inputs
+
+    def options(self) -> dict[str, int]:
+        sizes = {"BLOCK_M": SKINNY_TOKENS, "ROWS": self.rows, "WARPS": self.warps}
+        # With no limit named, the assembler saves registers by loading the tokens in turn.
+        return {**sizes, "num_warps": self.warps, "maxnreg": 255}
+
+
 class ThreadShare(NamedTuple):
     """About how much of a weight a GEMV's thread takes."""
 
@@ -89,7 +109,7 @@ class ThreadShare(NamedTuple):
 
 DENSE_SHARE = ThreadShare(registers=20, runs=2)
 
-DenseChoice = GemvTile | Tile | Literal["cublas"]
+DenseChoice = GemvTile | SkinnyTile | Tile | Literal["cublas"]
 
 
 def choose_dense(tokens: int, dtype: torch.dtype, weight: Weight, gated: bool) -> DenseChoice:
@@ -104,7 +124,23 @@ def choose_dense(tokens: int, dtype: torch.dtype, weight: Weight, gated: bool) -
         return "cublas"
     if tokens == 1 and suits_gemv(weight):
         return choose_gemv_tile(weight, weight.rows, gated, DENSE_SHARE)
-    return _dense_tile(tokens, weight)
+    return _skinny_tile(tokens, weight) or _dense_tile(tokens, weight)
+
+
+def _skinny_tile(tokens: int, weight: Weight) -> SkinnyTile | None:
+    """For a weight that the card's registers hold, and that tensor cores take as it is."""
+    is_direct = weight.kind == Kind.PLAIN or act_quant_group(weight)
+    fits = weight.data.nbytes <= SKINNY_WEIGHT_BYTES
+    if tokens > SKINNY_TOKENS or weight.k % RUN or not (is_direct and fits):
+        return None
+    row_bytes = weight.k * weight.data.itemsize
+    max_rows = SKINNY_PROGRAM_BYTES // row_bytes
+    if max_rows < 8:
+        return None
+    # A tensor core takes 16 rows. With 8, twice as many SMs have work.
+    rows = 16 if max_rows >= 16 and weight.rows >= 8 * device.card().sms else 8
+    warps = min(triton.next_power_of_2(cdiv(row_bytes, 512)), 8)
+    return SkinnyTile(rows, warps)
 
 
 def _suits_unsplit_cublas(tokens: int, weight: Weight) -> bool:
@@ -171,6 +207,8 @@ def _one_wave_tile(tokens: int, weight: Weight) -> Tile | None:
 
 
 def _suits_cublas(tokens: int, dtype: torch.dtype, weight: Weight) -> bool:
+    if weight.is_packed:
+        return tokens > MAX_PACKED_TOKENS
     if not act_quant_group(weight):
         return weight.kind == Kind.PLAIN and tokens > FEW_TOKENS
     # In FP8 it takes tiles of 128 x 128 and never splits them, so small GEMMs leave SMs idle.

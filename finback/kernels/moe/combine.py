@@ -1,6 +1,7 @@
 """The sum of a token's experts, for when the next norm cannot take it as it reads them.
 
-It takes [tokens, pairs a token, width] and gives [tokens, width]. It is bound by memory.
+It takes [tokens, pairs a token, width] and gives [tokens, width]. It is bound by memory, or with
+few tokens by its launch.
 """
 
 import triton
@@ -24,15 +25,18 @@ def combine_reference(pairs: Tensor, ids: Tensor, shared: Tensor | None) -> Tens
 def _combine(pairs: tl.tensor, ids: tl.tensor, shared: tl.tensor, out: tl.tensor,
              PAIRS_PER_TOKEN: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr,
              HOPPER: tl.constexpr) -> None:  # fmt: skip
-    pdl_launch_and_wait(HOPPER)
     token = tl.program_id(0).to(tl.int64)
+    first_pair = token * PAIRS_PER_TOKEN
     n = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    experts = ()  # type: tuple
+    for place in tl.static_range(PAIRS_PER_TOKEN):  # the gated projection has waited for these
+        experts += (tl.load(ids + first_pair + place, cache_modifier=".cg"),)
+    pdl_launch_and_wait(HOPPER)
     total = tl.zeros((BLOCK,), tl.float32)
     if shared is not None:
         total += tl.load(shared + token * N + n, n < N, 0.0)
     for place in tl.static_range(PAIRS_PER_TOKEN):
-        pair = token * PAIRS_PER_TOKEN + place
-        total += tl.load(pairs + pair * N + n, (n < N) & (tl.load(ids + pair) >= 0), 0.0)
+        total += tl.load(pairs + (first_pair + place) * N + n, (n < N) & (experts[place] >= 0), 0.0)
     tl.store(out + token * N + n, total, n < N)
 
 
@@ -42,6 +46,7 @@ def combine_triton(pairs: Tensor, ids: Tensor, shared: Tensor | None) -> Tensor:
     device.launch(
         _combine, (tokens, cdiv(width, BLOCK)), pairs, ids, shared, out,
         PAIRS_PER_TOKEN=pairs_per_token, N=width, BLOCK=BLOCK,
+        maxnreg=64,  # left to itself, the assembler saves registers by loading the pairs in turn
     )  # fmt: skip
     return out
 

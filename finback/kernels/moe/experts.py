@@ -25,7 +25,7 @@ from finback.kernels.moe.gemv import pair_gemv, token_experts_triton
 from finback.kernels.moe.grouped_gemm import grouped_gemm
 from finback.kernels.moe.grouped_gemm_hopper import grouped_gemm_hopper
 from finback.kernels.moe.sort import sort_pairs
-from finback.kernels.moe.tiling import choose_experts, fuses_shared_mlp
+from finback.kernels.moe.tiling import Kernel, choose_experts, fuses_shared_mlp
 from finback.kernels.quant.fp8 import Activations, plain
 from finback.kernels.quant.weight import Weight
 from finback.kernels.streams import on_two_streams
@@ -79,19 +79,22 @@ def experts_triton(
     gate_up_bias, down_bias = biases
     pairs = ids.numel()
     num_experts = down.rows // gate_up.k
-    choice = choose_experts(len(ids), pairs // ep_size, num_experts, banks)
+    has_biases = down_bias is not None
+    choice = choose_experts(len(ids), pairs // ep_size, num_experts, banks, ep_size, has_biases)
     by_expert = sort_pairs(ids, num_experts) if choice.sorts else None
 
     def project(
-        source: Activations, bank: Weight, bias: Tensor | None, width: int, factors: Tensor | None
-    ) -> Tensor:
+        kernel: Kernel, source: Activations, bank: Weight, bias: Tensor | None,
+        factors: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        width = down.k if factors is None else gate_up.k
         out = torch.empty(pairs, width, dtype=x.dtype, device=x.device)
-        if choice.kernel == "gemv":
+        if kernel == "gemv":
             pair_gemv(plain(source), bank, out, factors, ids, ep_size, bias, clamped)
-        elif choice.kernel == "grouped_hopper":
+        elif kernel == "grouped_hopper":
             assert by_expert
             grouped_gemm_hopper(
-                plain(source), bank, out, factors, by_expert, choice.overlaps, bias, clamped
+                source, bank, out, factors, by_expert, choice.overlaps, bias, clamped
             )
         else:
             grouped_gemm(
@@ -99,8 +102,8 @@ def experts_triton(
             )
         return out
 
-    hidden = project(x, gate_up, gate_up_bias, down.k, None)
-    return project(hidden, down, down_bias, gate_up.k, weights).view(*ids.shape, -1)
+    hidden = project(choice.gated, x, gate_up, gate_up_bias, None)
+    return project(choice.down, hidden, down, down_bias, weights).view(*ids.shape, -1)
 
 
 def token_experts_reference(

@@ -5,6 +5,9 @@ projection reads those, and scatters weighted rows back to the pairs. `experts` 
 
 The down projection need not wait for the whole of the gated one, whose last programs would leave
 most SMs idle. Each of its tiles waits until its own expert's rows are written.
+
+A few tokens are not sorted. Each pair then has a tile, with a row for each token, and the last pair
+at an expert does the work of all. Rows stay in the order of the pairs.
 """
 
 import triton
@@ -30,21 +33,31 @@ def _counts_in_order(counts: tl.tensor, EXPERTS: tl.constexpr, BLOCK_E: tl.const
 
 
 @triton.jit
-def _find_tile(lists: tl.tensor, counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr,
-               BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr) -> tl.tensor:  # fmt: skip
+def _sorted_tile(counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr,
+                 BLOCK_M: tl.constexpr) -> tl.tensor:  # fmt: skip
     """A tile's expert, its start in that expert's list and among all pairs, and the pairs left."""
-    if counts is None:  # nothing was sorted: `lists` holds each pair's expert
-        expert = tl.load(lists + tile)
-        return expert, 0, tile, (expert >= 0).to(tl.int32)
-    else:
-        sizes = _counts_in_order(counts, EXPERTS, BLOCK_E)
-        tile_ends = tl.cumsum(tl.cdiv(sizes, BLOCK_M))
-        experts_before = tl.sum((tile_ends <= tile).to(tl.int32))
-        first = (tile - tl.max(tl.where(tile_ends <= tile, tile_ends, 0))) * BLOCK_M
-        expert = expert_at(experts_before, EXPERTS)
-        remaining = tl.load(counts + expert, experts_before < EXPERTS, 0) - first
-        pairs_before = tl.sum(tl.where(tile_ends <= tile, sizes, 0))
-        return expert, first, pairs_before + first, remaining
+    sizes = _counts_in_order(counts, EXPERTS, BLOCK_E)
+    tile_ends = tl.cumsum(tl.cdiv(sizes, BLOCK_M))
+    experts_before = tl.sum((tile_ends <= tile).to(tl.int32))
+    first = (tile - tl.max(tl.where(tile_ends <= tile, tile_ends, 0))) * BLOCK_M
+    expert = expert_at(experts_before, EXPERTS)
+    remaining = tl.load(counts + expert, experts_before < EXPERTS, 0) - first
+    pairs_before = tl.sum(tl.where(tile_ends <= tile, sizes, 0))
+    return expert, first, pairs_before + first, remaining
+
+
+@triton.jit
+def _unsorted_tile(ids: tl.tensor, tokens: tl.tensor, pair: tl.tensor,
+                   PAIRS_PER_TOKEN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_M: tl.constexpr
+                   ) -> tl.tensor:  # fmt: skip
+    """A pair's expert, each token's pair there or -1, and 1 if this is the pair that takes them."""
+    token = tl.arange(0, BLOCK_M)[:, None]
+    place = tl.arange(0, BLOCK_P)[None, :]
+    every_pair = token * PAIRS_PER_TOKEN + place
+    chosen = tl.load(ids + every_pair, (token < tokens) & (place < PAIRS_PER_TOKEN), -1)
+    expert = tl.load(ids + pair)
+    pairs = tl.max(tl.where(chosen == expert, every_pair, -1), 1)
+    return expert, pairs, ((expert >= 0) & (tl.max(pairs) == pair)).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -54,16 +67,14 @@ def _grouped_gemm(x: tl.tensor, x_scales: tl.tensor,
                   lists: tl.tensor, counts: tl.tensor, written: tl.tensor, tokens: tl.tensor,
                   EXPERTS: tl.constexpr, EP_SIZE: tl.constexpr, PAIRS_PER_TOKEN: tl.constexpr,
                   N: tl.constexpr, CLAMPED: tl.constexpr,
-                  BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr,
+                  BLOCK_E: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_M: tl.constexpr,
                   BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
                   REPEAT: tl.constexpr, TAIL: tl.constexpr, PREFETCH: tl.constexpr,
-                  HOPPER: tl.constexpr) -> None:  # fmt: skip
+                  UNROLL: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     """The gated projection is the one without `weights`. `Tile` explains the last constants."""
     GATED: tl.constexpr = weights is None
     EXPERT_ROWS: tl.constexpr = 2 * N if GATED else N
     PROGRAMS_N: tl.constexpr = (EXPERT_ROWS + BLOCK_N - 1) // BLOCK_N // REPEAT  # for each tile
-    # With no loop over k, the loop over tiles side by side is the one that is pipelined.
-    UNROLL: tl.constexpr = (W.k + BLOCK_K - 1) // BLOCK_K if REPEAT > 1 else 1
     # The mainloop hides the latency of the bias, but a tall tile has no registers to hold it.
     BIAS_FIRST: tl.constexpr = BLOCK_M < 64
     pdl_begin(written, GATED, HOPPER)
@@ -75,17 +86,25 @@ def _grouped_gemm(x: tl.tensor, x_scales: tl.tensor,
         turns = tl.cdiv(tiles * PROGRAMS_N - program, tl.num_programs(0))
     for turn in range(turns):
         tile = (program + turn * tl.num_programs(0)) // PROGRAMS_N
-        expert, first, first_sorted, remaining = _find_tile(
-            lists, counts, tile, EXPERTS, BLOCK_E, BLOCK_M
-        )
+        if counts is None:  # nothing was sorted: `lists` holds each pair's expert
+            expert, pairs, remaining = _unsorted_tile(
+                lists, tokens, tile, PAIRS_PER_TOKEN, BLOCK_P, BLOCK_M
+            )
+        else:
+            expert, first, first_sorted, remaining = _sorted_tile(
+                counts, tile, EXPERTS, BLOCK_E, BLOCK_M
+            )
         # The body is compiled for both heights, and one of them runs.
         for is_tail in tl.static_range(2 if TAIL else 1):
             if (remaining > 0) & ((remaining <= TAIL) == is_tail):
-                m = tl.arange(0, TAIL if is_tail else BLOCK_M)
-                live = m < remaining
-                sorted_rows = (first_sorted + m).to(tl.int64)
-                pair = sorted_rows
-                if counts is not None:
+                if counts is None:
+                    live = pairs >= 0
+                    pair = tl.maximum(pairs, 0).to(tl.int64)
+                    sorted_rows = pair
+                else:
+                    m = tl.arange(0, TAIL if is_tail else BLOCK_M)
+                    live = m < remaining
+                    sorted_rows = (first_sorted + m).to(tl.int64)
                     pair = tl.load(lists + expert * tokens + first + m, live, 0).to(tl.int64)
                 if GATED:
                     x_rows = pair // PAIRS_PER_TOKEN
@@ -134,7 +153,7 @@ def grouped_gemm(
     by_expert: SortedPairs | None, ep_size: int, overlaps: bool,
     bias: Tensor | None, clamped: ClampedSwiGLU | None,
 ) -> None:  # fmt: skip
-    """One projection. Without `by_expert`, each pair is a tile."""
+    """One projection. Without `by_expert`, a tile has a row for each token."""
     pairs, width = out.shape
     expert_rows = 2 * width if weights is None else width
     experts = bank.rows // expert_rows
@@ -144,10 +163,13 @@ def grouped_gemm(
     if by_expert:
         lists = (by_expert.lists, by_expert.counts, by_expert.written if overlaps else None)
         tiles = min(pairs, pairs // (tile.m * ep_size) + experts)
+    # With no loop over k, the loop over tiles side by side is the one that is pipelined.
+    unroll = cdiv(bank.k, tile.k) if tile.repeat > 1 else tile.unroll
     device.launch(
         _grouped_gemm, (tiles * cdiv(expert_rows, tile.n * tile.repeat),),
         *gemm_operand(x, bank), *weight_arguments(bank), bias, out, weights, *lists, len(ids),
         EXPERTS=experts, EP_SIZE=ep_size, PAIRS_PER_TOKEN=ids.shape[1], N=width, CLAMPED=clamped,
-        BLOCK_E=triton.next_power_of_2(experts), REPEAT=tile.repeat, TAIL=tile.tail,
-        PREFETCH=tile.prefetch, **tile.options(bank),
+        BLOCK_E=triton.next_power_of_2(experts), BLOCK_P=triton.next_power_of_2(ids.shape[1]),
+        REPEAT=tile.repeat, TAIL=tile.tail, PREFETCH=tile.prefetch, UNROLL=unroll,
+        **tile.options(bank),
     )  # fmt: skip

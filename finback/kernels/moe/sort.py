@@ -32,13 +32,15 @@ def expert_at(place: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def pdl_begin(written: tl.tensor, GATED: tl.constexpr, HOPPER: tl.constexpr) -> None:
-    """The down projection starts only once every gated program has, so it blocks none."""
-    if written is None:
-        pdl_launch_and_wait(HOPPER)
-    else:
-        if GATED:
-            pdl_wait(HOPPER)
-        pdl_launch_dependents(HOPPER)
+    """The down projection starts only once every gated program has waited.
+
+    So it blocks none of them, and may read the routing at once.
+    """
+    if GATED:
+        pdl_wait(HOPPER)
+    pdl_launch_dependents(HOPPER)
+    if not GATED and written is None:
+        pdl_wait(HOPPER)
 
 
 @triton.jit

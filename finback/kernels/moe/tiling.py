@@ -12,21 +12,24 @@ from finback.kernels.gemm.tiling import ThreadShare, Tile, block_k, compute_boun
 from finback.kernels.quant.fp8 import WHOLE_ROW, act_quant_group
 from finback.kernels.quant.weight import RUN, Kind, Weight
 
-# So few tokens rarely meet at a routed expert, so each pair is a tile and nothing is sorted.
-MAX_UNSORTED_TOKENS = 2
+MAX_GEMV_TOKENS = 2  # so few rarely meet at a routed expert, so each pair can read its own
+MAX_UNSORTED_TOKENS = 8  # one tile has a row for each
 # For each expert.
 MIN_PERSISTENT_PAIRS = 64
-MAX_OVERLAPPED_PAIRS = 224  # beyond it, counting the written rows costs more than the overlap gains
+MAX_OVERLAPPED_PAIRS = 384  # beyond it, counting the written rows costs more than the overlap gains
 SHORT_K = 384  # as in the down projection of V2's experts at TP 4. V3's is 256 at TP 8
 GEMV_SHARE = ThreadShare(registers=80, runs=4)  # above a dense one, as finding an expert takes time
 
+Kernel = Literal["gemv", "grouped", "grouped_hopper"]
+
 
 class ExpertsChoice(NamedTuple):
-    """How both projections of a layer's experts run."""
+    """How a layer's experts run."""
 
-    kernel: Literal["gemv", "grouped", "grouped_hopper"]
-    sorts: bool  # whether pairs are listed by expert first
-    overlaps: bool  # whether the down projection may start on the experts whose rows are written
+    gated: Kernel
+    down: Kernel
+    sorts: bool = False  # whether pairs are listed by expert first
+    overlaps: bool = False  # whether `down` may start on the experts whose rows are written
 
 
 def _gemv_is_faster(pairs: int, banks: Projections) -> bool:
@@ -36,22 +39,28 @@ def _gemv_is_faster(pairs: int, banks: Projections) -> bool:
     return tiles < 2 * device.card().sms and all(map(suits_gemv, banks))
 
 
-def _suits_hopper_kernel(pairs: int, experts: int, banks: Projections) -> bool:
-    tma_can_copy = all(bank.kind == Kind.PLAIN and bank.k % 16 == 0 for bank in banks)
-    return device.card().hopper and tma_can_copy and pairs >= MIN_PERSISTENT_PAIRS * experts
-
-
-def choose_experts(tokens: int, pairs: int, experts: int, banks: Projections) -> ExpertsChoice:
+def choose_experts(
+    tokens: int, pairs: int, experts: int, banks: Projections, ep_size: int = 1,
+    has_biases: bool = False,
+) -> ExpertsChoice:  # fmt: skip
     _, down = banks
-    if tokens <= MAX_UNSORTED_TOKENS:
-        if _gemv_is_faster(pairs, banks):
-            return ExpertsChoice("gemv", sorts=False, overlaps=False)
-        return ExpertsChoice("grouped", sorts=False, overlaps=False)
-    if _suits_hopper_kernel(pairs, experts, banks):
-        overlaps = pairs <= MAX_OVERLAPPED_PAIRS * experts
-        return ExpertsChoice("grouped_hopper", sorts=True, overlaps=overlaps)
+    if tokens <= MAX_GEMV_TOKENS and _gemv_is_faster(pairs, banks):
+        return ExpertsChoice("gemv", "gemv")
+    # Without a sort every pair gets programs, even if it is another rank's.
+    if tokens <= (MAX_UNSORTED_TOKENS if ep_size == 1 else MAX_GEMV_TOKENS):
+        return ExpertsChoice("grouped", "grouped")
+    tma_can_copy = all(bank.k % 16 == 0 for bank in banks)
+    if device.card().hopper and tma_can_copy and pairs >= MIN_PERSISTENT_PAIRS * experts:
+        if all(bank.kind == Kind.PLAIN for bank in banks):
+            overlaps = pairs <= MAX_OVERLAPPED_PAIRS * experts
+            return ExpertsChoice("grouped_hopper", "grouped_hopper", sorts=True, overlaps=overlaps)
+        # That kernel keeps a whole sum on the tensor cores, which in FP8 hold too few digits for
+        # a long one.
+        is_short_fp8 = down.kind == Kind.FP8_ROWS and down.k <= SHORT_K
+        if is_short_fp8 and not (has_biases or device.batch_invariant):
+            return ExpertsChoice("grouped", "grouped_hopper", sorts=True)
     # A kernel that quantises between the two projections waits for the whole of the first.
-    return ExpertsChoice("grouped", sorts=True, overlaps=not act_quant_group(down))
+    return ExpertsChoice("grouped", "grouped", sorts=True, overlaps=not act_quant_group(down))
 
 
 def fuses_shared_mlp(
@@ -93,6 +102,9 @@ def _memory_bound_tile(pairs: int, experts: int, bank: Weight, ep_size: int) -> 
         return Tile(m, 64, k, warps=4, stages=3 if tail else 4, tail=tail)
     if long_blocks:
         return Tile(m, 64, 256, warps=4, stages=3, tail=tail)
+    if pairs <= experts and not is_short and bank.k % 256 == 0:
+        # An SM has only a program or two, and one block an iteration is less than memory delivers.
+        return Tile(m, 64, 128, warps=4, stages=6, unroll=2)
     return Tile(m, 64, 128, warps=4, stages=6, tail=tail)
 
 

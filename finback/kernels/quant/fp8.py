@@ -60,6 +60,11 @@ class QuantizedActivations:
 Activations = Tensor | QuantizedActivations
 
 
+def copy_group(tokens: int, group: int) -> int:
+    """The group of the FP8 copy that a norm writes, or 0 for none. A GEMV would not read it."""
+    return group if tokens > 1 or device.batch_invariant else 0
+
+
 def plain(x: Activations) -> Tensor:
     if isinstance(x, Tensor):
         return x
@@ -151,15 +156,18 @@ def store_cached(places: tl.tensor, x: tl.tensor, mask: tl.tensor, HOPPER: tl.co
 @triton.jit
 def store_quantized(data: tl.tensor, scales: tl.tensor, x: tl.tensor, token: tl.tensor,
                     tokens: tl.tensor, first: tl.tensor, N: tl.constexpr, GROUP: tl.constexpr,
-                    HOPPER: tl.constexpr) -> None:  # fmt: skip
-    """`x` is whole groups of one token's channels, from `first` on, and zero past `N`."""
+                    HOPPER: tl.constexpr, ADJACENT: tl.constexpr = 16) -> None:  # fmt: skip
+    """`x` is whole groups of one token's channels, from `first` on, and zero past `N`.
+
+    A thread stores ADJACENT of them. Unless it holds just those, they pass through shared memory.
+    """
     SIZE: tl.constexpr = min(GROUP, x.shape[0])
     groups = tl.reshape(x, (x.shape[0] // SIZE, SIZE))
     scale = tl.maximum(tl.max(tl.abs(groups), 1), MIN_AMAX) / MAX_VALUE
     n = first + tl.arange(0, x.shape[0])
     group = first // SIZE + tl.arange(0, groups.shape[0])
     quantized = to_fp8(tl.reshape(groups * (1 / scale)[:, None], x.shape), HOPPER)
-    tl.store(data + token * N + n, quantized, n < N)
+    tl.store(tl.max_contiguous(data + token * N + n, ADJACENT), quantized, n < N)
     tl.store(scales + group * tokens + token, scale, group * SIZE < N)
 
 

@@ -149,23 +149,30 @@ def load_scales(rows: tl.tensor, run: tl.tensor, STRIDE: tl.constexpr, GROUP: tl
 
 
 @triton.jit
+def unpack_run(runs: tl.tensor, scales: tl.tensor, INDEX: tl.constexpr, GROUP: tl.constexpr,
+               DTYPE: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """One of the loaded runs, as [rows, RUN]."""
+    words = _as_operand(runs[INDEX])
+    quarters = ()  # type: tuple
+    for nibble in tl.static_range(4):
+        scale = scales[(4 * INDEX + nibble) * RUN_WORDS // GROUP]
+        if scale.dtype == tl.int64:
+            quarters += (_fp4(words, scale, nibble, DTYPE),)
+        else:
+            quarters += (_int4(words, scale, nibble, DTYPE),)
+    even = tl.join(quarters[0], quarters[2])
+    odd = tl.join(quarters[1], quarters[3])
+    return tl.reshape(tl.permute(tl.join(even, odd), (0, 2, 3, 1)), (words.shape[0], RUN))
+
+
+@triton.jit
 def dot_run(acc: tl.tensor, runs: tl.tensor, scales: tl.tensor, INDEX: tl.constexpr,
             GROUP: tl.constexpr, x: tl.tensor) -> tl.tensor:  # fmt: skip
     """acc + weights @ x.T, for one of the loaded runs.
 
     A 3-D `acc` has a piece for each warp, which then multiplies without waiting for the others.
     """
-    words = _as_operand(runs[INDEX])
-    quarters = ()  # type: tuple
-    for nibble in tl.static_range(4):
-        scale = scales[(4 * INDEX + nibble) * RUN_WORDS // GROUP]
-        if scale.dtype == tl.int64:
-            quarters += (_fp4(words, scale, nibble, x.dtype),)
-        else:
-            quarters += (_int4(words, scale, nibble, x.dtype),)
-    even = tl.join(quarters[0], quarters[2])
-    odd = tl.join(quarters[1], quarters[3])
-    weights = tl.reshape(tl.permute(tl.join(even, odd), (0, 2, 3, 1)), (words.shape[0], RUN))
+    weights = unpack_run(runs, scales, INDEX, GROUP, x.dtype)
     if len(acc.shape) == 3:  # Triton gives its threads four inputs at a time, and ours hold two
         weights = _transpose_blocks(weights, 2, 4, 2)
         x = _transpose_blocks(x, 2, 4, 2)
