@@ -367,7 +367,9 @@ def grouped_gemm_hopper(
     experts, tokens = by_expert.lists.shape
     gated = weights is None
     block_k = ROW_BYTES.value // bank.data.itemsize
-    ends_narrow = gated and 0 < out.shape[1] % HALF_N.value <= HALF_N.value // 2
+    whole_tiles, rest = divmod(out.shape[1], HALF_N.value)
+    # Triton 3.6 fails to compile a kernel whose only tile is narrow.
+    ends_narrow = gated and whole_tiles > 0 and 0 < rest <= HALF_N.value // 2
     problem = Problem(
         experts=experts,
         pairs_per_token=len(out) // tokens,
