@@ -39,6 +39,7 @@ from finback.models.decoder import Decoder
 from finback.models.footprint import rank_costs
 from finback.server.flags import parse_options
 
+MIN_STEPS = 3
 MAX_STEPS = 100
 SECONDS = 0.25
 RNG = np.random.default_rng(0)
@@ -122,20 +123,25 @@ def launch(runner: Runner, step: ForwardStep, sample_step: SampleStep) -> Pendin
 
 
 def milliseconds(runner: Runner, step: ForwardStep, sample_step: SampleStep) -> float:
-    """The mean over steps that are launched one ahead, from the end of the first."""
+    """The mean over steps that are launched one ahead, from the end of the first.
+
+    The GPU keeps the time. A step of over a thousand launches fills the driver's queue, so the
+    host may learn of one step's end only when the next is well under way.
+    """
     launch(runner, step, sample_step).result()
-    previous = launch(runner, step, sample_step)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     pending = launch(runner, step, sample_step)
-    previous.result()
-    start = time.perf_counter()
-    count = 1
-    while time.perf_counter() < start + SECONDS:
+    start.record()
+    deadline = time.perf_counter() + SECONDS
+    count = 0
+    while count < MIN_STEPS or time.perf_counter() < deadline:
         previous = pending
         pending = launch(runner, step, sample_step)
+        end.record()
         previous.result()
         count += 1
-    pending.result()
-    return 1000 * (time.perf_counter() - start) / count
+    end.synchronize()
+    return start.elapsed_time(end) / count
 
 
 def experts_hit(runner: Runner, step: ForwardStep) -> float:
