@@ -1,7 +1,9 @@
 """The running requests, one to a row of NumPy tables, so that planning a step is array work."""
 
 import heapq
+import mmap
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -18,6 +20,17 @@ def _token_mask(vocab: int, tokens: Collection[int]) -> Array:
     bits = np.zeros(cdiv(vocab, MASK_WORD_BITS) * MASK_WORD_BITS, bool)
     bits[token_array(tokens)] = True
     return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+def _token_table(rows: int, columns: int) -> Array:
+    """Int32 zeros in small pages, as most rows use only their start.
+
+    NumPy asks for huge pages. Admitting a short request would then wait for 2 MiB to be cleared.
+    """
+    memory = mmap.mmap(-1, rows * columns * np.dtype(np.int32).itemsize, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # from a kernel without huge pages
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(memory, np.int32).reshape(rows, columns)
 
 
 class RequestTable:
@@ -44,7 +57,7 @@ class RequestTable:
         # It changes when a row is vacated, so that a step in flight can tell its request has gone.
         self.row_version = np.zeros(num_rows, int)
 
-        self.tokens = np.zeros((num_rows, limits.max_length + 1), np.int32)
+        self.tokens = _token_table(num_rows, limits.max_length + 1)
         self.num_confirmed = np.zeros(num_rows, int)
         self.num_planned = np.zeros(num_rows, int)
         self.num_computed = np.zeros(num_rows, int)
