@@ -39,8 +39,8 @@ from finback.models.decoder import Decoder
 from finback.models.footprint import rank_costs
 from finback.server.flags import parse_options
 
-MIN_STEPS = 3
-MAX_STEPS = 100
+MIN_TIMED_STEPS = 3
+ROUTED_STEPS = 100  # over which the experts that are hit are averaged
 SECONDS = 0.25
 RNG = np.random.default_rng(0)
 
@@ -134,7 +134,7 @@ def milliseconds(runner: Runner, step: ForwardStep, sample_step: SampleStep) -> 
     start.record()
     deadline = time.perf_counter() + SECONDS
     count = 0
-    while count < MIN_STEPS or time.perf_counter() < deadline:
+    while count < MIN_TIMED_STEPS or time.perf_counter() < deadline:
         previous = pending
         pending = launch(runner, step, sample_step)
         end.record()
@@ -160,7 +160,7 @@ def experts_hit(runner: Runner, step: ForwardStep) -> float:
     shares = []
     with mock.patch.object(moe, "route", noting), torch.inference_mode():
         graph.capture([Job(0, lambda: hits.clear() or forward.run())])
-        for _ in range(MAX_STEPS):
+        for _ in range(ROUTED_STEPS):
             step.tokens = RNG.integers(runner.limits.vocab, size=len(step.tokens))
             runner.inputs.stage(step)
             graph.captured[0].replay()

@@ -135,7 +135,7 @@ def check_experts(name, tokens, inner, count, width=None):
     # Each GEMM is checked alone, as the first one's last bit decides how its result is rounded.
     hidden, ids = (tiled.call_args_list or untiled.call_args_list)[0].args[2], ids.flatten()
     seen = as_multiplied if tiled.called else lambda x, _: x.float()
-    turns = (count - 1 - ids) % 2 * count - ids  # the order of `_expert_at`
+    turns = (count - 1 - ids) % 2 * count - ids  # the order of `expert_at`
     pairs = (turns * (tokens > tiling.MAX_UNSORTED_TOKENS)).argsort(stable=True)
     for expert in ids.unique().tolist():
         own, last = gate_up.slice(2 * inner * expert, 2 * inner), down.slice(width * expert, width)

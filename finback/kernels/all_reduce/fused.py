@@ -36,7 +36,7 @@ from finback.kernels.all_reduce.mailbox import (
 )
 from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.norm import add_and_normalize, choose_norm_block
-from finback.kernels.quant.fp8 import Activations, QuantizedActivations, copy_group
+from finback.kernels.quant.fp8 import Activations, QuantizedActivations, norm_quant_group
 
 VECTOR = 8  # values in a 16-byte access
 
@@ -202,7 +202,7 @@ class FusedAllReduce:
         """As `rms_norm`, of the sum of every rank's `x`, which may have only one term."""
         x = x.view(len(x), len(weight))
         shots = 1 if len(x) <= self.one_shot_tokens else 2
-        group = copy_group(len(x), act_quant_group)
+        group = norm_quant_group(len(x), act_quant_group)
         calls, out = launches(self.mailboxes, x, shots, weight, eps, residual, group)
         for call in calls:
             call()

@@ -26,7 +26,8 @@ import triton.language as tl
 from torch import Tensor
 
 MAX_TOKENS = tl.constexpr(512)
-MAX_ONE_SHOT_TOKENS = tl.constexpr(32)  # a half of theirs has a row for each rank, the others' two
+# For these first tokens a half has a row for each rank. For later ones it has two rows.
+MAX_ONE_SHOT_TOKENS = tl.constexpr(32)
 EMPTY = tl.constexpr(0xFFFF_FFFF)
 MAX_POLLS_PER_SECOND = 5_000_000  # a poll takes at least a trip to L2
 # What a thread makes of a poll. A program goes by the largest.

@@ -17,6 +17,7 @@ from torch import Tensor
 from finback.arrays import cdiv
 from finback.kernels import device
 from finback.kernels.attention.rope_cache import load_angles, rotate_reference, write_reference
+from finback.kernels.attention.tiling import MAX_FUSED_INPUT_TOKENS, fuses_mla_inputs
 from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.gemm.per_head import (
     head_block,
@@ -27,8 +28,6 @@ from finback.kernels.gemm.per_head import (
 from finback.kernels.gemm.tiling import choose_per_head_tile
 from finback.kernels.norm import rms_norm_reference
 from finback.kernels.quant.fp8 import as_bytes, store_cached
-
-MAX_FUSED_TOKENS = 16  # beyond it, the GEMM's tile would leave room for too few tokens on an SM
 
 
 def mla_inputs_reference(
@@ -93,9 +92,8 @@ def mla_inputs_triton(
 ) -> Tensor:  # fmt: skip
     heads, width, rank = w_uk.shape
     q_latent = q.new_empty(len(q), heads, rank)
-    # With batch invariance, every size must norm its latents with the same compiled code.
-    is_fused = len(q) <= MAX_FUSED_TOKENS and not device.batch_invariant
-    tile = choose_per_head_tile(MAX_FUSED_TOKENS, width)
+    is_fused = fuses_mla_inputs(len(q))
+    tile = choose_per_head_tile(MAX_FUSED_INPUT_TOKENS, width)
     blocks = cdiv(rank, tile.n) if is_fused else 0
     device.launch(
         _mla_inputs, (blocks * heads + len(q),),

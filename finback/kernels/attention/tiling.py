@@ -24,6 +24,8 @@ HOPPER_EXPAND_RANK = 512
 MAX_EXPANDED_ELEMENTS = 2**28  # of MLA's keys and values that exist at one time
 # Of tokens times heads. Several programs merge each head's parts, which pays only while SMs idle.
 MAX_FUSED_MERGE_HEADS = 32
+# Of a step whose `mla_inputs` absorbs W_UK too. In a larger one, that tile would cost occupancy.
+MAX_FUSED_INPUT_TOKENS = 16
 MAX_INDEX_SCORES = 2**27  # that exist at one time, in float32, rounded up to a whole row
 MIN_PIECE = 256  # tokens between fixed cuts. Fewer would slow a large batch, and more a lone query
 
@@ -229,9 +231,10 @@ def _heads_and_programs(heads: Heads, max_heads: int, programs_per_sm: int) -> t
 def _choose_decode(heads: Heads, queries: int, item_bytes: int) -> DecodeTiling:
     card = device.card()
     group = heads.query // heads.kv
-    # Up to two of the general kernel's tiles may share a context, but it is slow with a taller one.
-    is_wide = group > 2 * MIN_ROWS or (queries > 1 and group * queries > MIN_ROWS)
-    if card.hopper and heads.width == HOPPER_LATENT_WIDTH and is_wide:
+    # The general kernel reads a context once for each 16 heads, and is slow with more rows.
+    many_heads = group > 2 * MIN_ROWS
+    many_draft_rows = queries > 1 and group * queries > MIN_ROWS
+    if card.hopper and heads.width == HOPPER_LATENT_WIDTH and (many_heads or many_draft_rows):
         block_heads, programs = _heads_and_programs(heads, WIDE_ROWS, programs_per_sm=1)
         return DecodeTiling(
             programs, block_heads, WIDE_ROWS, block=PAGE, warps=4, stages=2, hopper_mla=True
@@ -323,6 +326,11 @@ def choose_compressed_tile(heads: Heads, tokens: int, is_rounded: bool) -> Compr
     block = 32 if card.hopper else 16
     stages = 2 if is_rounded and card.hopper else 3
     return CompressedTile(MIN_ROWS, block, splits, warps=4, stages=stages)  # more heads would spill
+
+
+def fuses_mla_inputs(tokens: int) -> bool:
+    """With batch invariance, every size must norm its latents with the same compiled code."""
+    return tokens <= MAX_FUSED_INPUT_TOKENS and not device.batch_invariant
 
 
 def choose_merge_tile(tokens: int) -> MergeTile:

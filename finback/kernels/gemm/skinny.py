@@ -20,6 +20,8 @@ from finback.kernels.quant.fp8 import Activations, gemm_operand
 from finback.kernels.quant.unpack4 import RUN
 from finback.kernels.quant.weight import Weight
 
+WARP_X_BITS = tl.constexpr(64 * 32 * 32)  # x may take 64 registers of each of a warp's 32 threads
+
 
 @triton.jit
 def _load_runs(matrix: tl.tensor, rows: tl.tensor, live: tl.tensor, first_run: tl.tensor,
@@ -53,8 +55,8 @@ def _skinny(x: tl.tensor, x_scales: tl.tensor,
             N: tl.constexpr, GATED: tl.constexpr, CLAMPED: tl.constexpr, BLOCK_M: tl.constexpr,
             ROWS: tl.constexpr, WARPS: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     RUNS: tl.constexpr = W.k // RUN
-    # Runs of x that a warp loads at one time. They take 64 of a thread's registers.
-    TOGETHER: tl.constexpr = 64 * 32 * 32 // (BLOCK_M * RUN * x.dtype.element_ty.primitive_bitwidth)
+    X_RUN_BITS: tl.constexpr = BLOCK_M * RUN * x.dtype.element_ty.primitive_bitwidth
+    TOGETHER: tl.constexpr = WARP_X_BITS // X_RUN_BITS  # runs of x that a warp loads at one time
     block = tl.program_id(0)
     m = tl.arange(0, BLOCK_M)
     n = weight_rows(block * ROWS + tl.arange(0, ROWS), N, GATED)

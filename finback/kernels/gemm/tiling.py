@@ -26,9 +26,8 @@ GEMV_PACKED_PIECES = 64
 REGISTER_FILE_BYTES = 24e6  # of weight that the card's registers hold at one time
 
 SKINNY_TOKENS = 8  # a tensor core's narrowest tile
-# Its weight may take half of the registers: of the whole card, and in one program, of an SM.
-SKINNY_WEIGHT_BYTES = 16e6
-SKINNY_PROGRAM_BYTES = 2**17
+SKINNY_WEIGHT_BYTES = 16e6  # half of the card's registers
+SKINNY_PROGRAM_BYTES = 2**17  # half of an SM's
 
 
 class Tile(NamedTuple):
@@ -96,7 +95,7 @@ class SkinnyTile(NamedTuple):
 
     def options(self) -> dict[str, int]:
         sizes = {"BLOCK_M": SKINNY_TOKENS, "ROWS": self.rows, "WARPS": self.warps}
-        # With no limit named, the assembler saves registers by loading the tokens in turn.
+        # Without `maxnreg`, ptxas saves registers by serialising the loads of x.
         return {**sizes, "num_warps": self.warps, "maxnreg": 255}
 
 

@@ -46,7 +46,7 @@ def combine_triton(pairs: Tensor, ids: Tensor, shared: Tensor | None) -> Tensor:
     device.launch(
         _combine, (tokens, cdiv(width, BLOCK)), pairs, ids, shared, out,
         PAIRS_PER_TOKEN=pairs_per_token, N=width, BLOCK=BLOCK,
-        maxnreg=64,  # left to itself, the assembler saves registers by loading the pairs in turn
+        maxnreg=64,  # without it, ptxas saves registers by serialising the loads
     )  # fmt: skip
     return out
 

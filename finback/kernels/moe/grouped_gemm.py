@@ -50,7 +50,10 @@ def _sorted_tile(counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, BLOC
 def _unsorted_tile(ids: tl.tensor, tokens: tl.tensor, pair: tl.tensor,
                    PAIRS_PER_TOKEN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_M: tl.constexpr
                    ) -> tl.tensor:  # fmt: skip
-    """A pair's expert, each token's pair there or -1, and 1 if this is the pair that takes them."""
+    """Returns the pair's expert, each token's pair at that expert or -1, and whether to run.
+
+    Only the expert's last pair runs, so that its weights are read once.
+    """
     token = tl.arange(0, BLOCK_M)[:, None]
     place = tl.arange(0, BLOCK_P)[None, :]
     every_pair = token * PAIRS_PER_TOKEN + place

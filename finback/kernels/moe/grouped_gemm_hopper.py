@@ -52,6 +52,7 @@ UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 @gluon.constexpr_function
 def _acc_layout(half: int, block_k: int) -> gl.NVMMADistributedLayout:
+    """An iteration is four wgmma instructions, in 16 bits and in FP8."""
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 2 * half, block_k // 4])
 
 
@@ -244,10 +245,10 @@ def _consume_down(tile: gl.tensor, pipeline: gl.tensor, operands: gl.tensor, ROL
     weight = gl.load(operands.weights + pairs, pairs >= 0, 0.0)
     if operands.x_scales is not None:
         x_scale = gl.load(operands.x_scales + tile.first_sorted + m, pairs >= 0, 0.0)
-        row_scale = _load_by_row(operands.channel_scales, tile, HALF_N, P)
+        w_scale = _load_by_row(operands.channel_scales, tile, HALF_N, P)
     acc = _finish(acc, tile, pipeline, P)
     if operands.x_scales is not None:
-        acc *= row_scale
+        acc *= w_scale
         weight *= x_scale
     halves = _halves(acc * weight[:, None])
     for half in gl.static_range(2):

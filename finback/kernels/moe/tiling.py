@@ -39,6 +39,24 @@ def _gemv_is_faster(pairs: int, banks: Projections) -> bool:
     return tiles < 2 * device.card().sms and all(map(suits_gemv, banks))
 
 
+def _persistent_choice(
+    pairs: int, experts: int, banks: Projections, has_biases: bool
+) -> ExpertsChoice | None:
+    """For experts that suit Hopper's persistent kernel, in one projection or both."""
+    _, down = banks
+    tma_can_copy = all(bank.k % 16 == 0 for bank in banks)
+    if not (device.card().hopper and tma_can_copy and pairs >= MIN_PERSISTENT_PAIRS * experts):
+        return None
+    if all(bank.kind == Kind.PLAIN for bank in banks):
+        overlaps = pairs <= MAX_OVERLAPPED_PAIRS * experts
+        return ExpertsChoice("grouped_hopper", "grouped_hopper", sorts=True, overlaps=overlaps)
+    # It never promotes its accumulator to FP32, so in FP8 only a short sum is accurate.
+    is_short_fp8 = down.kind == Kind.FP8_ROWS and down.k <= SHORT_K
+    if is_short_fp8 and not (has_biases or device.batch_invariant):
+        return ExpertsChoice("grouped", "grouped_hopper", sorts=True)
+    return None
+
+
 def choose_experts(
     tokens: int, pairs: int, experts: int, banks: Projections, ep_size: int = 1,
     has_biases: bool = False,
@@ -49,16 +67,8 @@ def choose_experts(
     # Without a sort every pair gets programs, even if it is another rank's.
     if tokens <= (MAX_UNSORTED_TOKENS if ep_size == 1 else MAX_GEMV_TOKENS):
         return ExpertsChoice("grouped", "grouped")
-    tma_can_copy = all(bank.k % 16 == 0 for bank in banks)
-    if device.card().hopper and tma_can_copy and pairs >= MIN_PERSISTENT_PAIRS * experts:
-        if all(bank.kind == Kind.PLAIN for bank in banks):
-            overlaps = pairs <= MAX_OVERLAPPED_PAIRS * experts
-            return ExpertsChoice("grouped_hopper", "grouped_hopper", sorts=True, overlaps=overlaps)
-        # That kernel keeps a whole sum on the tensor cores, which in FP8 hold too few digits for
-        # a long one.
-        is_short_fp8 = down.kind == Kind.FP8_ROWS and down.k <= SHORT_K
-        if is_short_fp8 and not (has_biases or device.batch_invariant):
-            return ExpertsChoice("grouped", "grouped_hopper", sorts=True)
+    if persistent := _persistent_choice(pairs, experts, banks, has_biases):
+        return persistent
     # A kernel that quantises between the two projections waits for the whole of the first.
     return ExpertsChoice("grouped", "grouped", sorts=True, overlaps=not act_quant_group(down))
 
@@ -103,7 +113,7 @@ def _memory_bound_tile(pairs: int, experts: int, bank: Weight, ep_size: int) -> 
     if long_blocks:
         return Tile(m, 64, 256, warps=4, stages=3, tail=tail)
     if pairs <= experts and not is_short and bank.k % 256 == 0:
-        # An SM has only a program or two, and one block an iteration is less than memory delivers.
+        # With only a program or two on an SM, an iteration's latency is the limit, not memory.
         return Tile(m, 64, 128, warps=4, stages=6, unroll=2)
     return Tile(m, 64, 128, warps=4, stages=6, tail=tail)
 

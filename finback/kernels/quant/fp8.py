@@ -60,8 +60,11 @@ class QuantizedActivations:
 Activations = Tensor | QuantizedActivations
 
 
-def copy_group(tokens: int, group: int) -> int:
-    """The group of the FP8 copy that a norm writes, or 0 for none. A GEMV would not read it."""
+def norm_quant_group(tokens: int, group: int) -> int:
+    """The group in which a norm quantises its output, or 0 if it need not.
+
+    One token goes to the GEMV, which reads 16 bits. With batch invariance there is no GEMV.
+    """
     return group if tokens > 1 or device.batch_invariant else 0
 
 
