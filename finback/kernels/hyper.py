@@ -26,13 +26,18 @@ from torch import Tensor
 from finback.arrays import cdiv
 from finback.config.model import HyperConfig
 from finback.kernels import device
-from finback.kernels.device import pdl_launch_and_wait
+from finback.kernels.device import INTERPRETED, pdl_launch_and_wait, prefetch_lines
 from finback.kernels.gemm.mainloop import wait_wgmma
-from finback.kernels.norm import add_and_normalize, choose_norm_block, rms_norm_reference
-from finback.kernels.quant.fp8 import Activations, QuantizedActivations
+from finback.kernels.norm import (
+    add_and_normalize,
+    choose_norm_block,
+    new_norm_output,
+    rms_norm_reference,
+)
+from finback.kernels.quant.fp8 import Activations
 
 SUMS = tl.constexpr(32)
-BLOCK_K = 32
+MIXED_SPLITS = 128  # of `sums`, over all the tokens that one program mixes for
 
 
 class HyperWeights(NamedTuple):
@@ -84,23 +89,40 @@ def collapse_and_norm_reference(
     return normed, torch.cat([post[:, None], b], dim=1)
 
 
+@triton.jit
+def _computed_once(x: tl.tensor) -> tl.tensor:
+    """Or Triton would compute these 16-bit values again, in the layout of the dot's operand."""
+    if not INTERPRETED:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, pack=2)
+    return x
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _update_streams(x: tl.tensor, streams: tl.tensor, mixing: tl.tensor, fn: tl.tensor,
                     out: tl.tensor, sums: tl.tensor, tokens: tl.tensor,
                     X_STRIDE: tl.constexpr, TERMS: tl.constexpr, STREAMS: tl.constexpr,
-                    N: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, BLOCK_M: tl.constexpr,
-                    BLOCK_K: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
-    """Grid: tiles of tokens, then splits of SPAN channels."""
-    m = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
+                    N: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, OWN: tl.constexpr,
+                    BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, HOPPER: tl.constexpr
+                    ) -> None:  # fmt: skip
+    """Grid: splits, then tiles of tokens. A split writes SPAN channels of OWN streams."""
+    m = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
+    first_stream = tl.program_id(0) % (STREAMS // OWN) * OWN
+    start = tl.program_id(0) // (STREAMS // OWN) * SPAN
     row = tl.arange(0, SUMS)[None, :]
+    fn += row * (STREAMS * N) + first_stream * N
+    if HOPPER:  # the first block of `fn`, while the kernel before still runs
+        line = start + tl.arange(0, BLOCK_K // 32)[:, None] * 32
+        prefetch_lines(fn + line, (row < ROWS) & (line < N) & (tl.program_id(1) == 0))
+    pdl_launch_and_wait(HOPPER)
+    mixing += first_stream
+    factors = ()  # type: tuple
+    for cell in tl.static_range((1 + STREAMS) * OWN):
+        place = m * ((1 + STREAMS) * STREAMS) + cell // OWN * STREAMS + cell % OWN
+        factors += (tl.load(mixing + place, m < tokens, 0.0),)
     acc = tl.zeros((BLOCK_M, SUMS), tl.float32)
     squares = tl.zeros((BLOCK_M,), tl.float32)
-    pdl_launch_and_wait(HOPPER)
-    factors = ()  # type: tuple
-    for cell in tl.static_range((1 + STREAMS) * STREAMS):
-        factors += (tl.load(mixing + m * ((1 + STREAMS) * STREAMS) + cell, m < tokens, 0.0),)
     for first in range(0, SPAN, BLOCK_K):
-        k = tl.program_id(1) * SPAN + first + tl.arange(0, BLOCK_K)
+        k = start + first + tl.arange(0, BLOCK_K)
         live = (m < tokens) & (k < N)[None, :]
         y = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
         for term in tl.static_range(TERMS):
@@ -109,107 +131,140 @@ def _update_streams(x: tl.tensor, streams: tl.tensor, mixing: tl.tensor, fn: tl.
         sources = (y,)  # type: tuple
         for i in tl.static_range(STREAMS):
             sources += (tl.load(streams + places + i * N, live, 0.0).to(tl.float32),)
-        for j in tl.static_range(STREAMS):
+        for j in tl.static_range(OWN):
+            w = tl.load(fn + j * N + k[:, None], (row < ROWS) & (k < N)[:, None], 0.0)
             stream = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
             for i in tl.static_range(1 + STREAMS):
-                stream += sources[i] * factors[i * STREAMS + j]
+                stream += sources[i] * factors[i * OWN + j]
             stored = stream.to(out.dtype.element_ty)
-            tl.store(out + places + j * N, stored, live)
-            stream = stored.to(tl.float32)
+            tl.store(out + places + (first_stream + j) * N, stored, live)
+            stream = _computed_once(stored).to(tl.float32)
             squares += tl.sum(stream * stream, 1)
-            w_places = fn + row * (STREAMS * N) + j * N + k[:, None]
-            acc = tl.dot(stream, tl.load(w_places, (row < ROWS) & (k < N)[:, None], 0.0), acc)
+            acc = tl.dot(stream, w, acc)
         acc = wait_wgmma(acc)
     acc = tl.where(row == SUMS - 1, squares[:, None], acc)
-    tl.store(sums + (m * tl.num_programs(1) + tl.program_id(1)) * SUMS + row, acc, m < tokens)
+    tl.store(sums + (m * tl.num_programs(0) + tl.program_id(0)) * SUMS + row, acc, m < tokens)
 
 
-def _choose_span(tokens: int, width: int) -> int:
-    """A program's channels. The fewer the tokens, the more programs must share the width."""
-    splits = 64 if tokens <= 512 else 16 if tokens <= 2048 else 4
-    return cdiv(width, splits * BLOCK_K) * BLOCK_K
+class StreamsTile(NamedTuple):
+    tokens: int
+    block: int  # channels in one iteration
+    spans: int  # the most that the width is cut into
+    warps: int
+    stages: int
+    splits_streams: bool = False  # whether each new stream has programs of its own
+    registers: int | None = None
+
+
+def choose_streams_tile(tokens: int) -> StreamsTile:
+    """The fewer the tokens, the more programs must share each."""
+    if tokens <= 64:
+        height = 16 if tokens <= 16 else 32
+        # Without a count of registers, ptxas saves some by serialising the loads.
+        return StreamsTile(height, 128, 64, warps=8, stages=1, splits_streams=True, registers=128)
+    if tokens <= 512:
+        return StreamsTile(64, 32, spans=64, warps=4, stages=3)
+    spans = 16 if tokens <= 2048 else 4
+    if device.card().hopper:  # its shared memory has room for whole cache lines
+        return StreamsTile(64, 64, spans, warps=8, stages=3)
+    return StreamsTile(64, 32, spans, warps=4, stages=3)
 
 
 def update_streams_triton(
     x: Tensor, streams: Tensor, mixing: Tensor, fn: Tensor
 ) -> tuple[Tensor, Tensor]:
     tokens, num_streams, width = streams.shape
-    span = _choose_span(tokens, width)
-    splits = cdiv(width, span)
-    # With fewer rows than 16 for each warp, the warps repeat each other's work.
-    block_m = 16 if tokens <= 64 else 64
+    tile = choose_streams_tile(tokens)
+    span = cdiv(width, tile.spans * tile.block) * tile.block
+    own = 1 if tile.splits_streams else num_streams
+    splits = cdiv(width, span) * num_streams // own
     out = torch.empty_like(streams)
     sums = fn.new_empty(tokens, splits, SUMS.value)
     device.launch(
-        _update_streams, (cdiv(tokens, block_m), splits), x, streams, mixing, fn, out, sums, tokens,
+        _update_streams, (splits, cdiv(tokens, tile.tokens)),
+        x, streams, mixing, fn, out, sums, tokens,
         X_STRIDE=x.stride(0), TERMS=x.shape[1] if x.ndim == 3 else 1, STREAMS=num_streams,
-        N=width, ROWS=len(fn), SPAN=span, BLOCK_M=block_m, BLOCK_K=BLOCK_K,
-        num_stages=3,
+        N=width, ROWS=len(fn), SPAN=span, OWN=own, BLOCK_M=tile.tokens, BLOCK_K=tile.block,
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
     )  # fmt: skip
     return out, sums
 
 
 @triton.jit
-def _total(sums: tl.tensor, columns: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
-    """Of these columns, over a token's splits."""
-    split = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None]
-    return tl.sum(tl.load(sums + split * SUMS + columns[None, :], split < SPLITS, 0.0), 0)
+def _load_sums(sums: tl.tensor, tokens: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    """These tokens' parts, as [tokens, splits, SUMS]."""
+    split = tl.arange(0, triton.next_power_of_2(SPLITS))[None, :, None]
+    places = (tokens[:, None, None] * SPLITS + split) * SUMS + tl.arange(0, SUMS)[None, None, :]
+    return tl.load(sums + places, split < SPLITS, 0.0)
 
 
 @triton.jit
-def _logits(sums: tl.tensor, base: tl.tensor, scale: tl.tensor, rows: tl.tensor,
-            inverse_rms: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:  # fmt: skip
-    return _total(sums, rows, SPLITS) * inverse_rms * tl.load(scale) + tl.load(base + rows)
+def _logits(parts: tl.tensor, scale: tl.tensor, base: tl.tensor, COUNT: tl.constexpr,
+            EPS: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """[tokens, SUMS], for all rows of `fn`. COUNT is how many values a token's streams have."""
+    totals = tl.sum(parts, 1)
+    squares = tl.sum(tl.where(tl.arange(0, SUMS)[None, :] == SUMS - 1, totals, 0.0), 1)
+    return totals * tl.rsqrt(squares / COUNT + EPS)[:, None] * scale + base
 
 
 @triton.jit
-def _sinkhorn(logits: tl.tensor, ITERS: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
-    b = tl.exp(logits - tl.max(logits, 1)[:, None])
-    b = b / tl.sum(b, 1)[:, None] + EPS
-    b /= tl.sum(b, 0)[None, :] + EPS
+def _sinkhorn(logits: tl.tensor, live: tl.tensor, ITERS: tl.constexpr, EPS: tl.constexpr
+              ) -> tl.tensor:  # fmt: skip
+    """Of each token's rows that are `live`."""
+    b = tl.exp(logits - tl.max(logits, 2, keep_dims=True))
+    b = tl.where(live, b / tl.sum(b, 2, keep_dims=True) + EPS, 0.0)
+    b /= tl.sum(b, 1, keep_dims=True) + EPS
     for _ in range(ITERS - 1):
-        b /= tl.sum(b, 1)[:, None] + EPS
-        b /= tl.sum(b, 0)[None, :] + EPS
+        b /= tl.sum(b, 2, keep_dims=True) + tl.where(live, EPS, 1.0)
+        b /= tl.sum(b, 1, keep_dims=True) + EPS
     return b
 
 
 @triton.jit
 def _collapse_and_norm(streams: tl.tensor, sums: tl.tensor, base: tl.tensor, scale: tl.tensor,
-                       weight: tl.tensor, mixing: tl.tensor, out: tl.tensor, out_fp8: tl.tensor,
-                       scales: tl.tensor, late_pre: tl.tensor, EPS: tl.constexpr,
+                       weight: tl.tensor, mixing: tl.tensor, late_pre: tl.tensor, out: tl.tensor,
+                       out_fp8: tl.tensor, scales: tl.tensor, EPS: tl.constexpr,
                        HC_EPS: tl.constexpr, ITERS: tl.constexpr, STREAMS: tl.constexpr,
-                       SPLITS: tl.constexpr, N: tl.constexpr, GROUP: tl.constexpr,
-                       BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
-    """A token has two programs, so that its norm does not wait for Sinkhorn's iterations."""
+                       ROWS: tl.constexpr, SPLITS: tl.constexpr, MIXED: tl.constexpr,
+                       N: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+                       HOPPER: tl.constexpr) -> None:  # fmt: skip
+    """Grid: tokens, then the norm and the mixing, so that no norm waits for Sinkhorn's iterations.
+
+    One program mixes for MIXED tokens. Each starts all of its loads before it uses any.
+    """
     token = tl.program_id(0).to(tl.int64)
-    sums += token * (SPLITS * SUMS)
-    stream = tl.arange(0, STREAMS)
-    pdl_launch_and_wait(HOPPER)
-    squares = tl.sum(_total(sums, tl.full((1,), SUMS - 1, tl.int32), SPLITS))
-    inverse_rms = tl.rsqrt(squares / (STREAMS * N) + EPS)
+    row = tl.arange(0, SUMS)[None, :]
+    row_scale = tl.load(scale + tl.minimum(row // STREAMS, 2), row < ROWS, 0.0)
+    row_base = tl.load(base + row, row < ROWS, 0.0)
     if tl.program_id(1) == 0:
         n = tl.arange(0, BLOCK)
-        pre = tl.sigmoid(_logits(sums, base, scale, stream, inverse_rms, SPLITS)) + HC_EPS
+        w = tl.load(weight + n, n < N, 0.0)
+        pdl_launch_and_wait(HOPPER)
+        parts = _load_sums(sums, token + tl.arange(0, 1), SPLITS)
+        values = ()  # type: tuple
+        for i in tl.static_range(STREAMS):
+            values += (tl.load(streams + (token * STREAMS + i) * N + n, n < N, 0.0),)
         if late_pre is not None:
-            places = late_pre + token * STREAMS + stream
-            last_pre = tl.load(places)
+            last_pre = tl.load(late_pre + token * STREAMS + row, row < STREAMS, 0.0)
+        pre = tl.sigmoid(_logits(parts, row_scale, row_base, STREAMS * N, EPS)) + HC_EPS
+        if late_pre is not None:
             tl.debug_barrier()  # every warp reads it
-            tl.store(places, pre)
+            tl.store(late_pre + token * STREAMS + row, pre, row < STREAMS)
             pre = last_pre
         total = tl.zeros((BLOCK,), tl.float32)
         for i in tl.static_range(STREAMS):
-            values = tl.load(streams + (token * STREAMS + i) * N + n, n < N, 0.0)
-            total += values.to(tl.float32) * tl.sum(tl.where(stream == i, pre, 0.0))
-        w = tl.load(weight + n, n < N, 0.0)
+            total += values[i].to(tl.float32) * tl.sum(tl.sum(tl.where(row == i, pre, 0.0), 1))
         add_and_normalize(total, w, None, out, out_fp8, scales, token, EPS, N, GROUP, HOPPER)
-    elif mixing is not None:
-        factors = mixing + token * ((1 + STREAMS) * STREAMS)
-        post = _logits(sums, base, scale + 1, STREAMS + stream, inverse_rms, SPLITS)
-        tl.store(factors + stream, 2 * tl.sigmoid(post))
-        cell = tl.arange(0, STREAMS * STREAMS)
-        b = _logits(sums, base, scale + 2, 2 * STREAMS + cell, inverse_rms, SPLITS)
-        b = _sinkhorn(tl.reshape(b, (STREAMS, STREAMS)), ITERS, HC_EPS)
-        tl.store(factors + STREAMS + cell, tl.reshape(b, cell.shape))
+    elif mixing is not None and token * MIXED < tl.num_programs(0):
+        tokens = tl.minimum(token * MIXED + tl.arange(0, MIXED), tl.num_programs(0) - 1)
+        pdl_launch_and_wait(HOPPER)
+        logits = _logits(_load_sums(sums, tokens, SPLITS), row_scale, row_base, STREAMS * N, EPS)
+        logits = tl.reshape(logits, (MIXED, SUMS // STREAMS, STREAMS))
+        part = tl.arange(0, SUMS // STREAMS)[None, :, None]  # pre, post, then B's rows
+        b = _sinkhorn(logits, (part >= 2) & (part < 2 + STREAMS), ITERS, HC_EPS)
+        factors = tl.reshape(tl.where(part == 1, 2 * tl.sigmoid(logits), b), (MIXED, SUMS))
+        places = mixing + tokens[:, None] * (ROWS - STREAMS) + (row - STREAMS)
+        tl.store(places, factors, (row >= STREAMS) & (row < ROWS))
 
 
 def collapse_and_norm_triton(
@@ -218,17 +273,19 @@ def collapse_and_norm_triton(
 ) -> tuple[Activations, Tensor | None]:  # fmt: skip
     tokens, n, width = streams.shape
     block, warps = choose_norm_block(width)
-    out = streams.new_empty(tokens, width)
-    quantized = QuantizedActivations.beside(out, act_quant_group) if act_quant_group else None
+    result, output = new_norm_output(streams, width, act_quant_group)
     mixing = sums.new_empty(tokens, 1 + n, n) if len(weights.base) > n else None
+    splits = sums.shape[1]
+    mixed = max(MIXED_SPLITS // triton.next_power_of_2(splits), 1)
     device.launch(
         _collapse_and_norm, (tokens, 1 if mixing is None else 2),
-        streams, sums, weights.base, weights.scale, norm_weight, mixing, out,
-        *(quantized.arguments() if quantized else (None, None)), late_pre,
-        EPS=eps, HC_EPS=config.eps, ITERS=config.sinkhorn_iters, STREAMS=n, SPLITS=sums.shape[1],
-        N=width, GROUP=act_quant_group, BLOCK=block, num_warps=warps,
+        streams, sums, weights.base, weights.scale, norm_weight, mixing, late_pre,
+        **output._asdict(),
+        EPS=eps, HC_EPS=config.eps, ITERS=config.sinkhorn_iters, STREAMS=n, SPLITS=splits,
+        MIXED=mixed, ROWS=len(weights.base), N=width, BLOCK=block, num_warps=warps,
+        maxnreg=64,  # without it, ptxas saves registers by serialising the loads
     )  # fmt: skip
-    return quantized or out, mixing
+    return result, mixing
 
 
 update_streams = device.dispatch(update_streams_triton, update_streams_reference)

@@ -6,6 +6,8 @@
 A program takes one token. It is bound by memory, or with few tokens by its launch.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -16,12 +18,33 @@ from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.quant.fp8 import Activations, QuantizedActivations, store_quantized
 
 
+class NormOutput(NamedTuple):
+    """Room for a norm's result, under the names that the kernels take it by."""
+
+    out: Tensor
+    out_fp8: Tensor | None
+    scales: Tensor | None
+    GROUP: int
+
+
+def new_norm_output(like: Tensor, width: int, group: int) -> tuple[Activations, NormOutput]:
+    """The result as the next layer reads it, and as the kernel writes it.
+
+    One token needs no copy in FP8, as the GEMV reads 16 bits. Batch invariance has no GEMV.
+    """
+    out = like.new_empty(len(like), width)
+    if not group or (len(out) == 1 and not device.batch_invariant):
+        return out, NormOutput(out, None, None, 0)
+    quantized = QuantizedActivations.beside(out, group)
+    return quantized, NormOutput(out, *quantized.arguments(), group)
+
+
 def rms_norm_reference(
     x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, act_quant_group: int = 0
 ) -> Tensor:
     """Normalise `x`, or add it to `residual` in place and normalise that.
 
-    Given an `act_quant_group`, the kernel also writes a copy in FP8.
+    Given an `act_quant_group`, the kernel may also write a copy in FP8.
     """
     total = x.float().sum(1) if x.ndim == 3 else x.float()
     if residual is not None:
@@ -75,15 +98,13 @@ def rms_norm_triton(
 ) -> Activations:
     width = len(weight)
     block, warps = choose_norm_block(width)
-    out = x.new_empty(len(x), width)
-    quantized = QuantizedActivations.beside(out, act_quant_group) if act_quant_group else None
+    result, output = new_norm_output(x, width, act_quant_group)
     device.launch(
-        _rms_norm, (len(x),), x, weight, residual, out,
-        *(quantized.arguments() if quantized else (None, None)),
+        _rms_norm, (len(x),), x, weight, residual, **output._asdict(),
         EPS=eps, X_STRIDE=x.stride(0), TERMS=x.shape[1] if x.ndim == 3 else 1, N=width,
-        GROUP=act_quant_group, BLOCK=block, num_warps=warps,
+        BLOCK=block, num_warps=warps,
     )  # fmt: skip
-    return quantized or out
+    return result
 
 
 rms_norm = device.dispatch(rms_norm_triton, rms_norm_reference)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from finback.kernels.norm import rms_norm
-from finback.kernels.quant.fp8 import Activations, norm_quant_group
+from finback.kernels.quant.fp8 import Activations
 from finback.weights.shards import Shard
 from finback.weights.store import WeightStore
 
@@ -22,5 +22,4 @@ class RMSNorm:
         self, x: Tensor, residual: Tensor | None = None, act_quant_group: int = 0
     ) -> Activations:
         """`act_quant_group` is that of the layer that reads the result."""
-        group = norm_quant_group(len(x), act_quant_group)
-        return rms_norm(x, self.weight, self.eps, residual, group)
+        return rms_norm(x, self.weight, self.eps, residual, act_quant_group)

@@ -1,5 +1,8 @@
 """DeepSeek-V4's kernels, and V4.1's forms of them. On a GPU they run at their sizes."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -9,11 +12,11 @@ from finback.config import PAGE, Routing
 from finback.config.model import HyperConfig
 from finback.config.windows import WIDE_PAGE
 from finback.engine.step import ForwardStep
-from finback.kernels import hyper
+from finback.kernels import device, hyper
 from finback.kernels.attention import index_scores, top_k
 from finback.kernels.attention.compressed import attend, compress, index_queries, rope_cache, rows
 from finback.kernels.attention.compressed.blocks import block_batch
-from finback.kernels.attention.tiling import CompressedTile, Heads, Sparsity, choose_tiling
+from finback.kernels.attention.tiling import Heads, Sparsity, choose_compressed_tile, choose_tiling
 from finback.kernels.moe import token_routing
 from finback.kernels.quant.weight import FP8
 from tests.kernels.inputs import DEVICE, DTYPE, GPU, assert_close, batch_of, exact, ints, randn
@@ -246,6 +249,13 @@ def test_the_indexer_chooses_among_compressed_rows(ratio, dtype, back):
     assert torch.equal(chosen.sort().values, wanted_chosen.sort().values)
 
 
+def split_queries(monkeypatch, splits):
+    def tile(*arguments, is_rounded):
+        return choose_compressed_tile(*arguments, is_rounded)._replace(splits=splits)
+
+    monkeypatch.setattr(attend, "choose_compressed_tile", tile)
+
+
 def assert_attends(monkeypatch, q, seen, *rest):
     """Rounding would magnify the kernel's own error, so it is checked apart."""
     result = attend.attend_rows_triton(q, seen, *rest).float()
@@ -265,9 +275,9 @@ def assert_attends(monkeypatch, q, seen, *rest):
 
 @pytest.mark.parametrize(
     ("ratio", "num_heads", "dtype", "splits"),
-    [(0, 8, DTYPE, 4), (4, 8, ROUNDED, 1), (4, 4, DTYPE, 4), (128, 32, ROUNDED, 1)]
+    [(0, 8, DTYPE, 4), (4, 8, ROUNDED, 1), (4, 4, DTYPE, 3), (128, 32, ROUNDED, 1)]
     + [(1, 8, FINE, 4), (0, 8, FINE, 1)]
-    + [(2, 64, FINE, None), (1, 8, FINE, 16)] * GPU
+    + [(2, 64, FINE, None), (1, 8, FINE, 16), (4, 4, ROUNDED, 5), (0, 24, ROUNDED, 2)] * GPU
     + [(4, 64, ROUNDED, None), (128, 8, ROUNDED, None), (128, 8, DTYPE, 16)] * GPU,
 )
 def test_attention(monkeypatch, ratio, num_heads, dtype, splits):
@@ -278,8 +288,7 @@ def test_attention(monkeypatch, ratio, num_heads, dtype, splits):
     batch = sequences.batch(heads, chunks)
     tokens = len(batch.slots)
     if splits:
-        tile = CompressedTile(heads=16, block=32, splits=splits, warps=4, stages=2)
-        monkeypatch.setattr(attend, "choose_compressed_tile", lambda *_, is_rounded: tile)
+        split_queries(monkeypatch, splits)
     window = sequences.filled(sequences.window, lengths, 1, WIDTH, dtype)
     compressed = sequences.filled(sequences.full, lengths, ratio, WIDTH, dtype) if ratio else None
     selected = None
@@ -292,13 +301,19 @@ def test_attention(monkeypatch, ratio, num_heads, dtype, splits):
     assert_attends(monkeypatch, q, *inputs, batch, heads, WIDTH**-0.5)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("ratio", "dtype"), [(4, ROUNDED), (2, FINE)])
+def test_attention_as_before_hopper(monkeypatch, ratio, dtype):
+    monkeypatch.setattr(device, "card", partial(replace, device.card(), capability=80))
+    test_attention(monkeypatch, ratio, 8, dtype, splits=3)
+
+
 @pytest.mark.parametrize(("dtype", "splits"), [(DTYPE, 4), (FINE, 1)] + [(ROUNDED, 4)] * GPU)
 def test_blocks_of_drafts_see_their_window_and_themselves(monkeypatch, dtype, splits):
     """The last block is padding. Only the rows before a block are cached."""
     lengths = [1, 190]
     sequences = Sequences(*lengths)
-    tile = CompressedTile(heads=16, block=32, splits=splits, warps=4, stages=2)
-    monkeypatch.setattr(attend, "choose_compressed_tile", lambda *_, is_rounded: tile)
+    split_queries(monkeypatch, splits)
     pages = ints(np.concatenate(sequences.window))
     tokens = ints(np.zeros((3, 3)))
     batch = block_batch(tokens, ints([*lengths, 0]), ints([0, SPAN, 2**30]), pages, window=128)
@@ -312,7 +327,7 @@ def test_blocks_of_drafts_see_their_window_and_themselves(monkeypatch, dtype, sp
 
 @pytest.mark.parametrize(
     ("tokens", "width", "terms", "is_final"),
-    [(3, 200, (), False), (18, 128, (3,), True)]
+    [(3, 200, (), False), (18, 128, (3,), True), (67, 64, (), False)]
     + [(1, 4096, (), False), (300, 7168, (7,), False), (2049, 4096, (), False)] * GPU,
 )
 def test_hyper_connections(tokens, width, terms, is_final):

@@ -35,8 +35,8 @@ from finback.kernels.all_reduce.mailbox import (
     send,
 )
 from finback.kernels.device import pdl_launch_and_wait
-from finback.kernels.norm import add_and_normalize, choose_norm_block
-from finback.kernels.quant.fp8 import Activations, QuantizedActivations, norm_quant_group
+from finback.kernels.norm import add_and_normalize, choose_norm_block, new_norm_output
+from finback.kernels.quant.fp8 import Activations
 
 VECTOR = 8  # values in a 16-byte access
 
@@ -160,12 +160,11 @@ def launches(
     ranks = mailboxes.ranks
     assert tokens <= max_tokens(shots) and width % (VECTOR * ranks) == 0
     x = x.contiguous()
-    out = torch.empty_like(x)
-    quantized = QuantizedActivations.beside(out, act_quant_group) if act_quant_group else None
+    result, output = new_norm_output(x, width, act_quant_group)
     block, warps = choose_norm_block(width)
     own = (mailboxes.addresses, mailboxes.state, mailboxes.rank)
-    norm = (weight, residual, out, *(quantized.arguments() if quantized else (None, None)))
-    options = {"EPS": eps, "RANKS": ranks, "N": width, "GROUP": act_quant_group, "BLOCK": block}
+    norm = (weight, residual)
+    options = {"EPS": eps, "RANKS": ranks, "N": width, "BLOCK": block} | output._asdict()
     options |= WITH_ASSERTIONS
     if shots == 1:
         push = partial(
@@ -175,7 +174,7 @@ def launches(
         receive = partial(
             device.launch, _receive_norm, (tokens,), *own, *norm, **options, num_warps=warps
         )
-        return [push, receive], quantized or out
+        return [push, receive], result
     share_block, share_warps = choose_norm_block(width // ranks)
     calls: list[Callable[[], None]] = [
         partial(
@@ -185,7 +184,7 @@ def launches(
         )
         for scatters, sums, normalizes in _two_shot_launches(tokens)
     ]  # fmt: skip
-    return calls, quantized or out
+    return calls, result
 
 
 @dataclass(frozen=True)
@@ -202,8 +201,7 @@ class FusedAllReduce:
         """As `rms_norm`, of the sum of every rank's `x`, which may have only one term."""
         x = x.view(len(x), len(weight))
         shots = 1 if len(x) <= self.one_shot_tokens else 2
-        group = norm_quant_group(len(x), act_quant_group)
-        calls, out = launches(self.mailboxes, x, shots, weight, eps, residual, group)
+        calls, out = launches(self.mailboxes, x, shots, weight, eps, residual, act_quant_group)
         for call in calls:
             call()
         return out

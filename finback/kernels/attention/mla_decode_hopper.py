@@ -33,6 +33,7 @@ from finback.kernels.attention.decode_plan import (
 )
 from finback.kernels.device import pdl_launch_dependents, pdl_wait
 from finback.kernels.gluon_compat import barrier, cp_async
+from finback.kernels.gluon_layouts import SWIZZLED, wgmma_layout
 from finback.kernels.quant.fp8 import from_fp8
 
 SIDE = gl.constexpr(64)  # the rows of a tile, the tokens of a page, and the width of a rotary key
@@ -41,9 +42,9 @@ ROW = gl.constexpr(576)  # of the cache
 
 # Layouts in registers, and then in shared memory.
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
-RESULT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
-SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
+SCORES = gl.constexpr(wgmma_layout(SIDE.value))
+RESULT = gl.constexpr(wgmma_layout(HALF.value))
+SHARED = gl.constexpr(SWIZZLED)
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 

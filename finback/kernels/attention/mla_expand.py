@@ -17,7 +17,7 @@ from finback.config import PAGE
 from finback.kernels import device
 from finback.kernels.attention.mla_expand_hopper import expand_hopper
 from finback.kernels.attention.plan import AttentionPlan
-from finback.kernels.attention.tiling import choose_expand_tile, fits_expand_hopper
+from finback.kernels.attention.tiling import choose_expand_tile, expand_grid, fits_expand_hopper
 from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.gemm.epilogue import epilogue, weight_rows
 from finback.kernels.gemm.mainloop import plain_mainloop
@@ -58,8 +58,7 @@ def expand_triton(cache: Tensor, kv_b: Tensor, plan: AttentionPlan) -> Tensor:
         expand_hopper(cache, kv_b, out, plan)
         return out.transpose(0, 1)
     tile = choose_expand_tile()
-    blocks = cdiv(width, tile.n)
-    grid = (blocks, heads, max(device.card().sms // (blocks * heads), 1))
+    grid = expand_grid(heads, cdiv(width, tile.n))
     device.launch(
         _expand, grid, as_bytes(cache), kv_b, out, plan.pages, plan.prefill_range, out.stride(0),
         CACHE_STRIDE=cache.shape[3], N=width, K=rank, PAGE=PAGE, **tile.options(),

@@ -21,9 +21,10 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from finback import config
 from finback.kernels import device
 from finback.kernels.attention.plan import AttentionPlan
-from finback.kernels.attention.tiling import HOPPER_EXPAND_RANK, HOPPER_EXPAND_ROWS
+from finback.kernels.attention.tiling import HOPPER_EXPAND_RANK, HOPPER_EXPAND_ROWS, expand_grid
 from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.gluon_compat import tma_load
+from finback.kernels.gluon_layouts import SWIZZLED, store_layout, wgmma_layout
 
 PAGE = gl.constexpr(config.PAGE)
 BLOCK_N = gl.constexpr(HOPPER_EXPAND_ROWS)
@@ -31,9 +32,8 @@ BLOCK_K = gl.constexpr(64)
 K_BLOCKS = gl.constexpr(HOPPER_EXPAND_RANK // BLOCK_K.value)
 STAGES = gl.constexpr(8)
 
-ACC = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
-STORE = gl.constexpr(gl.BlockedLayout([8, 8], [2, 16], [4, 1], [1, 0]))
-SHARED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
+ACC = gl.constexpr(wgmma_layout(BLOCK_N.value))
+STORE = gl.constexpr(store_layout(BLOCK_N.value))
 
 
 class Pipeline(NamedTuple):
@@ -129,10 +129,11 @@ def _expand_hopper(cache: gl.tensor, kv_b: gl.tensor, out: gl.tensor, pages: gl.
 
 def expand_hopper(cache: Tensor, kv_b: Tensor, out: Tensor, plan: AttentionPlan) -> None:
     heads, width, _ = kv_b.shape
-    blocks = width // BLOCK_N.value
-    grid = (blocks, heads, max(device.card().sms // (blocks * heads), 1))
-    latents = TensorDescriptor.from_tensor(cache.flatten(0, 2), [PAGE.value, BLOCK_K.value], SHARED)
-    w = TensorDescriptor.from_tensor(kv_b.flatten(0, 1), [BLOCK_N.value, BLOCK_K.value], SHARED)
+    grid = expand_grid(heads, width // BLOCK_N.value)
+    latents = TensorDescriptor.from_tensor(
+        cache.flatten(0, 2), [PAGE.value, BLOCK_K.value], SWIZZLED
+    )
+    w = TensorDescriptor.from_tensor(kv_b.flatten(0, 1), [BLOCK_N.value, BLOCK_K.value], SWIZZLED)
     device.launch(
         _expand_hopper, grid, latents, w, out, plan.pages, plan.prefill_range, out.stride(0),
         N=width, maxnreg=168,

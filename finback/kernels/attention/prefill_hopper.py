@@ -44,6 +44,7 @@ from finback.kernels.attention.prefill_plan import (
 from finback.kernels.attention.tiling import PREFILL_TILE
 from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.gluon_compat import tma_load
+from finback.kernels.gluon_layouts import SWIZZLED, wgmma_layout
 
 PAGE = gl.constexpr(config.PAGE)
 ROWS = gl.constexpr(PREFILL_TILE // 2)  # one consumer's queries
@@ -54,8 +55,7 @@ PRODUCER = gl.constexpr(2)  # as a role; the consumers are 0 and 1
 FIRST_TURN_BARRIER = gl.constexpr(8)  # of the SM's 16 named ones; Triton takes the lowest
 
 # Layouts in registers, and then in shared memory.
-SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
-MATRIX = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
+SCORES = gl.constexpr(wgmma_layout(128))
 PAGES = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=3)
 
 
@@ -355,7 +355,7 @@ def _store(result: gl.tensor, lse: gl.tensor, work: gl.tensor, operands: gl.tens
 def _consume(work: gl.tensor, pipeline: gl.tensor, operands: gl.tensor, ROLE: gl.constexpr,
              P: gl.constexpr) -> None:  # fmt: skip
     V_WIDTH: gl.constexpr = P.v_width
-    ACC: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, V_WIDTH, 16])
+    ACC: gl.constexpr = wgmma_layout(V_WIDTH)
     ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
     DTYPE: gl.constexpr = operands.q.dtype
     position = gl.load(work.tile + TILE_POSITION)
@@ -472,7 +472,7 @@ def prefill_hopper(
     page_elements = PAGE.value * keys.stride(2)
     device.launch(
         _prefill_hopper, (device.card().sms,),
-        TensorDescriptor.from_tensor(q.flatten(1), [PREFILL_TILE, panel], MATRIX),
+        TensorDescriptor.from_tensor(q.flatten(1), [PREFILL_TILE, panel], SWIZZLED),
         _by_page(keys, panel), _by_page(values, problem.v_width), _by_page(k_ropes, panel),
         out, *partials, plan.prefill_splits.starts,
         plan.pages, plan.tiles, plan.num_tiles, plan.prefill_range,

@@ -21,6 +21,8 @@ HOPPER_LATENT_WIDTH = 576  # the one width that this kernel is laid out for
 # What a program of `mla_expand_hopper` holds in shared memory: rows of kv_b, and their length.
 HOPPER_EXPAND_ROWS = 128
 HOPPER_EXPAND_RANK = 512
+HOPPER_ROW_WIDTH = 512  # the one that `compressed.attend_hopper` is laid out for
+MAX_ROW_SPLITS = 16
 MAX_EXPANDED_ELEMENTS = 2**28  # of MLA's keys and values that exist at one time
 # Of tokens times heads. Several programs merge each head's parts, which pays only while SMs idle.
 MAX_FUSED_MERGE_HEADS = 32
@@ -205,9 +207,9 @@ class TopKTile(NamedTuple):
 class CompressedTile(NamedTuple):
     heads: int
     block: int  # rows in one iteration
-    splits: int  # programs that share a query's rows
-    warps: int
     stages: int
+    splits: int = 1  # programs that share a query's rows
+    hopper: bool = False  # whether the kernel is the one in `compressed.attend_hopper`
 
 
 class PrefillTile(NamedTuple):
@@ -242,8 +244,7 @@ def _choose_decode(heads: Heads, queries: int, item_bytes: int) -> DecodeTiling:
     is_mla = heads.expanded > 0
     rows = triton.next_power_of_2(min(group, MIN_ROWS) * queries)
     rows = min(max(rows, MIN_ROWS), 32 if is_mla else 64)
-    # A whole page of gathered FP8 rows spills registers under Triton 3.8.
-    block = 32 if is_mla and (item_bytes == 2 or heads.sparsity) else PAGE
+    block = 32 if is_mla and item_bytes == 2 else PAGE
     # Two programs on each SM hide each other's stalls. Each keeps up to three blocks in flight.
     block_heads, programs = _heads_and_programs(heads, MIN_ROWS, programs_per_sm=2)
     query_bytes = 2 * rows * heads.width
@@ -251,6 +252,8 @@ def _choose_decode(heads: Heads, queries: int, item_bytes: int) -> DecodeTiling:
     cached_tensors = 1 if is_mla else 2  # a latent is both key and value
     block_bytes = item_bytes * block * heads.width * cached_tensors
     in_flight = min(max(free_bytes // block_bytes, 1), 3)
+    if heads.sparsity and item_bytes == 1:  # with more, Triton 3.8 fits only one program on an SM
+        in_flight = 1
     return DecodeTiling(programs, block_heads, rows, block, warps=4, stages=1 + in_flight)
 
 
@@ -314,18 +317,20 @@ def choose_top_k_tile(top_k: int) -> TopKTile:
 
 
 def choose_compressed_tile(heads: Heads, tokens: int, is_rounded: bool) -> CompressedTile:
-    """A graph cannot know its contexts, so the step's size alone decides how queries are split."""
+    """A graph cannot know its contexts, so the step's size alone decides how queries are split.
+
+    Two programs should fit on an SM, and more than 16 heads would spill.
+    """
     assert heads.window
     card = device.card()
-    most_splits = 2 * card.sms // (tokens * cdiv(heads.query, MIN_ROWS))
+    if card.hopper and is_rounded and heads.width == HOPPER_ROW_WIDTH:
+        tile = CompressedTile(8 if heads.query <= 8 else 16, block=64, stages=1, hopper=True)
+    else:
+        tile = CompressedTile(MIN_ROWS, block=32 if card.hopper else 16, stages=3)
+    splits = 2 * card.sms // (tokens * cdiv(heads.query, tile.heads))
     if not heads.compress_ratio:
-        most_splits = min(most_splits, cdiv(heads.window, 32))
-    # Powers of four, as each count is compiled apart.
-    splits = max(count for count in (1, 4, 16) if count <= max(most_splits, 1))
-    # Two programs should fit on an SM. Rounded rows take room again once they are widened.
-    block = 32 if card.hopper else 16
-    stages = 2 if is_rounded and card.hopper else 3
-    return CompressedTile(MIN_ROWS, block, splits, warps=4, stages=stages)  # more heads would spill
+        splits = min(splits, cdiv(heads.window, tile.block))
+    return tile._replace(splits=min(max(splits, 1), MAX_ROW_SPLITS))
 
 
 def fuses_mla_inputs(tokens: int) -> bool:
@@ -344,6 +349,11 @@ def choose_merge_tile(tokens: int) -> MergeTile:
 
 def choose_expand_tile() -> Tile:
     return Tile(m=128, n=256 if device.card().hopper else 128, k=64, warps=8, stages=3)
+
+
+def expand_grid(heads: int, column_blocks: int) -> tuple[int, int, int]:
+    """Blocks of columns, heads, then as many programs as fill the SMs once."""
+    return column_blocks, heads, max(device.card().sms // (column_blocks * heads), 1)
 
 
 def fits_expand_hopper(width: int, rank: int, item_bytes: int) -> bool:

@@ -20,7 +20,8 @@ from finback.kernels import device
 from finback.kernels.device import pdl_wait
 from finback.kernels.gemm.epilogue import epilogue, load_bias
 from finback.kernels.gemm.mainloop import load_all_blocks, mainloop, weight_arguments
-from finback.kernels.moe.sort import SortedPairs, expert_at, pdl_begin, signal_written, wait_written
+from finback.kernels.moe.overlap import expert_at, pdl_begin, signal_written, wait_written
+from finback.kernels.moe.sort import SortedPairs
 from finback.kernels.moe.tiling import choose_expert_tile
 from finback.kernels.quant.fp8 import Activations, gemm_operand
 from finback.kernels.quant.weight import Weight

@@ -36,7 +36,9 @@ from finback.kernels import device
 from finback.kernels.activation import gated_activation
 from finback.kernels.device import pdl_wait, prefetch_lines
 from finback.kernels.gluon_compat import barrier, cp_async, tma_load
-from finback.kernels.moe.sort import SortedPairs, expert_at, pdl_begin, signal_written, wait_written
+from finback.kernels.gluon_layouts import store_layout
+from finback.kernels.moe.overlap import expert_at, pdl_begin, signal_written, wait_written
+from finback.kernels.moe.sort import SortedPairs
 from finback.kernels.quant.fp8 import Activations, gemm_operand
 from finback.kernels.quant.weight import Weight
 
@@ -54,12 +56,6 @@ UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 def _acc_layout(half: int, block_k: int) -> gl.NVMMADistributedLayout:
     """An iteration is four wgmma instructions, in 16 bits and in FP8."""
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 2 * half, block_k // 4])
-
-
-@gluon.constexpr_function
-def _store_layout(half: int) -> gl.BlockedLayout:
-    """A warp stores the rows that it has summed, so the change of layout needs no barrier."""
-    return gl.BlockedLayout([half // 16, 8], [256 // half, half // 8], [4, 1], [1, 0])
 
 
 @dataclass(frozen=True)
@@ -211,7 +207,7 @@ def _halves(acc: gl.tensor) -> gl.tensor:
 def _store(out: gl.tensor, rows: gl.tensor, first_column: gl.tensor, y: gl.tensor, P: gl.constexpr
            ) -> None:  # fmt: skip
     """Negative `rows` are left out."""
-    STORE: gl.constexpr = _store_layout(y.shape[1])
+    STORE: gl.constexpr = store_layout(y.shape[1])
     rows = rows.to(gl.int64)[:, None]
     n = first_column + gl.arange(0, y.shape[1], gl.SliceLayout(0, STORE))[None, :]
     y = gl.convert_layout(y.to(out.dtype.element_ty), STORE)
@@ -224,7 +220,7 @@ def _consume_gated(tile: gl.tensor, pipeline: gl.tensor, operands: gl.tensor, RO
     CLAMPED: gl.constexpr = P.clamped
     acc = _mainloop(tile, pipeline, operands.bias, ROLE, HALF, P)
     gate, up = _halves(_finish(acc, tile, pipeline, P))
-    m = ROLE * HALF_M + gl.arange(0, HALF_M, gl.SliceLayout(1, _store_layout(HALF)))
+    m = ROLE * HALF_M + gl.arange(0, HALF_M, gl.SliceLayout(1, store_layout(HALF)))
     rows = gl.where(m < tile.remaining, tile.first_sorted + m, -1)
     _store(operands.out, rows, tile.first_column, gated_activation(gate, up, CLAMPED), P)
     if operands.written is not None:
@@ -236,7 +232,7 @@ def _consume_gated(tile: gl.tensor, pipeline: gl.tensor, operands: gl.tensor, RO
 @gluon.jit
 def _consume_down(tile: gl.tensor, pipeline: gl.tensor, operands: gl.tensor, ROLE: gl.constexpr,
                   P: gl.constexpr) -> None:  # fmt: skip
-    stored = ROLE * HALF_M + gl.arange(0, HALF_M, gl.SliceLayout(1, _store_layout(HALF_N)))
+    stored = ROLE * HALF_M + gl.arange(0, HALF_M, gl.SliceLayout(1, store_layout(HALF_N)))
     m = ROLE * HALF_M + gl.arange(0, HALF_M, gl.SliceLayout(1, _acc_layout(HALF_N, P.block_k)))
     rows = gl.load(tile.pairs + stored, stored < tile.remaining, -1)
     pairs = gl.load(tile.pairs + m, m < tile.remaining, -1)

@@ -1,7 +1,4 @@
-"""Listing a step's pairs by expert, and the counters that the grouped GEMMs share.
-
-The sort is bound by its launch.
-"""
+"""Listing a step's pairs by expert. The kernel is bound by its launch."""
 
 from typing import NamedTuple
 
@@ -10,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from finback.kernels import device
-from finback.kernels.device import pdl_launch_and_wait, pdl_launch_dependents, pdl_wait
+from finback.kernels.device import pdl_launch_and_wait
 
 
 class SortedPairs(NamedTuple):
@@ -18,41 +15,6 @@ class SortedPairs(NamedTuple):
     counts: Tensor  # [experts]
     written: Tensor  # [experts], zeroed: for the gated projection to count the outputs it stores
     taken: Tensor  # [2], zeroed: for each projection's persistent kernel to count the tiles taken
-
-
-@triton.jit
-def expert_at(place: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
-    """Experts run from the last one down, first every second one and then the rest.
-
-    The shared ones are last, and compute-bound. So each runs beside others' reading.
-    """
-    expert = EXPERTS - 1 - 2 * place
-    return tl.where(expert < 0, expert + (EXPERTS - 1 | 1), expert)
-
-
-@triton.jit
-def pdl_begin(written: tl.tensor, GATED: tl.constexpr, HOPPER: tl.constexpr) -> None:
-    """The down projection starts only once every gated program has waited.
-
-    So it blocks none of them, and may read the routing at once.
-    """
-    if GATED:
-        pdl_wait(HOPPER)
-    pdl_launch_dependents(HOPPER)
-    if not GATED and written is None:
-        pdl_wait(HOPPER)
-
-
-@triton.jit
-def signal_written(written: tl.tensor, outputs: tl.tensor) -> None:
-    tl.debug_barrier()  # one thread speaks for the stores of all
-    tl.atomic_add(written, outputs, sem="release")
-
-
-@triton.jit
-def wait_written(written: tl.tensor, outputs: tl.tensor) -> None:
-    while tl.atomic_add(written, 0, sem="acquire") < outputs:
-        pass
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -60,14 +60,6 @@ class QuantizedActivations:
 Activations = Tensor | QuantizedActivations
 
 
-def norm_quant_group(tokens: int, group: int) -> int:
-    """The group in which a norm quantises its output, or 0 if it need not.
-
-    One token goes to the GEMV, which reads 16 bits. With batch invariance there is no GEMV.
-    """
-    return group if tokens > 1 or device.batch_invariant else 0
-
-
 def plain(x: Activations) -> Tensor:
     if isinstance(x, Tensor):
         return x

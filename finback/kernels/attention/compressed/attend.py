@@ -8,9 +8,9 @@ query's position. If the window has V4.1's fine rows, the result is then rounded
 model was trained so.
 
 A program takes one query and a block of its heads, for prompts as for decodes. That is 2 FLOPs a
-byte for each head, so it is bound by gathering rows: from memory for a decode, and from L2 for a
-chunk. In a small step, several programs share each query's rows, and a second launch merges their
-results.
+byte for each head, so it is bound by gathering rows, and by widening any that are rounded. In a
+small step, several programs share each query's rows, and `finish` merges their results. Rounded
+rows have a kernel of their own on Hopper, in `attend_hopper`.
 """
 
 import math
@@ -25,17 +25,18 @@ from finback.arrays import cdiv
 from finback.config import PAGE
 from finback.kernels import device
 from finback.kernels.attention.batch import Batch
+from finback.kernels.attention.compressed.attend_hopper import attend_rows_hopper
+from finback.kernels.attention.compressed.finish import finish, merge_and_rotate
 from finback.kernels.attention.compressed.rows import (
     FINE_ROWS,
     entry_at,
     layout_of,
     load_rows,
     read_rows_reference,
-    rotate_tail,
     rotate_tail_reference,
-    round_as_window,
     round_as_window_reference,
 )
+from finback.kernels.attention.compressed.seen import Tables, entry_for, share_of, slot_from
 from finback.kernels.attention.decode import REFERENCE_ELEMENTS
 from finback.kernels.attention.merge import Partials
 from finback.kernels.attention.sinks import add_sinks, softmax_with_sinks
@@ -96,17 +97,9 @@ def attend_rows_reference(
 @triton.jit
 def _slots(table: tl.tensor, first: tl.tensor, end: tl.tensor, live: tl.tensor, RATIO: tl.constexpr,
            PAGE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:  # fmt: skip
-    """Of a block of a sequence's rows, each of RATIO tokens. `table` is its page table.
-
-    With a RATIO of 0 it is a list of slots. Past `end` the last repeats, so rows need no mask.
-    """
+    """Of a block of rows. Past `end` the last repeats, so rows need no mask."""
     row = tl.minimum(first + tl.arange(0, BLOCK), end - 1)
-    if RATIO:
-        position = row * RATIO
-        return (tl.load(table + position // PAGE, live, 0) * PAGE + position % PAGE) // RATIO
-    else:
-        # A benchmark's rank has no peers, and finds -1 in the choices that they would make.
-        return tl.maximum(tl.load(table + row, live, 0), 0)
+    return slot_from(tl.load(entry_for(table, row, RATIO, PAGE), live, 0), row, RATIO, PAGE)
 
 
 @triton.jit
@@ -132,22 +125,11 @@ def _attend_span(q: tl.tensor, acc: tl.tensor, row_max: tl.tensor, row_sum: tl.t
 
 
 @triton.jit
-def _finish(result: tl.tensor, angles: tl.tensor, ROPE: tl.constexpr, ROUNDS: tl.constexpr,
-            HOPPER: tl.constexpr) -> tl.tensor:  # fmt: skip
-    result = rotate_tail(result, angles, ROPE, BACK=True)
-    if ROUNDS:
-        result = round_as_window(result, HOPPER)
-    return result
-
-
-@triton.jit
-def _attend_rows(q: tl.tensor, window_rows: tl.tensor, rows: tl.tensor, selected: tl.tensor,
-                 window_ends: tl.tensor, sinks: tl.tensor, angles: tl.tensor, out: tl.tensor,
-                 partial_lse: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-                 window_offsets: tl.tensor, full_offsets: tl.tensor, pages: tl.tensor,
+def _attend_rows(q: tl.tensor, window_rows: tl.tensor, rows: tl.tensor, tables: tl.tensor,
+                 sinks: tl.tensor, angles: tl.tensor, out: tl.tensor, partial_lse: tl.tensor,
                  WINDOW_LAYOUT: tl.constexpr, LAYOUT: tl.constexpr, SCALE: tl.constexpr,
                  HEADS: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr, WINDOW: tl.constexpr,
-                 RATIO: tl.constexpr, TOP_K: tl.constexpr, PAGE: tl.constexpr, SPLITS: tl.constexpr,
+                 RATIO: tl.constexpr, TOP_K: tl.constexpr, PAGE: tl.constexpr,
                  ROUNDS: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK: tl.constexpr,
                  HOPPER: tl.constexpr) -> None:  # fmt: skip
     """Grid: each token's blocks of heads, then splits. With several, `out` is partial results."""
@@ -157,24 +139,8 @@ def _attend_rows(q: tl.tensor, window_rows: tl.tensor, rows: tl.tensor, selected
     head = tl.program_id(0) % HEAD_BLOCKS * BLOCK_H + tl.arange(0, BLOCK_H)
     live = head < HEADS
     d = tl.arange(0, WIDTH)[None, :]
-    position = tl.load(positions + token)
-    if window_ends is None:
-        length = tl.where(tl.load(slots + token) >= 0, position + 1, 0)
-    else:
-        length = tl.load(window_ends + token)
-    window_table = pages + tl.load(window_offsets + token)
-
-    # The window's blocks and then the compressed rows' lie on one line, which the splits share.
-    window_start = tl.maximum(length - WINDOW, 0)
-    window_span = tl.cdiv(length - window_start, BLOCK) * BLOCK
-    num_rows = 0
-    if window_ends is not None:
-        num_rows = tl.where(length > 0, TOP_K, 0)
-    elif rows is not None:
-        num_rows = length // RATIO if selected is None else tl.minimum(length // RATIO, TOP_K)
-    share = tl.cdiv(window_span + num_rows, SPLITS * BLOCK) * BLOCK
-    start = split * share
-    end = start + share
+    angles += tl.load(tables.positions + token) * ROPE
+    share = share_of(tables, token, WINDOW, RATIO, TOP_K, BLOCK)
 
     pdl_launch_and_wait(HOPPER)
     q_tile = tl.load(q + (token * HEADS + head)[:, None] * WIDTH + d, live[:, None], 0.0)
@@ -182,51 +148,27 @@ def _attend_rows(q: tl.tensor, window_rows: tl.tensor, rows: tl.tensor, selected
     row_max = tl.full((BLOCK_H,), -1e30, tl.float32)  # finite, as a split may have no row
     row_sum = tl.zeros((BLOCK_H,), tl.float32)
     acc, row_max, row_sum = _attend_span(
-        q_tile, acc, row_max, row_sum, window_rows, window_table,
-        window_start + start, tl.minimum(window_start + end, length),
+        q_tile, acc, row_max, row_sum, window_rows, share.window_table,
+        share.window_start + share.start,
+        share.window_start + tl.minimum(share.end, share.in_window),
         WINDOW_LAYOUT, 1, SCALE, PAGE, BLOCK, HOPPER,
     )  # fmt: skip
     if rows is not None:
-        if selected is None:
-            table = pages + tl.load(full_offsets + token)
-        else:
-            table = selected + token * TOP_K
         acc, row_max, row_sum = _attend_span(
-            q_tile, acc, row_max, row_sum, rows, table,
-            tl.maximum(start - window_span, 0), tl.minimum(end - window_span, num_rows),
-            LAYOUT, RATIO if selected is None else 0, SCALE, PAGE, BLOCK, HOPPER,
+            q_tile, acc, row_max, row_sum, rows, share.table,
+            tl.maximum(share.start - share.in_window, 0), share.end - share.in_window,
+            LAYOUT, 0 if TOP_K else RATIO, SCALE, PAGE, BLOCK, HOPPER,
         )  # fmt: skip
     own_sinks = sinks + tl.minimum(head, HEADS - 1)
     acc, row_max, row_sum = add_sinks(acc, row_max, row_sum, own_sinks, split)
     row_sum = tl.maximum(row_sum, 1e-30)
     result = acc * (1 / row_sum)[:, None]
-    places = (token * SPLITS + split) * HEADS + head
-    if SPLITS == 1:
-        result = _finish(result, angles + position * ROPE, ROPE, ROUNDS, HOPPER)
+    places = (token * tl.num_programs(1) + split) * HEADS + head
+    if partial_lse is None:
+        result = finish(result, angles, ROPE, ROUNDS, HOPPER)
     else:
         tl.store(partial_lse + places, row_max + tl.log2(row_sum), live)
     tl.store(out + places[:, None] * WIDTH + d, result, live[:, None])
-
-
-@triton.jit
-def _merge_and_rotate(partials: tl.tensor, partial_lse: tl.tensor, angles: tl.tensor,
-                      positions: tl.tensor, out: tl.tensor, HEADS: tl.constexpr,
-                      WIDTH: tl.constexpr, ROPE: tl.constexpr, SPLITS: tl.constexpr,
-                      ROUNDS: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
-    """Grid: tokens, then heads."""
-    token = tl.program_id(0)
-    head = tl.program_id(1)
-    angles += tl.load(positions + token) * ROPE
-    places = (token * SPLITS + tl.arange(0, SPLITS)) * HEADS + head
-    d = tl.arange(0, WIDTH)[None, :]
-    pdl_launch_and_wait(HOPPER)
-    lse = tl.load(partial_lse + places)
-    weights = tl.exp2(lse - tl.max(lse))
-    weighted = (
-        tl.load(partials + places[:, None] * WIDTH + d) * (weights / tl.sum(weights))[:, None]
-    )
-    result = _finish(tl.sum(weighted, 0)[None, :], angles, ROPE, ROUNDS, HOPPER)
-    tl.store(out + (token * HEADS + head) * WIDTH + d, result)
 
 
 def attend_rows_triton(
@@ -236,25 +178,25 @@ def attend_rows_triton(
     tile = choose_compressed_tile(heads, tokens, is_rounded=rows.window.itemsize == 1)
     out = torch.empty_like(q)
     partials = Partials.empty(out, tokens * tile.splits) if tile.splits > 1 else None
-    shape = {
-        "HEADS": num_heads, "WIDTH": width, "ROPE": angles.shape[1], "SPLITS": tile.splits,
-        "ROUNDS": rows.rounds_result,
-    }  # fmt: skip
-    device.launch(
-        _attend_rows, (tokens * cdiv(num_heads, tile.heads), tile.splits),
-        q, *rows, sinks, angles, *(partials or (out, None)), batch.positions, batch.slots,
+    tables = Tables(
+        rows.selected, rows.window_ends, batch.positions, batch.slots,
         batch.by_window[heads.window].page_offsets, batch.by_window[heads.windows[0]].page_offsets,
-        batch.pages, WINDOW_LAYOUT=layout_of(rows.window),
+        batch.pages,
+    )  # fmt: skip
+    device.launch(
+        attend_rows_hopper if tile.hopper else _attend_rows,
+        (tokens * cdiv(num_heads, tile.heads), tile.splits),
+        q, rows.window, rows.compressed, tables, sinks, angles, *(partials or (out, None)),
+        WINDOW_LAYOUT=layout_of(rows.window),
         LAYOUT=None if rows.compressed is None else layout_of(rows.compressed),
-        SCALE=scale / math.log(2), WINDOW=heads.window, RATIO=heads.compress_ratio,
+        SCALE=scale / math.log(2), HEADS=num_heads, WIDTH=width, ROPE=angles.shape[1],
+        WINDOW=heads.window, RATIO=heads.compress_ratio,
         TOP_K=None if rows.selected is None else rows.selected.shape[1], PAGE=PAGE,
-        BLOCK_H=tile.heads, BLOCK=tile.block, num_warps=tile.warps, num_stages=tile.stages, **shape,
+        ROUNDS=rows.rounds_result, BLOCK_H=tile.heads, BLOCK=tile.block,
+        num_stages=tile.stages,
     )  # fmt: skip
     if partials:
-        device.launch(
-            _merge_and_rotate, (tokens, num_heads), *partials, angles, batch.positions, out,
-            num_warps=8, **shape,
-        )  # fmt: skip
+        merge_and_rotate(partials, angles, batch.positions, out, rows.rounds_result)
     return out
 
 

@@ -25,7 +25,7 @@ from finback.kernels.attention.index_rope_cache import IndexQueries
 from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.quant.fp8 import MAX_VALUE, as_bytes, store_cached
 
-BLOCK_HEADS = 16
+BLOCK_HEADS = 4
 
 
 def index_queries_reference(

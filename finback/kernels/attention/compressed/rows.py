@@ -168,11 +168,16 @@ def rms_normalized(x: tl.tensor, EPS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def rotate_tail(x: tl.tensor, angles: tl.tensor, ROPE: tl.constexpr, BACK: tl.constexpr = False
-                ) -> tl.tensor:  # fmt: skip
-    """`x` is [heads, width] in float32, and `angles` points to its position's."""
+def rotate_tail(x: tl.tensor, angles: tl.tensor, ROPE: tl.constexpr, BACK: tl.constexpr = False,
+                pairs: tl.tensor = None) -> tl.tensor:  # fmt: skip
+    """`x` is [heads, width] in float32, and `angles` points to its position's.
+
+    A Gluon kernel makes its own ranges, so it gives `pairs`: the one over half of the width.
+    """
     PAIRS: tl.constexpr = x.shape[1] // 2
-    pair = tl.arange(0, PAIRS)[None, :] - (PAIRS - ROPE // 2)
+    if pairs is None:
+        pairs = tl.arange(0, PAIRS)
+    pair = pairs[None, :] - (PAIRS - ROPE // 2)
     cos = tl.load(angles + pair, pair >= 0, 1.0)
     sin = tl.load(angles + ROPE // 2 + pair, pair >= 0, 0.0)
     if BACK:

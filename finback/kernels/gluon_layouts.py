@@ -1,0 +1,19 @@
+"""The layouts that several Gluon kernels use."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+# Of a tensor core's 16-bit operand, in shared memory.
+SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
+
+
+@gluon.constexpr_function
+def wgmma_layout(columns: int) -> gl.NVMMADistributedLayout:
+    """Of one warpgroup's accumulator."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def store_layout(columns: int) -> gl.BlockedLayout:
+    """A warp stores the rows that it has summed, so the change of layout needs no barrier."""
+    return gl.BlockedLayout([columns // 16, 8], [256 // columns, columns // 8], [4, 1], [1, 0])
