@@ -118,9 +118,12 @@ class Indexer:
         assert isinstance(plan, SparsePlan)
         keys = cache[INDEX_KEYS]
         share = self._sparsity.share(len(batch.positions))
+        q = self.q_b(own_queries(compressed_q, share))
+        new_keys, head_weights = self.key_weights.apart(x)
         queries = index_rope_and_cache(
-            self.q_b(own_queries(compressed_q, share)).unflatten(1, (self._config.index_heads, -1)),
-            self.key_weights(x),
+            q.unflatten(1, (self._config.index_heads, -1)),
+            new_keys,
+            head_weights,
             self.key_norm,
             self._angles,
             batch.positions,

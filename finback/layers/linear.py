@@ -17,12 +17,21 @@ class Linear:
 
     def __init__(self, weights: WeightStore, *shards: Shard, bias: bool = False) -> None:
         self._gemms: list[tuple[Weight, Tensor | None]] = []
+        self._widths: list[list[int]] = []  # of each GEMM's projections
         for _, group in groupby(shards, weights.format):
             fused = list(group)
             weight = weights.weight(*fused)
             self._gemms.append((weight, weights.bias(*fused) if bias else None))
+            self._widths.append([shard.size[0] for shard in fused])
         self.act_quant_group = max(act_quant_group(weight) for weight, _ in self._gemms)
 
     def __call__(self, x: Activations) -> Tensor:
         outputs = [linear(x, weight, bias) for weight, bias in self._gemms]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+    def apart(self, x: Activations) -> list[Tensor]:
+        """Each projection's output. Where their formats differ, this saves joining them."""
+        outputs: list[Tensor] = []
+        for (weight, bias), widths in zip(self._gemms, self._widths, strict=True):
+            outputs += linear(x, weight, bias).split(widths, dim=1)
+        return outputs

@@ -58,8 +58,9 @@ def test_rope_and_cache(form, heads, interleaved, dtype, share):
     tokens = range(share[0], len(batch.slots), share[1])
     turns = 7 * torch.rand(LONG + 1, 32, device=DEVICE)
     cache = poison(len(step.pages) + 3, 1, PAGE, 128).to(dtype)
+    key_weights = 1.1 + 3 * randn(len(batch.slots), 128 + heads)  # so that no weight is exactly 0
     arguments = (
-        randn(len(tokens), heads, 128), 1 + 3 * randn(len(batch.slots), 128 + heads),
+        randn(len(tokens), heads, 128), *key_weights.tensor_split([128], dim=1),
         randn(256, dtype=torch.float32), torch.cat([turns.cos(), turns.sin()], 1),
         batch.positions, batch.slots, cache, tokens, interleaved,
     )  # fmt: skip
@@ -73,7 +74,7 @@ def test_rope_and_cache(form, heads, interleaved, dtype, share):
             return assert_close(found, exactly)
         torch.testing.assert_close(found.float(), exactly, rtol=2**-4, atol=2**-9, equal_nan=True)
 
-    assert_rounded(cache, wanted[6], dtype)
+    assert_rounded(cache, wanted[7], dtype)
     scales = weights / wanted_weights
     assert (scales > 0).all()
     assert_rounded(q.float() * scales[..., None], wanted_q, q.dtype)

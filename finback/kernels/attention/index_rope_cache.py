@@ -1,9 +1,10 @@
 """The indexer's inputs: a step's keys are normed, rotated and cached, and its queries rotated.
 
-    q            [rows, heads, width]: only of the tokens that this rank chooses for
-    key_weights  [tokens, width + heads]: a token's key, then its query's weight for each head
-    norm         [2 * width] in float32: a LayerNorm's weight, then its bias
-    cache        [pages, 1, PAGE, width]
+    q             [rows, heads, width]: only of the tokens that this rank chooses for
+    keys          [tokens, width]
+    head_weights  [tokens, heads]
+    norm          [2 * width] in float32: a LayerNorm's weight, then its bias
+    cache         [pages, 1, PAGE, width]
 
 Rope turns the first values of a head. Keys are normed, so an FP8 cache holds them with no scale.
 Hopper multiplies those as they are, and its queries are then quantised too. A head's scale is
@@ -20,6 +21,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import layer_norm
 
+from finback.arrays import cdiv
 from finback.kernels import device
 from finback.kernels.attention.rope_cache import rotate_reference, write_reference
 from finback.kernels.device import pdl_launch_and_wait
@@ -27,6 +29,7 @@ from finback.kernels.quant.fp8 import MAX_VALUE, MIN_AMAX, as_bytes, store_cache
 from finback.kernels.quant.weight import FP8
 
 NORM_EPS = tl.constexpr(1e-6)
+BLOCK_HEADS = 8
 
 
 class IndexQueries(NamedTuple):
@@ -40,7 +43,7 @@ class IndexQueries(NamedTuple):
 
 
 def index_rope_and_cache_reference(
-    q: Tensor, key_weights: Tensor, norm: Tensor, angles: Tensor,
+    q: Tensor, keys: Tensor, head_weights: Tensor, norm: Tensor, angles: Tensor,
     positions: Tensor, slots: Tensor, cache: Tensor, tokens: range, interleaved: bool,
 ) -> IndexQueries:  # fmt: skip
     """`tokens` are those of `q`'s rows."""
@@ -49,13 +52,11 @@ def index_rope_and_cache_reference(
         turning, rest = x.tensor_split([angles.shape[1]], dim=2)
         return torch.cat([rotate_reference(turning, angles[where], interleaved), rest], dim=2)
 
-    width = q.shape[2]
-    keys, weights = key_weights.float().tensor_split([width], dim=1)
     norm_weight, norm_bias = norm.chunk(2)
-    keys = layer_norm(keys, (width,), norm_weight, norm_bias, NORM_EPS.value)
+    keys = layer_norm(keys.float(), keys.shape[1:], norm_weight, norm_bias, NORM_EPS.value)
     write_reference(cache, slots, rotated(keys[:, None], positions).to(q.dtype))
     own = slice(tokens.start, tokens.stop, tokens.step)
-    return IndexQueries(rotated(q, positions[own]), weights[own])
+    return IndexQueries(rotated(q, positions[own]), head_weights[own].float())
 
 
 @triton.jit
@@ -71,60 +72,74 @@ def _rotation(angles: tl.tensor, WIDTH: tl.constexpr, ROPE: tl.constexpr,
 
 
 @triton.jit
-def _index_rope_and_cache(q: tl.tensor, key_weights: tl.tensor, norm: tl.tensor, angles: tl.tensor,
-                          positions: tl.tensor, slots: tl.tensor, cache: tl.tensor,
-                          out_q: tl.tensor, out_weights: tl.tensor,
+def _cache_key(source: tl.tensor, norm: tl.tensor, place: tl.tensor, live: tl.tensor,
+               partner: tl.tensor, cos: tl.tensor, sin: tl.tensor, HOPPER: tl.constexpr
+               ) -> None:  # fmt: skip
+    WIDTH: tl.constexpr = partner.numel
+    i = tl.arange(0, WIDTH)
+    gain = tl.load(norm + i) * cos
+    other_gain = tl.load(norm + partner) * sin
+    bias = tl.load(norm + WIDTH + i) * cos + tl.load(norm + WIDTH + partner) * sin
+    pdl_launch_and_wait(HOPPER)
+    key = tl.load(source + i).to(tl.float32)
+    other = tl.load(source + partner).to(tl.float32)
+    mean = tl.sum(key) / WIDTH
+    key -= mean
+    inverse_std = tl.rsqrt(tl.sum(key * key) / WIDTH + NORM_EPS)
+    rotated = (key * gain + (other - mean) * other_gain) * inverse_std + bias
+    store_cached(place + i, rotated, live, HOPPER)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _index_rope_and_cache(q: tl.tensor, keys: tl.tensor, head_weights: tl.tensor, norm: tl.tensor,
+                          angles: tl.tensor, positions: tl.tensor, slots: tl.tensor,
+                          cache: tl.tensor, out_q: tl.tensor, out_weights: tl.tensor,
+                          tokens: tl.tensor, KEY_STRIDE: tl.constexpr, WEIGHTS_STRIDE: tl.constexpr,
                           FIRST_TOKEN: tl.constexpr, TOKEN_STEP: tl.constexpr,
                           HEADS: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr,
                           INTERLEAVED: tl.constexpr, BLOCK_H: tl.constexpr,
                           HOPPER: tl.constexpr) -> None:  # fmt: skip
-    """A program takes one token."""
-    token = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + token).to(tl.int64)
-    position = tl.load(positions + token)
-    i = tl.arange(0, WIDTH)
-    partner, cos, sin = _rotation(angles + position * ROPE, WIDTH, ROPE, INTERLEAVED)
-    pdl_launch_and_wait(HOPPER)
-
-    source = key_weights + token * (WIDTH + HEADS)
-    key = tl.load(source + i).to(tl.float32)
-    mean = tl.sum(key) / WIDTH
-    key -= mean
-    inverse_std = tl.rsqrt(tl.sum(key * key) / WIDTH + NORM_EPS)
-    key = key * inverse_std * tl.load(norm + i) + tl.load(norm + WIDTH + i)
-    other = tl.load(source + partner).to(tl.float32) - mean
-    other = other * inverse_std * tl.load(norm + partner) + tl.load(norm + WIDTH + partner)
-    store_cached(cache + slot * WIDTH + i, key * cos + other * sin, slot >= 0, HOPPER)
-
-    if token % TOKEN_STEP == FIRST_TOKEN:
-        head = tl.arange(0, BLOCK_H)
+    """A program for each token's key, then one for each block of a row's heads."""
+    HEAD_BLOCKS: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
+    block = tl.program_id(0) - tokens
+    row = (block // HEAD_BLOCKS).to(tl.int64)
+    token = tl.where(block < 0, tl.program_id(0), FIRST_TOKEN + row * TOKEN_STEP)
+    angles += tl.load(positions + token) * ROPE
+    partner, cos, sin = _rotation(angles, WIDTH, ROPE, INTERLEAVED)
+    if block < 0:
+        slot = tl.load(slots + token).to(tl.int64)
+        source = keys + token * KEY_STRIDE
+        _cache_key(source, norm, cache + slot * WIDTH, slot >= 0, partner, cos, sin, HOPPER)
+    else:
+        head = block % HEAD_BLOCKS * BLOCK_H + tl.arange(0, BLOCK_H)
         live = (head < HEADS)[:, None]
-        places = token // TOKEN_STEP * HEADS + head
-        starts = places[:, None] * WIDTH
-        query = tl.load(q + starts + i[None, :], live, 0.0) * cos[None, :]
+        starts = (row * HEADS + head)[:, None] * WIDTH
+        places = starts + tl.arange(0, WIDTH)[None, :]
+        pdl_launch_and_wait(HOPPER)
+        query = tl.load(q + places, live, 0.0) * cos[None, :]
         query += tl.load(q + starts + partner[None, :], live, 0.0) * sin[None, :]
-        weights = tl.load(source + WIDTH + head, head < HEADS).to(tl.float32)
+        weights = tl.load(head_weights + token * WEIGHTS_STRIDE + head, head < HEADS).to(tl.float32)
         if out_q.dtype.element_ty == tl.uint8:
             scale = tl.maximum(tl.max(tl.abs(query), 1), MIN_AMAX) / MAX_VALUE
             query *= (1 / scale)[:, None]
             weights *= scale
-        store_cached(out_q + starts + i[None, :], query, live, HOPPER)
-        tl.store(out_weights + places, weights, head < HEADS)
+        store_cached(out_q + places, query, live, HOPPER)
+        tl.store(out_weights + row * HEADS + head, weights, head < HEADS)
 
 
 def index_rope_and_cache_triton(
-    q: Tensor, key_weights: Tensor, norm: Tensor, angles: Tensor,
+    q: Tensor, keys: Tensor, head_weights: Tensor, norm: Tensor, angles: Tensor,
     positions: Tensor, slots: Tensor, cache: Tensor, tokens: range, interleaved: bool,
 ) -> IndexQueries:  # fmt: skip
-    _, heads, width = q.shape
+    rows, heads, width = q.shape
     out = IndexQueries.empty(q, in_fp8=cache.dtype == FP8 and device.card().multiplies_fp8)
     device.launch(
-        _index_rope_and_cache, (len(key_weights),),
-        q, key_weights, norm, angles, positions, slots, as_bytes(cache),
-        as_bytes(out.q), out.weights,
+        _index_rope_and_cache, (len(keys) + rows * cdiv(heads, BLOCK_HEADS),),
+        q, keys, head_weights, norm, angles, positions, slots, as_bytes(cache),
+        as_bytes(out.q), out.weights, len(keys),
+        KEY_STRIDE=keys.stride(0), WEIGHTS_STRIDE=head_weights.stride(0),
         FIRST_TOKEN=tokens.start, TOKEN_STEP=tokens.step, HEADS=heads, WIDTH=width,
-        ROPE=angles.shape[1], INTERLEAVED=interleaved, BLOCK_H=triton.next_power_of_2(heads),
-        num_warps=8,
+        ROPE=angles.shape[1], INTERLEAVED=interleaved, BLOCK_H=BLOCK_HEADS,
     )  # fmt: skip
     return out
 

@@ -13,7 +13,7 @@ A program takes a row, and reads it twice, with no sort and no atomics:
 1. It folds the row into 2 * top_k lanes. The k-th largest of their maxima is a floor for the k-th
    score.
 2. It lists the tokens that reach the floor. For scores in random order that is about 1.5 * top_k.
-3. It finds the k-th among those, in registers, one bit at a time.
+3. It finds the k-th among those, in registers, by an interpolation search.
 
 If the list overflows, further passes raise the floor until it fits. A long row is bound by what
 one SM can read and compare, and a short one by the barriers of the two searches.
@@ -33,6 +33,7 @@ from finback.kernels.device import pdl_launch_and_wait
 NO_TOKEN = tl.constexpr(-1)
 INT32_MAX = tl.constexpr(2**31 - 1)
 WORD_BITS = tl.constexpr(32)
+MAX_GUESSES = tl.constexpr(16)
 STAGES = tl.constexpr(4)  # of a pass over a row, which only its own SM's loads can hide
 
 
@@ -49,10 +50,16 @@ def choose_top_k_reference(scores: Tensor, out: Tensor, plan: IndexRound, span: 
 
 
 @triton.jit
+def _flip_negatives(bits: tl.tensor) -> tl.tensor:
+    """Between a float's bits and an integer that sorts as it does."""
+    return bits ^ ((bits >> 31) & INT32_MAX)
+
+
+@triton.jit
 def _keys(scores: tl.tensor, positions: tl.tensor, live: tl.tensor) -> tl.tensor:
     """Integers that order tokens by score, and then the earlier first. So no two are equal."""
     bits = (scores + 0.0).to(tl.int32, bitcast=True)  # adding zero makes -0 equal to 0
-    ordered = tl.where(live, bits ^ ((bits >> 31) & INT32_MAX), -INT32_MAX - 1)
+    ordered = tl.where(live, _flip_negatives(bits), -INT32_MAX - 1)
     return (ordered.to(tl.int64) << 32) | (positions ^ INT32_MAX).to(tl.uint32).to(tl.int64)
 
 
@@ -67,29 +74,66 @@ def _load_block(row: tl.tensor, first: tl.tensor, length: tl.tensor, PAGE: tl.co
 
 
 @triton.jit
-def _start_search() -> tl.tensor:
-    """The lowest key, and its sign bit. Flipping any bit from there down raises it."""
-    bit = tl.full((), 63, tl.int64)
-    return tl.full((), 1, tl.int64) << bit, bit
+def _score_of(key: tl.tensor) -> tl.tensor:
+    return _flip_negatives((key >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _threshold(keys: tl.tensor, K: tl.constexpr, MOST: tl.constexpr) -> tl.tensor:
-    """A value that from K to MOST of the keys reach."""
-    threshold, bit = _start_search()
-    while bit >= 0:
-        trial = threshold ^ (tl.full((), 1, tl.int64) << bit)
+def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Rounded up, and with no overflow."""
+    return (low | high) - ((low ^ high) >> 1)
+
+
+@triton.jit
+def _log_error(count: tl.tensor, K: tl.constexpr, MOST: tl.constexpr) -> tl.tensor:
+    return tl.log2(tl.cast(2 * count + 1, tl.float32) * (1 / (K + MOST + 1)))
+
+
+@triton.jit
+def _threshold(keys: tl.tensor, live: tl.tensor, num_live: tl.tensor, K: tl.constexpr,
+               MOST: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """A value that from K to MOST of the keys reach. One lies from `low` to `high` throughout.
+
+    In a tail, the logarithm of the count falls about linearly with the score. So it guesses by
+    false position, in the Illinois form. What ties and infinities leave over is bisected.
+    """
+    scores = (keys >> 32).to(tl.int32)
+    low = tl.min(tl.where(live, scores, INT32_MAX)).to(tl.int64) << 32
+    high = tl.max(scores).to(tl.int64) << 32 | INT32_MAX
+    low_count = num_live
+    low_error = _log_error(num_live, K, MOST)
+    high_error = _log_error(0, K, MOST)
+    last_error = 0.0
+    guesses = 0
+    while (low_count > MOST) & (low < high):
+        fraction = low_error / (low_error - high_error)
+        score = _score_of(low) + fraction * (_score_of(high) - _score_of(low))
+        trial = _flip_negatives(score.to(tl.int32, bitcast=True)).to(tl.int64) << 32
+        is_useful = (guesses < MAX_GUESSES) & (low < trial) & (trial <= high)
+        trial = tl.where(is_useful, trial, _middle(low, high))
         count = tl.sum((keys >= trial).to(tl.int32))
-        threshold = tl.where(count >= K, trial, threshold)
-        bit = tl.where((count >= K) & (count <= MOST), -1, bit - 1)
-    return threshold
+        error = _log_error(count, K, MOST)
+        damping = tl.where(error * last_error >= 0, 0.5, 1.0)  # of an end that stays twice
+        if count >= K:
+            low = trial
+            low_count = count
+            low_error = error
+            high_error *= damping
+        else:
+            high = trial - 1
+            high_error = error
+            low_error *= damping
+        last_error = error
+        guesses += 1
+    return low
 
 
 @triton.jit
 def _row_floor(row: tl.tensor, length: tl.tensor, K: tl.constexpr, PAGE: tl.constexpr,
                BLOCK: tl.constexpr) -> tl.tensor:  # fmt: skip
     """As `_threshold` with a MOST of BLOCK, for a whole row. It takes a pass for each bit."""
-    floor, bit = _start_search()
+    bit = tl.full((), 63, tl.int64)
+    floor = tl.full((), 1, tl.int64) << bit  # the lowest key. Flipping any bit raises it
     while bit >= 0:
         trial = floor ^ (tl.full((), 1, tl.int64) << bit)
         counts = tl.zeros((BLOCK,), tl.int32)
@@ -172,7 +216,8 @@ def _top_k(scores: tl.tensor, out: tl.tensor, candidates: tl.tensor,
             block, _positions, live = _load_block(row, first, length, PAGE, BLOCK)
             maxima = tl.where(live & (block > maxima), block, maxima)
         keys = _keys(maxima, lanes, lanes < length)
-        is_high = keys >= _threshold(keys, K, K + K // 16)  # the slack saves about eight rounds
+        # The slack saves rounds.
+        is_high = keys >= _threshold(keys, lanes < length, tl.minimum(length, BLOCK), K, K + K // 8)
         floor = tl.min(tl.where(is_high, maxima, float("inf")))
         count = _list_candidates(row, length, floor, candidates, PAGE, BLOCK)
         if (count > BLOCK) | (count < K):  # too few only among NaNs, which reach no score
@@ -180,10 +225,11 @@ def _top_k(scores: tl.tensor, out: tl.tensor, candidates: tl.tensor,
             count = _list_candidates(row, length, floor_key, candidates, PAGE, BLOCK)
 
         listed = tl.load(candidates + lanes, lanes < count, 0)
+        slots = _slots(page_table, listed, lanes < count, PAGE, RATIO, SPAN)  # beside the scores
         keys = _keys(tl.load(row + listed), listed, lanes < count)
-        kept = (keys >= _threshold(keys, K, K)) & (lanes < count)
+        kept = (keys >= _threshold(keys, lanes < count, count, K, K)) & (lanes < count)
         places = tl.cumsum(kept.to(tl.int32), 0) - 1
-        tl.store(out + places, _slots(page_table, listed, kept, PAGE, RATIO, SPAN), kept)
+        tl.store(out + places, slots, kept)
 
 
 def choose_top_k_triton(scores: Tensor, out: Tensor, plan: IndexRound, span: int = 1) -> None:
