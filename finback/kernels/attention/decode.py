@@ -40,7 +40,7 @@ from finback.kernels.attention.merge import Partials, merge_partials
 from finback.kernels.attention.mla_decode_hopper import mla_decode_hopper
 from finback.kernels.attention.plan import AttentionPlan
 from finback.kernels.attention.sinks import add_sinks, softmax_with_sinks
-from finback.kernels.device import pdl_launch_and_wait, prefetch
+from finback.kernels.device import pdl_launch_and_wait, pdl_launch_dependents, pdl_wait, prefetch
 from finback.kernels.quant.fp8 import from_fp8_pairs
 from finback.kernels.quant.weight import FP8
 
@@ -239,7 +239,9 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
             first_block = page.to(tl.int64) * PAGE_STRIDE + start % PAGE * KV_STRIDE
             # Or the first keys would queue behind the queries.
             prefetch(keys + kv_head_offset + first_block, 2 * BLOCK * KV_STRIDE, HOPPER)
-            pdl_launch_and_wait(HOPPER)
+            if values is None:  # for GQA, see below
+                pdl_launch_dependents(HOPPER)
+            pdl_wait(HOPPER)
 
         q_tile = tl.load(q + (query * Q_STRIDE + head * WIDTH)[:, None] + d, live[:, None], 0.0)
         rope_tile = q_tile
@@ -250,6 +252,8 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
             q_tile, rope_tile, keys + kv_head_offset, values, pages + page_offset, page, start,
             row_starts, row_ends, SCALE, PAGE_STRIDE, KV_STRIDE, PAGE, BLOCK, SPARSE, HOPPER,
         )  # fmt: skip
+        if values is not None:  # any sooner, and GQA's reads would queue behind the next weights
+            pdl_launch_dependents(HOPPER)
         if sinks is not None:
             piece = tl.load(item + ITEM_PARTIAL)
             acc, row_max, row_sum = add_sinks(acc, row_max, row_sum, sinks + head, piece)

@@ -33,10 +33,10 @@ class ExpertsChoice(NamedTuple):
 
 
 def _gemv_is_faster(pairs: int, banks: Projections) -> bool:
-    """It is if tiles of 64 weight rows would leave SMs idle."""
+    """It is if tiles of 64 weight rows would leave SMs idle. Unpacking needs more on each."""
     _, down = banks
     tiles = pairs * 2 * down.k // 64
-    return tiles < 2 * device.card().sms and all(map(suits_gemv, banks))
+    return tiles < (3 if down.is_packed else 2) * device.card().sms and all(map(suits_gemv, banks))
 
 
 def _persistent_choice(
