@@ -33,7 +33,13 @@ DEEPSEEK = {
 }  # fmt: skip
 GLM = {"num_hidden_layers": 3, "head_dim": 32, "moe_intermediate_size": 16, "use_qk_norm": True}
 GLM_FLASH = DEEPSEEK | {"q_lora_rank": 48, "qk_nope_head_dim": 48}
-GPT_OSS = {"num_hidden_layers": 4, "sliding_window": 40, "num_local_experts": 8}
+# The clamp is low enough to matter.
+GPT_OSS = {
+    "num_hidden_layers": 4,
+    "sliding_window": 40,
+    "num_local_experts": 8,
+    "swiglu_limit": 1.5,
+}
 # With few heads, many scores would be exactly 0, and transformers breaks ties in its own way.
 # Near ties may go either way too. With this top-k the closest in `check_answers` is 2e-5 apart.
 INDEXER = {"q_lora_rank": 48, "index_topk": 45, "index_n_heads": 24, "index_head_dim": 128}

@@ -18,7 +18,7 @@ def test_small_checkpoint(checkpoint, name):
 @pytest.mark.parametrize(
     "name",
     ["llama-3", "mistral", "qwen2", "qwen3", "qwen3-moe", "glm-4.5", "glm-4.7-flash", "gpt-oss",
-     "kimi-k2.5"],
+     "kimi-k2", "kimi-k2.5"],
 )  # fmt: skip
 def test_two_ranks(checkpoint, name):
     check_against_transformers(checkpoint(name), "--tp", 2)

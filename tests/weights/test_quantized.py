@@ -27,7 +27,10 @@ FOR_DEEPSEEK, FOR_QWEN = list(FORMATS)[:9], list(FORMATS)[9:]
 
 
 def scores(folder, prompt, **options):
-    runner = start_runner(folder, device="cpu", max_total_tokens=512, **options)
+    return scores_from(start_runner(folder, device="cpu", max_total_tokens=512, **options), prompt)
+
+
+def scores_from(runner, prompt):
     submit = Submit(0, prompt, Sampling(0), top_logprobs=0, prompt_logprobs_from=1)
     return torch.tensor(
         [each.value for each in run(pipeline_of(runner), {0: [submit]})[0].prompt_logprobs]
@@ -49,9 +52,13 @@ def test_one_rank(checkpoint, tmp_path, model, name):
     assert_scores(scores(folder, prompt), oracle_logprobs(plain, prompt), prompt)
 
 
-@pytest.mark.parametrize("name", FOR_DEEPSEEK)
-def test_two_ranks(checkpoint, tmp_path, name):
-    folder, plain = write_quantised(checkpoint("wide-v3"), tmp_path, *FORMATS[name])
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [("wide-v3", name) for name in FOR_DEEPSEEK]
+    + [("wide-qwen2", name) for name in ("modelopt-rows", "modelopt-w4a16", "fbgemm")],
+)
+def test_two_ranks(checkpoint, tmp_path, model, name):
+    folder, plain = write_quantised(checkpoint(model), tmp_path, *FORMATS[name])
     check_against_transformers(folder, "--tp", 2, plain=plain)
 
 
