@@ -33,7 +33,7 @@ from finback.kernels.device import pdl_launch_and_wait
 NO_TOKEN = tl.constexpr(-1)
 INT32_MAX = tl.constexpr(2**31 - 1)
 WORD_BITS = tl.constexpr(32)
-MAX_GUESSES = tl.constexpr(16)
+MAX_GUESSES = tl.constexpr(16)  # of a search, which usually needs 4 to 7
 STAGES = tl.constexpr(4)  # of a pass over a row, which only its own SM's loads can hide
 
 
@@ -86,6 +86,7 @@ def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _log_error(count: tl.tensor, K: tl.constexpr, MOST: tl.constexpr) -> tl.tensor:
+    """How far a count is above the middle of those that would do. It is finite for 0 too."""
     return tl.log2(tl.cast(2 * count + 1, tl.float32) * (1 / (K + MOST + 1)))
 
 

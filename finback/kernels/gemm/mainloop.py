@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from finback.kernels.device import INTERPRETED
+from finback.kernels.device import INTERPRETED, prefetch_lines
 from finback.kernels.gemm.epilogue import weight_rows
 from finback.kernels.quant.fp8 import act_quant_group, as_bytes, from_fp8
 from finback.kernels.quant.unpack4 import (
@@ -91,11 +91,8 @@ def _prefetch_rows(w_rows: tl.tensor, start: tl.tensor, K: tl.constexpr, BLOCK_K
     """
     tl.static_assert(BLOCK_K * w_rows.dtype.element_ty.primitive_bitwidth == 128 * 8)
     wanted = (start % (2 * BLOCK_K) == 0) & (start + 2 * BLOCK_K <= K)
-    tl.inline_asm_elementwise(
-        """{ .reg .pred wanted; setp.ne.u32 wanted, $2, 0; mov.u32 $0, 0;
-        @wanted prefetch.global.L2 [$1]; @wanted prefetch.global.L2 [$1 + 128]; }""",
-        "=r,l,r", [w_rows + start, wanted.to(tl.int32)], tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
+    prefetch_lines(w_rows + start, wanted)
+    prefetch_lines(w_rows + start + BLOCK_K, wanted)
 
 
 @triton.jit
