@@ -74,6 +74,10 @@ def generate(runner, prompts, temperature):
 def transformers_logprobs(folder, dtype, sequences):
     free_gpu_memory()
     model = from_pretrained(folder, dtype=dtype, device_map=DEVICE, experts_implementation="eager")
+    for module in model.modules():
+        # transformers 5.17 keeps V4's in float32, and then gives their output to 16-bit weights.
+        if type(module).__name__.endswith("RMSNorm"):
+            module.to(getattr(torch, dtype))
     for tokens in sequences:
         ids = torch.tensor([tokens[:-1]], device=DEVICE)
         yield model(ids, use_cache=False).logits[0].log_softmax(-1, dtype=torch.float32)
