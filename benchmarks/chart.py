@@ -11,7 +11,7 @@ ROW = re.compile(r"(?m)^\| (\S+) \| (\w+) \| ([^|,]+)[^|]* \|[^|]+\|[^|]+\| ([\d
 rows = ROW.findall((DOCS / "performance.md").read_text())
 models = list(dict.fromkeys(row[0] for row in rows))
 plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "finback"}
-figure, axes = plt.subplots(1, len(models), figsize=(9, 4), sharex=True, sharey=True)
+figure, axes = plt.subplots(1, len(models), figsize=(12, 4), sharex=True, sharey=True)
 for model, axis in zip(models, axes, strict=True):
     speeds = {f"{name}: {what}": float(speed) for m, name, what, speed in rows if m == model}
     axis.bar_label(axis.barh(list(speeds), speeds.values(), color="#2a6f97"), fmt=" %.2f×")
