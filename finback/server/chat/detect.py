@@ -42,6 +42,7 @@ def detect_format(
     findings = Findings(
         syntax,
         tags,
+        failure_on_calls=None if name in TOOL_FORMATS else for_tools.failure_on_calls(),
         may_reason=found is not None,
         always_reasons=options.reasoning_parser == "deepseek-r1",
         plain=Variant(plain.template, plain.abilities(syntax, tags)),

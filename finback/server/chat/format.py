@@ -39,6 +39,7 @@ class Findings(NamedTuple):
 
     syntax: CallSyntax
     tags: ReasoningTags
+    failure_on_calls: str | None  # the template's error, if it leaves the syntax unknown
     may_reason: bool
     always_reasons: bool
     plain: Variant
@@ -108,6 +109,11 @@ class ChatFormat:
         if not template.source:
             advice = "use /v1/completions, or serve it with --chat-template"
             raise ApiError(f"this model has no chat template: {advice}", "messages")
+        if conversation.tools and (failure := self._found.failure_on_calls):
+            advice = "serve it with --tool-call-parser or --chat-template"
+            raise ApiError(
+                f"tools: the chat template fails on calls ({failure}): {advice}", "tools"
+            )
         marker = Marker(self._reserved)
         adapter = self.adapter(abilities, self.syntax, marker, self.own_tags)
         try:

@@ -6,7 +6,7 @@ Each text of a probe is a numbered word, so a prompt that lacks one has dropped 
 import itertools
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -88,15 +88,30 @@ class Probes:
 
     def call_syntax(self, named: CallSyntax | None) -> CallSyntax:
         """The one in which the template writes a call, or else the one to tell the model of."""
-        for form, content in itertools.product(FORMS, ("", None)):
-            # Only Mistral's templates are particular about ids.
-            turn, result = self._round(TOOL_FORMATS["mistral"], form)
-            prompt = self._render([*self._chat("user"), turn | {"content": content}, result])
+        for messages in self._chats_with_a_call():
+            prompt = self._render(messages)
             for syntax in [named] if named else TOOL_FORMATS.values():
                 if _reads_a_call(syntax, prompt):
                     return syntax.spelled_as_in(prompt)
         is_llama = "<|start_header_id|>" in self._render(self._chat("user"))
         return named or TOOL_FORMATS["llama3" if is_llama else "hermes"]
+
+    def failure_on_calls(self) -> str | None:
+        """The error of a template that reads calls and can write none.
+
+        Its model has a syntax of its own, so another must not be put in its place.
+        """
+        failure = None
+        for *messages, _result in self._chats_with_a_call():
+            try:
+                self.template.render(messages, self._tools, {})
+            except Refusal:
+                return None
+            except Exception as error:
+                failure = str(error)
+            else:
+                return None
+        return failure if self._render(self._chat("user", "assistant")) else None
 
     def reasons(self, tags: ReasoningTags) -> bool:
         """Whether the template writes the reasoning's tags, or cuts at them."""
@@ -180,6 +195,13 @@ class Probes:
             results.append({"role": "tool", "tool_call_id": call_id, "content": next(self._words)})
         content = next(self._words) if text else ""
         return [{"role": "assistant", "content": content, "tool_calls": calls}, *results]
+
+    def _chats_with_a_call(self) -> Iterator[list[Json]]:
+        """A question, a call and its result, in each form that a template may want."""
+        for form, content in itertools.product(FORMS, ("", None)):
+            # Only Mistral's templates are particular about ids.
+            turn, result = self._round(TOOL_FORMATS["mistral"], form)
+            yield [*self._chat("user"), turn | {"content": content}, result]
 
     def _keeps_calls(
         self,

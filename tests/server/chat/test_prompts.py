@@ -280,6 +280,17 @@ def test_a_family_is_found_in_its_own_spelling_with_its_flag_or_without(model, t
     assert model(name).format.tags.opening == ("[THINK]" if name == "mistral" else "<think>")
 
 
+def test_a_template_that_fails_on_calls_gets_no_other_familys_syntax(tmp_path):
+    broken = "{% for m in messages if m.tool_calls %}{{ [].append(m) }}{% endfor %}" + PLAIN
+    model = Model(tmp_path, broken)
+    assert model.text(TALK) == Model(tmp_path, PLAIN).text(TALK)
+    with pytest.raises(ApiError, match=r"fails on calls .*'append'.*--tool-call-parser"):
+        model.render(TALK, tools=[TOOL])
+
+    named = Model(tmp_path, broken, tool_call_parser="kimi_k2")
+    assert "functions.sky:0" in named.text([TALK[0], calling("1"), result("1")], tools=[TOOL])
+
+
 def calling(*ids, content=""):
     return said("assistant", content, tool_calls=[CALL | {"id": each} for each in ids])
 
