@@ -26,6 +26,7 @@ MODELS = {
         "DeepSeek-V3.2:attention:cache",
         "DeepSeek-V4.1-Flash:v41:published:cache:tp8:dspark",
         "DeepSeek-V4-Flash:v4:cache:tp8",
+        "DeepSeek-V4-Flash:v41:tp8",
     ],
     "A100": [
         "DeepSeek-V3:nvfp4:tp8:ngram",
@@ -54,7 +55,7 @@ KERNELS = {
 }  # fmt: skip
 INDEXERS = {"_index_rope_and_cache", "_index_scores", "_top_k"}
 V4S = {
-    "_merge_and_rotate", "_rope_and_cache_rows", "_compress", "_write_carries",
+    "_attend_rows", "_merge_and_rotate", "_rope_and_cache_rows", "_compress", "_write_carries",
     "_index_queries", "_update_streams", "_collapse_and_norm", "_route_by_token",
 }  # fmt: skip
 V41S = {
@@ -78,7 +79,6 @@ def test_kernels_compile_and_fit(card):
     names = {k["name"] for k in kernels}
     assert names >= KERNELS | V4S | V41S
     assert names & HOPPERS == (HOPPERS if card == "H100" else set())
-    assert "_attend_rows" in names or card == "H100"
     assert (names >= INDEXERS) == any("V3.2" in model for model in MODELS[card])
     assert ("_token_down" in names) == any("ep8" in model for model in MODELS[card])
     assert [k for k in kernels if k["shared"] > CARDS[card].shared_bytes] == []

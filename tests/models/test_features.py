@@ -5,16 +5,10 @@ import pytest
 from finback.kernels.moe.experts import NO_BIASES
 from tests.checkpoints import oracle_logprobs, random_prompt
 from tests.offline import start_runner
-from tests.weights.test_quantized import assert_scores, scores, scores_from
+from tests.weights.test_quantized import assert_scores, assert_scores_differ, scores, scores_from
 
 PROMPT = random_prompt(250)
 KIMI_YARN = {"type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
-
-
-def assert_fails(found, folder):
-    assert found.isfinite().all()
-    with pytest.raises(AssertionError, match="not close"):
-        assert_scores(found, oracle_logprobs(folder, PROMPT), PROMPT)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +27,8 @@ def assert_fails(found, folder):
 )
 def test_another_setting_fails(checkpoint, name, overrides):
     folder = checkpoint(name)
-    assert_fails(scores(folder, PROMPT, json_model_override_args=overrides), folder)
+    found = scores(folder, PROMPT, json_model_override_args=overrides)
+    assert_scores_differ(found, oracle_logprobs(folder, PROMPT), PROMPT)
 
 
 @pytest.mark.parametrize(
@@ -53,4 +48,4 @@ def test_a_missing_part_fails(checkpoint, monkeypatch, name, block, part, nothin
     assert_scores(scores_from(runner, PROMPT), oracle_logprobs(folder, PROMPT), PROMPT)
     for layer in runner.model.layers:
         monkeypatch.setattr(getattr(layer, block), part, nothing)
-    assert_fails(scores_from(runner, PROMPT), folder)
+    assert_scores_differ(scores_from(runner, PROMPT), oracle_logprobs(folder, PROMPT), PROMPT)

@@ -16,7 +16,7 @@ from tests.checkpoints import CONFIGS, oracle_logprobs, random_prompt, write_qua
 from tests.mtp import write_with_mtp
 from tests.packers import FORMATS
 from tests.servers import EXACT, serve
-from tests.weights.test_quantized import assert_scores, scores
+from tests.weights.test_quantized import assert_scores, assert_scores_differ, scores
 
 H100 = GPUS["h100"]
 CLEAR_SEEDS = (2, 4)  # their prompts have no index scores that tie to float32's last bits
@@ -54,8 +54,7 @@ def test_dense_attention_and_the_other_pairing_fail(checkpoint, monkeypatch, nam
     for fault in ({"index_topk": 512}, {"indexer_rope_interleave": not interleaved}):
         found = scores(folder, prompt, json_model_override_args=fault)
         assert_scores(found[:45], wanted, prompt[:46])  # these see their whole context
-        with pytest.raises(AssertionError, match="not close"):
-            assert_scores(found, wanted, prompt)
+        assert_scores_differ(found, wanted, prompt)
 
 
 @pytest.mark.parametrize("name", ["blocks", "awq-64", "nvfp4"])

@@ -29,7 +29,7 @@ from tests.mtp import check_drafts_against, favour_two_tokens
 from tests.offline import pipeline_of, run, start_runner
 from tests.packers import BLOCKS, v4_blocks, v4_mxfp4
 from tests.servers import EXACT, serve
-from tests.weights.test_quantized import assert_scores
+from tests.weights.test_quantized import assert_scores, assert_scores_differ
 
 FLASH = str(CONFIGS / "DeepSeek-V4-Flash")
 IN_FP8 = r"(attn\.w(q_a|q_b|kv|o_a|o_b)|indexer\.wq_b|shared_experts\.w\d|(e|h|main)_proj)\.weight"
@@ -207,9 +207,7 @@ def test_each_mechanism_shows(v4, tmp_path, fault):
         folder = write_copy(v4, tmp_path, tensors | changed)
     prompt = random_prompt(140)
     found = scores(folder, prompt, json_model_override_args=overrides)
-    assert found.isfinite().all()
-    with pytest.raises(AssertionError, match="not close"):
-        assert_scores(found, oracle_logprobs(v4, prompt), prompt)
+    assert_scores_differ(found, oracle_logprobs(v4, prompt), prompt)
 
 
 def test_a_rounded_cache_is_near_and_does_not_depend_on_chunks(v4):

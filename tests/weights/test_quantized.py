@@ -42,6 +42,12 @@ def assert_scores(found, logprobs, prompt):
     torch.testing.assert_close(found, wanted, atol=5e-4, rtol=0)
 
 
+def assert_scores_differ(found, logprobs, prompt):
+    assert found.isfinite().all()
+    with pytest.raises(AssertionError, match="not close"):
+        assert_scores(found, logprobs, prompt)
+
+
 @pytest.mark.parametrize(
     ("model", "name"),
     [("ragged-v3", name) for name in FOR_DEEPSEEK] + [("wide-qwen2", name) for name in FOR_QWEN],
