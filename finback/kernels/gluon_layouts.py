@@ -4,13 +4,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 # Of a tensor core's 16-bit operand, in shared memory.
-SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
+SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
+UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))  # of all else there
 
 
 @gluon.constexpr_function
-def wgmma_layout(columns: int) -> gl.NVMMADistributedLayout:
-    """Of one warpgroup's accumulator."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def wgmma_layout(columns: int, k: int = 16) -> gl.NVMMADistributedLayout:
+    """Of one warpgroup's accumulator. An instruction takes `k` inputs: 32 in FP8."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, k])
 
 
 @gluon.constexpr_function

@@ -26,12 +26,13 @@ class Linear:
         self.act_quant_group = max(act_quant_group(weight) for weight, _ in self._gemms)
 
     def __call__(self, x: Activations) -> Tensor:
-        outputs = [linear(x, weight, bias) for weight, bias in self._gemms]
+        outputs = self._outputs(x)
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
     def apart(self, x: Activations) -> list[Tensor]:
         """Each projection's output. Where their formats differ, this saves joining them."""
-        outputs: list[Tensor] = []
-        for (weight, bias), widths in zip(self._gemms, self._widths, strict=True):
-            outputs += linear(x, weight, bias).split(widths, dim=1)
-        return outputs
+        outputs = zip(self._outputs(x), self._widths, strict=True)
+        return [part for output, widths in outputs for part in output.split(widths, dim=1)]
+
+    def _outputs(self, x: Activations) -> list[Tensor]:
+        return [linear(x, weight, bias) for weight, bias in self._gemms]

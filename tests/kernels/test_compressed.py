@@ -1,8 +1,5 @@
 """DeepSeek-V4's kernels, and V4.1's forms of them. On a GPU they run at their sizes."""
 
-from dataclasses import replace
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -12,7 +9,7 @@ from finback.config import PAGE, Routing
 from finback.config.model import HyperConfig
 from finback.config.windows import WIDE_PAGE
 from finback.engine.step import ForwardStep
-from finback.kernels import device, hyper
+from finback.kernels import hyper
 from finback.kernels.attention import index_scores, top_k
 from finback.kernels.attention.compressed import attend, compress, index_queries, rope_cache, rows
 from finback.kernels.attention.compressed.blocks import block_batch
@@ -303,8 +300,8 @@ def test_attention(monkeypatch, ratio, num_heads, dtype, splits):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("ratio", "dtype"), [(4, ROUNDED), (2, FINE)])
-def test_attention_as_before_hopper(monkeypatch, ratio, dtype):
-    monkeypatch.setattr(device, "card", partial(replace, device.card(), capability=80))
+@pytest.mark.parametrize("form", ["widened"], indirect=True)
+def test_attention_as_before_hopper(monkeypatch, form, ratio, dtype):
     test_attention(monkeypatch, ratio, 8, dtype, splits=3)
 
 

@@ -33,7 +33,7 @@ from finback.kernels.attention.decode_plan import (
 )
 from finback.kernels.device import pdl_launch_dependents, pdl_wait
 from finback.kernels.gluon_compat import barrier, cp_async
-from finback.kernels.gluon_layouts import SWIZZLED, wgmma_layout
+from finback.kernels.gluon_layouts import SWIZZLED, UNSWIZZLED, wgmma_layout
 from finback.kernels.quant.fp8 import from_fp8
 
 SIDE = gl.constexpr(64)  # the rows of a tile, the tokens of a page, and the width of a rotary key
@@ -44,8 +44,6 @@ ROW = gl.constexpr(576)  # of the cache
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 SCORES = gl.constexpr(wgmma_layout(SIDE.value))
 RESULT = gl.constexpr(wgmma_layout(HALF.value))
-SHARED = gl.constexpr(SWIZZLED)
-UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class Problem(NamedTuple):
@@ -303,10 +301,10 @@ def mla_decode_hopper(
     if keys.dtype.element_ty == gl.int16:
         keys = keys.to(gl.pointer_type(gl.uint8))
     buffers = Buffers(
-        gl.allocate_shared_memory(DTYPE, [2, SIDE, HALF], SHARED),
-        gl.allocate_shared_memory(DTYPE, [SIDE, SIDE], SHARED),
-        gl.allocate_shared_memory(DTYPE, [4, SIDE, HALF], SHARED),
-        gl.allocate_shared_memory(DTYPE, [2, SIDE, SIDE], SHARED),
+        gl.allocate_shared_memory(DTYPE, [2, SIDE, HALF], SWIZZLED),
+        gl.allocate_shared_memory(DTYPE, [SIDE, SIDE], SWIZZLED),
+        gl.allocate_shared_memory(DTYPE, [4, SIDE, HALF], SWIZZLED),
+        gl.allocate_shared_memory(DTYPE, [2, SIDE, SIDE], SWIZZLED),
         gl.allocate_shared_memory(gl.float32, [2, SIDE], UNSWIZZLED),
         gl.allocate_shared_memory(gl.float32, [SIDE], UNSWIZZLED),
         gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout()),

@@ -131,9 +131,11 @@ def expand_hopper(cache: Tensor, kv_b: Tensor, out: Tensor, plan: AttentionPlan)
     heads, width, _ = kv_b.shape
     grid = expand_grid(heads, width // BLOCK_N.value)
     latents = TensorDescriptor.from_tensor(
-        cache.flatten(0, 2), [PAGE.value, BLOCK_K.value], SWIZZLED
+        cache.flatten(0, 2), [PAGE.value, BLOCK_K.value], SWIZZLED.value
     )
-    w = TensorDescriptor.from_tensor(kv_b.flatten(0, 1), [BLOCK_N.value, BLOCK_K.value], SWIZZLED)
+    w = TensorDescriptor.from_tensor(
+        kv_b.flatten(0, 1), [BLOCK_N.value, BLOCK_K.value], SWIZZLED.value
+    )
     device.launch(
         _expand_hopper, grid, latents, w, out, plan.pages, plan.prefill_range, out.stride(0),
         N=width, maxnreg=168,

@@ -472,7 +472,7 @@ def prefill_hopper(
     page_elements = PAGE.value * keys.stride(2)
     device.launch(
         _prefill_hopper, (device.card().sms,),
-        TensorDescriptor.from_tensor(q.flatten(1), [PREFILL_TILE, panel], SWIZZLED),
+        TensorDescriptor.from_tensor(q.flatten(1), [PREFILL_TILE, panel], SWIZZLED.value),
         _by_page(keys, panel), _by_page(values, problem.v_width), _by_page(k_ropes, panel),
         out, *partials, plan.prefill_splits.starts,
         plan.pages, plan.tiles, plan.num_tiles, plan.prefill_range,

@@ -29,6 +29,7 @@ from finback.kernels import device
 from finback.kernels.attention.index_plan import IndexRound
 from finback.kernels.attention.tiling import choose_top_k_tile
 from finback.kernels.device import pdl_launch_and_wait
+from finback.kernels.float_bits import flip_negatives
 
 NO_TOKEN = tl.constexpr(-1)
 INT32_MAX = tl.constexpr(2**31 - 1)
@@ -50,16 +51,10 @@ def choose_top_k_reference(scores: Tensor, out: Tensor, plan: IndexRound, span: 
 
 
 @triton.jit
-def _flip_negatives(bits: tl.tensor) -> tl.tensor:
-    """Between a float's bits and an integer that sorts as it does."""
-    return bits ^ ((bits >> 31) & INT32_MAX)
-
-
-@triton.jit
 def _keys(scores: tl.tensor, positions: tl.tensor, live: tl.tensor) -> tl.tensor:
     """Integers that order tokens by score, and then the earlier first. So no two are equal."""
     bits = (scores + 0.0).to(tl.int32, bitcast=True)  # adding zero makes -0 equal to 0
-    ordered = tl.where(live, _flip_negatives(bits), -INT32_MAX - 1)
+    ordered = tl.where(live, flip_negatives(bits), -INT32_MAX - 1)
     return (ordered.to(tl.int64) << 32) | (positions ^ INT32_MAX).to(tl.uint32).to(tl.int64)
 
 
@@ -75,7 +70,7 @@ def _load_block(row: tl.tensor, first: tl.tensor, length: tl.tensor, PAGE: tl.co
 
 @triton.jit
 def _score_of(key: tl.tensor) -> tl.tensor:
-    return _flip_negatives((key >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
+    return flip_negatives((key >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -109,7 +104,7 @@ def _threshold(keys: tl.tensor, live: tl.tensor, num_live: tl.tensor, K: tl.cons
     while (low_count > MOST) & (low < high):
         fraction = low_error / (low_error - high_error)
         score = _score_of(low) + fraction * (_score_of(high) - _score_of(low))
-        trial = _flip_negatives(score.to(tl.int32, bitcast=True)).to(tl.int64) << 32
+        trial = flip_negatives(score.to(tl.int32, bitcast=True)).to(tl.int64) << 32
         is_useful = (guesses < MAX_GUESSES) & (low < trial) & (trial <= high)
         trial = tl.where(is_useful, trial, _middle(low, high))
         count = tl.sum((keys >= trial).to(tl.int32))

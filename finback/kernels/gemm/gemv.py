@@ -17,6 +17,7 @@ from finback.arrays import cdiv
 from finback.config.mlp import ClampedSwiGLU
 from finback.kernels import device
 from finback.kernels.device import pdl_launch_and_wait
+from finback.kernels.float_bits import bfloat16_pairs
 from finback.kernels.gemm.epilogue import epilogue, weight_rows
 from finback.kernels.gemm.mainloop import FP4, INT4, WeightArguments, weight_arguments
 from finback.kernels.gemm.tiling import GEMV_LOAD, GEMV_PACKED_LANES, GEMV_PACKED_PIECES, GemvTile
@@ -53,7 +54,7 @@ def _raw_to_float(raw: tl.tensor, DTYPE: tl.constexpr, HOPPER: tl.constexpr) -> 
     if raw.dtype == tl.uint8:
         values = from_fp8(raw, tl.float16, HOPPER)
     elif tl.bfloat16 == DTYPE:
-        values = tl.interleave(raw << 16, raw & -0x10000).to(tl.float32, bitcast=True)
+        values = tl.interleave(*bfloat16_pairs(raw))
     else:
         values = tl.interleave(raw, raw >> 16).to(tl.int16).to(DTYPE, bitcast=True)
     return values.to(tl.float32)

@@ -36,7 +36,7 @@ from finback.kernels import device
 from finback.kernels.activation import gated_activation
 from finback.kernels.device import pdl_wait, prefetch_lines
 from finback.kernels.gluon_compat import barrier, cp_async, tma_load
-from finback.kernels.gluon_layouts import store_layout
+from finback.kernels.gluon_layouts import UNSWIZZLED, store_layout, wgmma_layout
 from finback.kernels.moe.overlap import expert_at, pdl_begin, signal_written, wait_written
 from finback.kernels.moe.sort import SortedPairs
 from finback.kernels.quant.fp8 import Activations, gemm_operand
@@ -49,13 +49,12 @@ STAGES = gl.constexpr(4)
 PRODUCER = gl.constexpr(2)  # as a role; the consumers are 0 and 1
 
 LINE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.constexpr_function
 def _acc_layout(half: int, block_k: int) -> gl.NVMMADistributedLayout:
     """An iteration is four wgmma instructions, in 16 bits and in FP8."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 2 * half, block_k // 4])
+    return wgmma_layout(2 * half, block_k // 4)
 
 
 @dataclass(frozen=True)

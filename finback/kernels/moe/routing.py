@@ -18,6 +18,7 @@ from torch import Tensor
 from finback.config import Routing
 from finback.kernels import device
 from finback.kernels.device import pdl_launch_and_wait
+from finback.kernels.float_bits import flip_negatives
 
 DROPPED = tl.constexpr(-(2**31))
 
@@ -81,7 +82,7 @@ def _top_k_ranks(biased: tl.tensor, real: tl.tensor, expert: tl.tensor, TOP_K: t
     """Each expert's place among the best, or -1. Even NaNs give TOP_K distinct, real experts."""
     # As integers that sort like the floats, a warp finds the maximum in one instruction.
     bits = biased.to(tl.int32, bitcast=True)
-    keys = tl.where(real, tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), DROPPED + 1), DROPPED)
+    keys = tl.where(real, tl.maximum(flip_negatives(bits), DROPPED + 1), DROPPED)
     ranks = tl.full(keys.shape, -1, tl.int32)
     for rank in tl.static_range(TOP_K):
         is_best = real & (expert == tl.min(tl.where(keys == tl.max(keys), expert, 2**30)))

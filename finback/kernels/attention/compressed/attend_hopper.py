@@ -17,6 +17,7 @@ from finback.kernels.attention.compressed.rows import FINE_GROUP, GROUP, entry_a
 from finback.kernels.attention.compressed.seen import entry_for, share_of, slot_from
 from finback.kernels.attention.sinks import join_sinks
 from finback.kernels.device import pdl_launch_and_wait
+from finback.kernels.float_bits import bfloat16_pairs
 from finback.kernels.gluon_compat import barrier
 from finback.kernels.gluon_layouts import SWIZZLED, wgmma_layout
 
@@ -24,27 +25,26 @@ from finback.kernels.gluon_layouts import SWIZZLED, wgmma_layout
 PIECE = gl.constexpr(gl.BlockedLayout([1, 1, 4], [8, 4, 1], [4, 1, 1], [2, 1, 0]))
 BY_ROW = gl.constexpr(gl.SliceLayout(1, gl.SliceLayout(2, PIECE.value)))
 BY_HEAD = gl.constexpr(gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0]))
-SHARED = gl.constexpr(SWIZZLED)
 
 
 @gluon.jit
-def _entries(share: gl.tensor, line: gl.tensor, RATIO: gl.constexpr, PAGE: gl.constexpr
+def _entries(share: gl.tensor, index: gl.tensor, RATIO: gl.constexpr, PAGE: gl.constexpr
              ) -> gl.tensor:  # fmt: skip
-    """What the tables hold for these places on the query's line of rows."""
-    in_window = entry_for(share.window_table, share.window_start + line, 1, PAGE)
-    compressed = entry_for(share.table, line - share.in_window, RATIO, PAGE)
-    return gl.load(gl.where(line < share.in_window, in_window, compressed), line < share.end, 0)
+    """What the tables hold for these of the rows that a query sees."""
+    in_window = entry_for(share.window_table, share.window_start + index, 1, PAGE)
+    compressed = entry_for(share.table, index - share.in_window, RATIO, PAGE)
+    return gl.load(gl.where(index < share.in_window, in_window, compressed), index < share.end, 0)
 
 
 @gluon.jit
-def _row_starts(window_rows: gl.tensor, rows: gl.tensor, share: gl.tensor, line: gl.tensor,
+def _row_starts(window_rows: gl.tensor, rows: gl.tensor, share: gl.tensor, index: gl.tensor,
                 entries: gl.tensor, WINDOW_LAYOUT: gl.constexpr, LAYOUT: gl.constexpr,
                 RATIO: gl.constexpr, PAGE: gl.constexpr) -> gl.tensor:  # fmt: skip
-    slots = slot_from(entries, share.window_start + line, 1, PAGE)
+    slots = slot_from(entries, share.window_start + index, 1, PAGE)
     starts = entry_at(window_rows, slots, WINDOW_LAYOUT)
     if rows is not None:
-        slots = slot_from(entries, line - share.in_window, RATIO, PAGE)
-        starts = gl.where(line < share.in_window, starts, entry_at(rows, slots, LAYOUT))
+        slots = slot_from(entries, index - share.in_window, RATIO, PAGE)
+        starts = gl.where(index < share.in_window, starts, entry_at(rows, slots, LAYOUT))
     return gl.multiple_of(starts, 16)
 
 
@@ -61,7 +61,7 @@ def _load_words(starts: gl.tensor, live: gl.tensor, COUNT: gl.constexpr) -> gl.t
 
 @gluon.jit
 def _load_block(starts: gl.tensor, live: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
-    """Each piece's codes, and the rest: each one's fine scales, or V4's rotary part and scales."""
+    """Each piece's codes, and extras: each one's fine scales, or V4's rotary part and scales."""
     IS_FINE: gl.constexpr = starts.dtype.element_ty == gl.int8
     CODES: gl.constexpr = WIDTH if IS_FINE else WIDTH - GROUP
     thread = gl.arange(0, GROUP // FINE_GROUP, gl.SliceLayout(0, gl.SliceLayout(2, PIECE)))
@@ -70,28 +70,20 @@ def _load_block(starts: gl.tensor, live: gl.tensor, WIDTH: gl.constexpr) -> gl.t
     live = live[:, None, None]
     after_codes = (starts + CODES).to(gl.pointer_type(gl.bfloat16))
     codes = ()  # type: tuple
-    rest = ()  # type: tuple
+    extras = ()  # type: tuple
     if not IS_FINE:
         rotary = _load_words(after_codes + column, live, 8)
-        rest = (rotary, _load_words(after_codes + GROUP, live, 4))
+        extras = (rotary, _load_words(after_codes + GROUP, live, 4))
     for first in gl.static_range(0, CODES, GROUP):
         codes += (_load_words(starts + (first + column), live, 4),)
         if IS_FINE:
-            rest += (gl.load(after_codes + (first + column) // FINE_GROUP, live, 0.0),)
-    return codes, rest
+            extras += (gl.load(after_codes + (first + column) // FINE_GROUP, live, 0.0),)
+    return codes, extras
 
 
 @gluon.jit
 def _to_half(x: gl.tensor) -> gl.tensor:
     return x.to(gl.float32).to(gl.float16)
-
-
-@gluon.jit
-def _halves_of(words: gl.tensor) -> gl.tensor:
-    """Each word's two values, from bfloat16 to float16."""
-    low = (words << 16).to(gl.float32, bitcast=True)
-    high = (words & -0x10000).to(gl.float32, bitcast=True)
-    return low.to(gl.float16), high.to(gl.float16)
 
 
 @gluon.jit
@@ -109,17 +101,17 @@ def _scaled(words: gl.tensor, scales: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _widen(codes: gl.tensor, rest: gl.tensor, block: gl.tensor) -> None:
+def _widen(codes: gl.tensor, extras: gl.tensor, block: gl.tensor) -> None:
     """From what `_load_block` gave."""
     PIECES: gl.constexpr = block.shape[1] // GROUP
     for i in gl.static_range(PIECES):
         if len(codes) == PIECES:  # fine rows
-            values = _scaled(codes[i], _to_half(rest[i]))
+            values = _scaled(codes[i], _to_half(extras[i]))
         elif i < len(codes):
-            word = gl.sum(gl.where(_words(4) == i // 2, rest[1], 0), 2)[:, :, None]
-            values = _scaled(codes[i], _halves_of(word)[i % 2])
+            word = gl.sum(gl.where(_words(4) == i // 2, extras[1], 0), 2)[:, :, None]
+            values = _scaled(codes[i], bfloat16_pairs(word)[i % 2].to(gl.float16))
         else:  # the rotary part
-            values = gl.join(*_halves_of(rest[0]))
+            values = gl.join(*bfloat16_pairs(extras[0])).to(gl.float16)
         block.slice(i * GROUP, GROUP, dim=1).store(gl.reshape(values, (block.shape[0], GROUP)))
 
 
@@ -141,19 +133,20 @@ def attend_rows_hopper(
     d = gl.arange(0, WIDTH, gl.SliceLayout(0, BY_HEAD))[None, :]
     angles += gl.load(tables.positions + token) * ROPE
     share = share_of(tables, token, WINDOW, RATIO, TOP_K, BLOCK)
-    line = share.start + gl.arange(0, BLOCK, BY_ROW)
+    index = share.start + gl.arange(0, BLOCK, BY_ROW)
 
     pdl_launch_and_wait(HOPPER)
-    entries = _entries(share, line, TABLE_RATIO, PAGE)
+    entries = _entries(share, index, TABLE_RATIO, PAGE)
     own_q = gl.load(q + (token * HEADS + head) * WIDTH + d, head < HEADS, 0.0)
     starts = _row_starts(
-        window_rows, rows, share, line, entries, WINDOW_LAYOUT, LAYOUT, TABLE_RATIO, PAGE
+        window_rows, rows, share, index, entries, WINDOW_LAYOUT, LAYOUT, TABLE_RATIO, PAGE
     )
-    codes, rest = _load_block(starts, line < share.end, WIDTH)
-    entries = _entries(share, line + BLOCK, TABLE_RATIO, PAGE)
-    queries = gl.allocate_shared_memory(gl.float16, own_q.shape, SHARED, _to_half(own_q))
-    blocks = gl.allocate_shared_memory(gl.float16, [1, BLOCK, WIDTH], SHARED)
-    probabilities = gl.allocate_shared_memory(gl.float16, [BLOCK_H, BLOCK], SHARED).permute((1, 0))
+    codes, extras = _load_block(starts, index < share.end, WIDTH)
+    entries = _entries(share, index + BLOCK, TABLE_RATIO, PAGE)
+    queries = gl.allocate_shared_memory(gl.float16, own_q.shape, SWIZZLED, _to_half(own_q))
+    blocks = gl.allocate_shared_memory(gl.float16, [1, BLOCK, WIDTH], SWIZZLED)
+    p_by_head = gl.allocate_shared_memory(gl.float16, [BLOCK_H, BLOCK], SWIZZLED)
+    probabilities = p_by_head.permute((1, 0))
 
     n = gl.arange(0, BLOCK, gl.SliceLayout(1, PRODUCT))[:, None]
     acc = gl.zeros([WIDTH, BLOCK_H], gl.float32, PRODUCT)
@@ -162,14 +155,14 @@ def attend_rows_hopper(
     for first in range(share.start, share.end, BLOCK):
         # Index 0. Were it a constant, ptxas would hold all of wgmma's descriptors, and spill.
         block = blocks.index(first >> 30)
-        _widen(codes, rest, block)
+        _widen(codes, extras, block)
         fence_async_shared()
-        line += BLOCK
+        index += BLOCK
         starts = _row_starts(
-            window_rows, rows, share, line, entries, WINDOW_LAYOUT, LAYOUT, TABLE_RATIO, PAGE
+            window_rows, rows, share, index, entries, WINDOW_LAYOUT, LAYOUT, TABLE_RATIO, PAGE
         )
-        codes, rest = _load_block(starts, line < share.end, WIDTH)
-        entries = _entries(share, line + BLOCK, TABLE_RATIO, PAGE)
+        codes, extras = _load_block(starts, index < share.end, WIDTH)
+        entries = _entries(share, index + BLOCK, TABLE_RATIO, PAGE)
         barrier()
         scores = warpgroup_mma(block, queries.permute((1, 0)), gl.zeros_like(sums), use_acc=False)
         scores = gl.where(n < share.end - first, scores * SCALE, -float("inf"))

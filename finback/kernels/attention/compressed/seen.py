@@ -1,7 +1,7 @@
 """Which rows a query sees, and which of them one program takes. Both attention kernels use it.
 
-A query's rows lie on one line: the window's, then the compressed ones. Its programs cut that line
-into equal shares of whole blocks.
+A query's rows are numbered in one sequence: the window's, then the compressed ones. Its programs
+take equal shares of them, in whole blocks.
 """
 
 from typing import NamedTuple
@@ -24,13 +24,13 @@ class Tables(NamedTuple):
 
 
 class Share(NamedTuple):
-    """A program's part of the line, from `start` to `end`."""
+    """A program's part of the rows, from `start` to `end`."""
 
     start: tl.tensor
     end: tl.tensor
     window_table: tl.tensor
-    window_start: tl.tensor  # the position of the line's first row
-    in_window: tl.tensor  # how many of the line's rows are the window's
+    window_start: tl.tensor  # the position of row 0
+    in_window: tl.tensor  # how many of the rows are the window's
     table: tl.tensor  # of the compressed rows: their page table, or their slots
 
 
