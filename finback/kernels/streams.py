@@ -15,10 +15,14 @@ def _side_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
+def on_side_stream(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.current_stream() == _side_stream()
+
+
 def on_two_streams(
     device: torch.device, first: Callable[[], A], second: Callable[[], B]
 ) -> tuple[A, B]:
-    """Neither may communicate. Only one may have dense GEMMs, as split-K shares its counters."""
+    """Neither may communicate."""
     if device.type != "cuda":
         return first(), second()
     main = torch.cuda.current_stream()

@@ -13,7 +13,6 @@ from torch import Tensor
 from finback.config import ModelConfig, StartupError
 from finback.config.attention import CompressedConfig
 from finback.kernels.attention.batch import Batch
-from finback.kernels.attention.compressed.plan import CompressedPlan
 from finback.kernels.attention.compressed.rows import GROUP, rounded_row_bytes
 from finback.kernels.gemm.linear import linear
 from finback.kernels.quant.fp8 import Activations
@@ -68,19 +67,24 @@ class CompressedAttention(RowAttention):
             specs += self.key_compressor.cache_specs(self.indexer.key_spec(dtype))
         return specs
 
-    def _compress_and_choose(
-        self,
-        x: Activations,
-        low_rank_q: Activations,
-        batch: Batch,
-        plan: CompressedPlan,
-        cache: LayerCache,
-    ) -> tuple[Tensor, Tensor | None]:
+    def _compress(self, x: Activations, batch: Batch, cache: LayerCache) -> Tensor | None:
+        assert self._projection
+        plan = batch.compressed_plans[self.heads]
         projected = linear(x, self._projection, dtype=torch.float32)
         for_rows, rest = projected.tensor_split([self._row_columns], dim=1)
-        rows = self.compressor(for_rows, batch, plan, cache, COMPRESSED_ROWS)
+        self.compressor(for_rows, batch, plan, cache, COMPRESSED_ROWS)
+        if not self.indexer:
+            return None
+        for_keys, head_weights = rest.tensor_split([-self.indexer.head_weights.length], dim=1)
+        self.key_compressor(for_keys, batch, plan, cache, INDEX_KEYS)
+        return head_weights
+
+    def _choose(
+        self, low_rank_q: Activations, head_weights: Tensor | None, batch: Batch, cache: LayerCache
+    ) -> tuple[Tensor, Tensor | None]:
+        rows = cache[COMPRESSED_ROWS]
         if not self.indexer:
             return rows, None
-        for_keys, head_weights = rest.tensor_split([-self.indexer.head_weights.length], dim=1)
-        keys = self.key_compressor(for_keys, batch, plan, cache, INDEX_KEYS)
-        return rows, self.indexer(low_rank_q, head_weights, keys, batch, plan)
+        assert head_weights is not None
+        plan = batch.compressed_plans[self.heads]
+        return rows, self.indexer(low_rank_q, head_weights, cache[INDEX_KEYS], batch, plan)

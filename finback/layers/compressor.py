@@ -62,9 +62,8 @@ class Compressor:
 
     def __call__(
         self, projected: Tensor, batch: Batch, plan: CompressedPlan, cache: LayerCache, name: str
-    ) -> Tensor:
-        """Returns the cache of its rows, which has this name."""
+    ) -> None:
+        """`name` is that of its rows' cache."""
         assert plan.tiling.max_rollback < self._ring
         own = CompressorCache(cache[name], cache[f"{name} states"], cache.get(f"{name} carries"))
         compress(projected, self._weights, own, batch, plan)
-        return own.rows

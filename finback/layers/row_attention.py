@@ -7,6 +7,7 @@ heads has its own matrix.
 """
 
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -17,11 +18,11 @@ from finback.config.attention import CompressedConfig
 from finback.kernels.attention.batch import Batch
 from finback.kernels.attention.compressed.attend import Rows, attend_rows
 from finback.kernels.attention.compressed.blocks import BlockBatch
-from finback.kernels.attention.compressed.plan import CompressedPlan
 from finback.kernels.attention.compressed.rope_cache import rope_and_cache_rows
 from finback.kernels.attention.tiling import Heads
 from finback.kernels.quant.fp8 import Activations
-from finback.kernels.quant.weight import FP8
+from finback.kernels.quant.weight import FP8, Weight
+from finback.kernels.streams import on_two_streams
 from finback.layers.cache import CacheSpec, LayerCache
 from finback.layers.indexer import sparsity_of
 from finback.layers.linear import Linear
@@ -37,6 +38,7 @@ class RowAttention(ABC):
     """Ranks split the groups of heads. Each computes and caches every row."""
 
     norms_q: ClassVar[bool]  # each head, with no weight
+    _projection: Weight | None = None  # one GEMM for any compressors, and an indexer's head weights
 
     def __init__(
         self,
@@ -88,20 +90,22 @@ class RowAttention(ABC):
 
     def __call__(self, x: Activations, batch: Batch, cache: LayerCache) -> Tensor:
         heads = self.heads
-        q, kv = self.q_kv(x).tensor_split([-heads.width], dim=1)
-        low_rank_q = self.q_norm(q, act_quant_group=self.q_b.act_quant_group)
-        q = self.q_b(low_rank_q).unflatten(1, (heads.query, -1))
         window_rows = cache[WINDOW_ROWS]
         if isinstance(batch, BlockBatch):
-            own_rows = window_rows.new_empty(len(q), 1, 1, window_rows.shape[3])
+            own_rows = window_rows.new_empty(len(batch.slots), 1, 1, window_rows.shape[3])
             rows = Rows(window_rows, own_rows, batch.block_slots, batch.window_ends)
         else:
             own_rows = window_rows
             rows = Rows(window_rows, None, None)
-        self._rope_and_cache(q, kv, batch, own_rows)
+        queries = partial(self._queries, x, batch, own_rows)
+        if self._projection:
+            compress = partial(self._compress, x, batch, cache)
+            both_forms, head_weights = on_two_streams(x.device, queries, compress)
+        else:
+            both_forms, head_weights = queries(), None
+        q, low_rank_q = both_forms
         if heads.compress_ratio:
-            plan = batch.compressed_plans[heads]
-            rows = Rows(window_rows, *self._compress_and_choose(x, low_rank_q, batch, plan, cache))
+            rows = Rows(window_rows, *self._choose(low_rank_q, head_weights, batch, cache))
         out = attend_rows(q, rows, self.sinks, self.angles, batch, heads, self.scale)
         groups = out.flatten(1).chunk(len(self.o_a), dim=1)
         outputs = [project(each) for project, each in zip(self.o_a, groups, strict=True)]
@@ -114,6 +118,14 @@ class RowAttention(ABC):
     def cache_window(self, kv: Tensor, batch: Batch, cache: LayerCache) -> None:
         no_queries = kv.new_empty(len(kv), 0, self.heads.width)
         self._rope_and_cache(no_queries, kv, batch, cache[WINDOW_ROWS])
+
+    def _queries(self, x: Activations, batch: Batch, rows: Tensor) -> tuple[Tensor, Activations]:
+        """The rotated queries, and their normed low-rank form. The tokens' own go to `rows`."""
+        q, kv = self.q_kv(x).tensor_split([-self.heads.width], dim=1)
+        low_rank_q = self.q_norm(q, act_quant_group=self.q_b.act_quant_group)
+        q = self.q_b(low_rank_q).unflatten(1, (self.heads.query, -1))
+        self._rope_and_cache(q, kv, batch, rows)
+        return q, low_rank_q
 
     def _rope_and_cache(self, q: Tensor, kv: Tensor, batch: Batch, rows: Tensor) -> None:
         slots = batch.by_window[self.heads.window].slots
@@ -131,12 +143,11 @@ class RowAttention(ABC):
         """All that it caches beside the window. `rows` has its compressed rows' name and type."""
 
     @abstractmethod
-    def _compress_and_choose(
-        self,
-        x: Activations,
-        low_rank_q: Activations,
-        batch: Batch,
-        plan: CompressedPlan,
-        cache: LayerCache,
+    def _compress(self, x: Activations, batch: Batch, cache: LayerCache) -> Tensor | None:
+        """Apply `_projection`, and cache its rows and keys. Returns any indexer's head weights."""
+
+    @abstractmethod
+    def _choose(
+        self, low_rank_q: Activations, head_weights: Tensor | None, batch: Batch, cache: LayerCache
     ) -> tuple[Tensor, Tensor | None]:
         """The compressed rows, and any indexer's choice among them."""

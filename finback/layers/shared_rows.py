@@ -128,29 +128,25 @@ class SharedRowsAttention(RowAttention):
     def cache_only(self, x: Activations, batch: Batch, cache: LayerCache) -> None:
         super().cache_only(x, batch, cache)
         if self.compressor:
-            for_rows, _ = self._project(x)
-            self.compressor(for_rows, batch, batch.compressed_plans[self.heads], cache)
+            self._compress(x, batch, cache)
 
-    def _project(self, x: Activations) -> tuple[Tensor, ...]:
-        """Any compressor's inputs, and the indexer's weights for its heads."""
-        assert self.indexer
+    def _compress(self, x: Activations, batch: Batch, cache: LayerCache) -> Tensor:
+        assert self._projection and self.indexer
         projected = linear(x, self._projection, dtype=torch.float32)
-        return projected.tensor_split([-self.indexer.head_weights.length], dim=1)
+        for_rows, head_weights = projected.tensor_split([-self.indexer.head_weights.length], dim=1)
+        if self.compressor:
+            self.compressor(for_rows, batch, batch.compressed_plans[self.heads], cache)
+        return head_weights
 
-    def _compress_and_choose(
-        self,
-        x: Activations,
-        low_rank_q: Activations,
-        batch: Batch,
-        plan: CompressedPlan,
-        cache: LayerCache,
+    def _choose(
+        self, low_rank_q: Activations, head_weights: Tensor | None, batch: Batch, cache: LayerCache
     ) -> tuple[Tensor, Tensor | None]:
+        plan = batch.compressed_plans[self.heads]
         latest = plan.latest
+        if self.compressor:
+            latest.update({name: cache[name] for name in (COMPRESSED_ROWS, INDEX_KEYS)})
         if self.indexer:
-            for_rows, head_weights = self._project(x)
-            if self.compressor:
-                self.compressor(for_rows, batch, plan, cache)
-                latest.update({name: cache[name] for name in (COMPRESSED_ROWS, INDEX_KEYS)})
+            assert head_weights is not None
             keys = latest[INDEX_KEYS]
             hook = self._candidates_hook(batch, plan)
             latest[SELECTED] = self.indexer(low_rank_q, head_weights, keys, batch, plan, hook)

@@ -133,7 +133,10 @@ def test_a_shared_expert_gives_the_same_on_its_own_stream():
 @pytest.mark.parametrize(
     ("model", "name", "dtype"),
     [("wide-qwen2", "awq", "float16"), ("ragged-v3", "nvfp4", "bfloat16"),
-     ("wide-v3", "blocks", "bfloat16")],
+     ("wide-v3", "blocks", "bfloat16"), ("ragged-v3", "gptq", "float16"),
+     ("ragged-v3", "int4", "bfloat16"), ("ragged-v3", "mxfp4", "bfloat16"),
+     ("wide-qwen2", "fbgemm", "bfloat16"), ("wide-qwen2", "modelopt-rows", "bfloat16"),
+     ("wide-qwen2", "modelopt-w4a16", "bfloat16")],
 )  # fmt: skip
 def test_a_quantised_checkpoint(checkpoint, tmp_path, model, name, dtype):
     """It errs no more than the references do on the CPU, in the same type and rounding."""

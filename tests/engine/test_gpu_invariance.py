@@ -10,14 +10,14 @@ from finback.kernels import device
 from tests import invariance
 from tests.accuracy import free_gpu_memory, full_size
 from tests.checkpoints import random_prompt
-from tests.engine.test_gpu_layouts import running_until
+from tests.engine.test_gpu_layouts import serving_until
 from tests.offline import start_runner
-from tests.servers import client_of
 
 pytestmark = pytest.mark.gpu
 
 FLAG = "--enable-deterministic-inference"
 NEW = 12
+SIZES = {"context_length": 8192, "max_total_tokens": 2**16, "max_running_requests": 256}
 COMMON = random_prompt(1200, vocab=32000)
 
 
@@ -47,8 +47,8 @@ def start(folder, monkeypatch):
 
     def start_it(**options):
         free_gpu_memory()
-        options = {"enable_deterministic_inference": True, "max_total_tokens": 2**17} | options
-        return start_runner(folder, context_length=8192, hicache_ratio=1, **options)
+        options = {"enable_deterministic_inference": True, **SIZES} | options
+        return start_runner(folder, hicache_ratio=1, **options)
 
     return start_it
 
@@ -85,13 +85,10 @@ def test_two_ranks_on_one_card(folder, tmp_path):
         return dict(zip(indices, logprobs, strict=True))
 
     flags = f"{FLAG} --tp 2 --port 0 --max-total-tokens 65536 --chunked-prefill-size 2048"
+    flags += " --max-running-requests 256 --disable-hierarchical-cache"
     command = [sys.executable, "-m", "tests.one_card", "--model-path", folder, *flags.split()]
     free_gpu_memory()
-    with (
-        (tmp_path / "log").open("w") as log,
-        running_until(time.monotonic() + 500, command, log) as process,
-        client_of(process) as server,
-    ):
+    with serving_until(time.monotonic() + 500, command, tmp_path / "log") as server:
         server.timeout = 300
         wanted = ask(range(200))
         assert server.post("/flush_cache").is_success

@@ -115,8 +115,9 @@ def server_command(folder, layout):
 
 
 @contextmanager
-def running_until(deadline, command, log):
+def serving_until(deadline, command, log_path):
     """At the deadline the server and its ranks are killed, which ends any wait for them."""
+    log = log_path.open("a")
     process = subprocess.Popen(
         command,
         cwd=Path(__file__).parents[2],
@@ -136,9 +137,13 @@ def running_until(deadline, command, log):
 
     timer = threading.Timer(deadline - time.monotonic(), give_up)
     timer.start()
-    with process:
+    with log, process:
         try:
-            yield process
+            with client_of(process) as server:
+                yield server
+        except Exception as error:
+            error.add_note(f"The end of {log_path}:\n{log_path.read_text()[-2500:]}")
+            raise
         finally:
             timer.cancel()
             kill()
@@ -149,18 +154,9 @@ def serve_layout(layout, folder, logs, last_deadline):
     assert start < last_deadline, "no time was left for this layout: raise FINBACK_TEST_SECONDS"
     deadline = min(start + LAYOUT_SECONDS, last_deadline)
     log_path = logs / f"{layout}.log"
-    try:
-        with (
-            log_path.open("a") as log,
-            running_until(deadline, server_command(folder, layout), log) as process,
-            client_of(process) as server,
-        ):
-            print(f"\n{layout} is ready after {time.monotonic() - start:.0f} s", flush=True)
-            results, greedy = ask(server)
-    except Exception as error:
-        error.add_note(f"The end of {log_path}:\n{log_path.read_text()[-2500:]}")
-        print(f"\n{layout} failed after {time.monotonic() - start:.0f} s", flush=True)
-        raise
+    with serving_until(deadline, server_command(folder, layout), log_path) as server:
+        print(f"\n{layout} is ready after {time.monotonic() - start:.0f} s", flush=True)
+        results, greedy = ask(server)
     print(f"\n{layout} has answered after {time.monotonic() - start:.0f} s", flush=True)
     return Served(results, greedy, log_path.read_text())
 

@@ -56,7 +56,7 @@ def interpreted(monkeypatch, checkpoint):
         monkeypatch.setattr(f"finback.{name}", reference)
     monkeypatch.setattr(device, "is_gpu", lambda _: True)
     monkeypatch.setattr(device, "batch_invariant", False)  # start-up sets it for the process
-    monkeypatch.setattr(tiling, "MIN_PIECE", 64)
+    monkeypatch.setattr(tiling, "_choose_piece", lambda *_: 64)
     monkeypatch.setattr(start, "choose_dtype", lambda *_: torch.float16)
     monkeypatch.setattr(start, "check_invariance", lambda _: None)
     monkeypatch.setattr(start, "_make_ready", lambda _, runner, __: runner.allocate_cache(8))

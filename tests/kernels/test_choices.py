@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from finback.kernels import device
-from finback.kernels.attention.tiling import Heads, choose_tiling
+from finback.kernels.attention.tiling import Heads, choose_compressed_tile, choose_tiling
 from finback.kernels.gemm.tiling import GemvTile, SkinnyTile, Tile, choose_dense
 from finback.kernels.moe.tiling import (
     ExpertsChoice,
@@ -55,8 +55,8 @@ def test_cublas_gets_the_large_gemms_whose_format_it_knows(card, stored_as, toke
     ("card", "stored_as", "tokens", "kind"),
     [
         ("H100", Format(), 1, Tile),
-        ("H100", Format(), 128, Tile),
-        ("H100", Format(), 256, str),
+        ("H100", Format(), 16, Tile),
+        ("H100", Format(), 24, str),
         ("H100", Fp8Rows(), 1024, Tile),
         ("A100", Format(), 1024, Tile),
     ],
@@ -170,3 +170,24 @@ def test_the_shared_mlp_is_fused_only_for_one_token_under_expert_parallelism(car
 )
 def test_compute_bound_mla_gets_hoppers_kernel(card, heads, queries, wanted):
     assert choose_tiling(Heads(heads, 1, 576, 256), queries).decode.hopper_mla == wanted
+
+
+@pytest.mark.parametrize(
+    ("card", "heads", "tokens", "is_chosen", "tile_heads", "queries"),
+    [
+        ("H100", 8, 256, False, 8, 1),
+        ("H100", 8, 512, False, 16, 2),
+        ("H100", 8, 8192, False, 64, 8),
+        ("H100", 8, 8192, True, 8, 1),
+        ("H100", 64, 128, True, 64, 1),
+        ("A100", 8, 8192, False, 16, 2),
+        ("A100", 64, 8192, False, 16, 1),
+    ],
+    indirect=["card"],
+)
+def test_queries_share_their_rows_once_the_card_is_full(
+    card, heads, tokens, is_chosen, tile_heads, queries
+):
+    kind = Heads(heads, 1, 512, window=128, compress_ratio=128)
+    tile = choose_compressed_tile(kind, tokens, is_rounded=True, is_chosen=is_chosen)
+    assert (tile.heads, tile.queries, tile.splits) == (tile_heads, queries, 1)

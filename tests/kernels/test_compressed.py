@@ -247,8 +247,11 @@ def test_the_indexer_chooses_among_compressed_rows(ratio, dtype, back):
 
 
 def split_queries(monkeypatch, splits):
-    def tile(*arguments, is_rounded):
-        return choose_compressed_tile(*arguments, is_rounded)._replace(splits=splits)
+    """With one, the tile is that of a large step."""
+
+    def tile(heads, _, is_rounded, is_chosen):
+        tokens = 8192 if splits == 1 else 1
+        return choose_compressed_tile(heads, tokens, is_rounded, is_chosen)._replace(splits=splits)
 
     monkeypatch.setattr(attend, "choose_compressed_tile", tile)
 
@@ -273,7 +276,8 @@ def assert_attends(monkeypatch, q, seen, *rest):
 @pytest.mark.parametrize(
     ("ratio", "num_heads", "dtype", "splits"),
     [(0, 8, DTYPE, 4), (4, 8, ROUNDED, 1), (4, 4, DTYPE, 3), (128, 32, ROUNDED, 1)]
-    + [(1, 8, FINE, 4), (0, 8, FINE, 1)]
+    + [(1, 8, FINE, 4), (0, 8, FINE, 1), (128, 4, ROUNDED, 1)]
+    + [(128, 16, ROUNDED, None), (0, 12, ROUNDED, None), (128, 8, DTYPE, None)] * GPU
     + [(2, 64, FINE, None), (1, 8, FINE, 16), (4, 4, ROUNDED, 5), (0, 24, ROUNDED, 2)] * GPU
     + [(4, 64, ROUNDED, None), (128, 8, ROUNDED, None), (128, 8, DTYPE, 16)] * GPU,
 )

@@ -11,7 +11,7 @@ from finback.arrays import cdiv, starts_of
 from finback.config import PAGE
 from finback.engine.step import ForwardStep
 from finback.kernels import device
-from finback.kernels.attention import decode, prefill
+from finback.kernels.attention import decode, mla_inputs, prefill
 from finback.kernels.attention.plan import page_counts
 from finback.kernels.attention.tiling import DecodeBounds, Heads, choose_tiling
 from finback.kernels.gemm import linear, per_head
@@ -32,7 +32,9 @@ from tests.kernels.tensor_cores import model_tensor_cores
 from tests.kernels.test_quantized import banks_of, weight_of
 
 FORMATS = ["plain", "rows", "blocks"]
-SIZES = [1, 2, 4, 8, 16, 32, 48, 64, 128, 192, 256, 512, 1024, 2048, 8192] if GPU else [1, 3, 40]
+SIZES = (
+    [1, 2, 4, 8, 16, 24, 32, 48, 64, 128, 192, 256, 512, 1024, 2048, 8192] if GPU else [1, 3, 40]
+)
 # The rows of the gate (up has as many), and k. By default cuBLAS would use split-K on the last.
 DENSE = [(64, 2048), (2048, 4096), (2048, 14336)] if GPU else [(16, 2304)]
 LONG = 7288 if GPU else 600
@@ -90,6 +92,23 @@ def test_a_weight_for_each_head(n, k):
     assert_sizes_agree(project)
 
 
+def test_mla_inputs_in_one_launch_or_two():
+    heads, width, rank = (16, 128, 512) if GPU else (1, 16, 32)
+    q, kv = randn(SIZES[-1], heads, width + 64), randn(SIZES[-1], rank + 64)
+    norm, w_uk = randn(rank), randn(heads, width, rank, scale=0.1)
+    angles = randn(len(q), 64, dtype=torch.float32)
+
+    def prepare(size):
+        own_q, places = q[:size].clone(), ints(range(size))
+        cache = poison(cdiv(size, PAGE), 1, PAGE, rank + 64)
+        q_latent = mla_inputs.mla_inputs_triton(
+            own_q, kv[:size], norm, 1e-6, angles, places, places, cache, w_uk, ints([size])
+        )
+        return torch.cat([own_q.flatten(1), q_latent.flatten(1), cache.flatten(0, 2)[:size]], 1)
+
+    assert_sizes_agree(prepare)
+
+
 def tiling_of(heads, query_pages=1000, step_pages=100_000):
     return choose_tiling(heads, bounds=DecodeBounds(query_pages, step_pages))
 
@@ -109,7 +128,7 @@ def only(step, sequence, start=None, count=None):
     ids=lambda heads: f"{heads.query}x{heads.width}",
 )
 def test_decodes_that_share_a_prefix_or_a_sequence(heads):
-    step = paged([(LONG, 1), (LONG - 70, 1), (340, 1), (2, 1), (510, 4)], shared=LONG // PAGE - 2)
+    step = paged([(LONG, 1), (LONG - 70, 1), (340, 1), (2, 1), (510, 5)], shared=LONG // PAGE - 2)
     step.num_decoding = len(step.counts)
     keys = filled_cache(step, heads.kv, heads.width)
     values = None if heads.expanded else filled_cache(step, heads.kv, heads.width)
@@ -125,7 +144,7 @@ def test_decodes_that_share_a_prefix_or_a_sequence(heads):
     reference = decode.decode_attention_reference
     assert_close(together, attend(step, q.float(), reference, exact(keys, values)))
     alone = [only(step, sequence) for sequence in range(4)]
-    alone += [only(step, 4, start, 1) for start in range(510, 514)]
+    alone += [only(step, 4, start, 1) for start in range(510, 515)]
     for index, each in enumerate(alone):
         assert attend(each, q[index : index + 1]).equal(together[index : index + 1]), index
 

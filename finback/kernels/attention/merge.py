@@ -17,8 +17,6 @@ from finback.kernels.attention.plan import SplitKV
 from finback.kernels.attention.tiling import choose_merge_tile
 from finback.kernels.device import pdl_launch_and_wait
 
-THREAD_COLUMNS = tl.constexpr(8)  # one thread's load, which never spans two heads
-
 
 class Partials(NamedTuple):
     values: Tensor  # [partials, heads, width]
@@ -35,7 +33,8 @@ class Partials(NamedTuple):
 def _merge(partials: tl.tensor, partial_lse: tl.tensor, out: tl.tensor,
            partial_starts: tl.tensor, queries: tl.tensor, num_queries: tl.tensor, heads: tl.tensor,
            OUT_STRIDE: tl.constexpr, WIDTH: tl.constexpr,
-           BLOCK_P: tl.constexpr, BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
+           BLOCK_P: tl.constexpr, BLOCK: tl.constexpr, THREAD_COLUMNS: tl.constexpr,
+           UNROLL: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     """A program takes BLOCK of a query's heads * WIDTH columns."""
     THREADS: tl.constexpr = BLOCK // THREAD_COLUMNS
     column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -51,17 +50,23 @@ def _merge(partials: tl.tensor, partial_lse: tl.tensor, out: tl.tensor,
         row_max = tl.full(head.shape, -float("inf"), tl.float32)
         row_sum = tl.zeros(head.shape, tl.float32)
         acc = tl.zeros((THREADS, THREAD_COLUMNS), tl.float32)
-        for start in range(first, end, BLOCK_P):
-            partial = start + tl.arange(0, BLOCK_P)[:, None]
-            lse = tl.load(partial_lse + partial * heads + head, partial < end, -float("inf"))
-            x = tl.load(partials + partial * heads * WIDTH + column, (partial < end) & inside, 0.0)
-            new_max = tl.maximum(row_max, tl.max(lse, 0))
-            weights = tl.exp2(lse - new_max)
-            rescale = tl.exp2(row_max - new_max)
-            row_max = new_max
-            row_sum = row_sum * rescale + tl.sum(weights, 0)
-            weighted = tl.reshape(x, (BLOCK_P, THREADS, THREAD_COLUMNS)) * weights[:, :, None]
-            acc = acc * rescale[:, None] + tl.sum(weighted, 0)
+        for start in range(first, end, UNROLL * BLOCK_P):
+            lses = ()  # type: tuple
+            xs = ()  # type: tuple
+            for i in tl.static_range(UNROLL):
+                partial = start + i * BLOCK_P + tl.arange(0, BLOCK_P)[:, None]
+                live = partial < end
+                lses += (tl.load(partial_lse + partial * heads + head, live, -float("inf")),)
+                xs += (tl.load(partials + partial * heads * WIDTH + column, live & inside, 0.0),)
+            for i in tl.static_range(UNROLL):
+                new_max = tl.maximum(row_max, tl.max(lses[i], 0))
+                weights = tl.exp2(lses[i] - new_max)
+                rescale = tl.exp2(row_max - new_max)
+                row_max = new_max
+                x = tl.reshape(xs[i], (BLOCK_P, THREADS, THREAD_COLUMNS))
+                # Spelt out, so that every unrolling rounds the same product.
+                row_sum = tl.fma(row_sum, rescale, tl.sum(weights, 0))
+                acc = tl.fma(acc, rescale[:, None], tl.sum(x * weights[:, :, None], 0))
         result = tl.reshape(acc / row_sum[:, None], (BLOCK,))
         tl.store(out + query.to(tl.int64) * OUT_STRIDE + column, result, inside)
     if tl.program_id(1) == 0:
@@ -77,5 +82,6 @@ def merge_partials(partials: Partials, out: Tensor, splits: SplitKV) -> None:
     device.launch(
         _merge, grid, *partials, out, *splits, heads,
         OUT_STRIDE=out.stride(0), WIDTH=width, BLOCK_P=tile.partials, BLOCK=tile.columns,
-        num_stages=1,
+        THREAD_COLUMNS=tile.thread_columns, UNROLL=tile.unroll, num_warps=tile.warps, num_stages=1,
+        maxnreg=255 if tile.unroll > 8 else None,  # or ptxas would serialise the loads
     )  # fmt: skip

@@ -17,7 +17,7 @@ from torch import Tensor
 from finback.arrays import cdiv
 from finback.kernels import device
 from finback.kernels.attention.rope_cache import load_angles, rotate_reference, write_reference
-from finback.kernels.attention.tiling import MAX_FUSED_INPUT_TOKENS, fuses_mla_inputs
+from finback.kernels.attention.tiling import MAX_FUSED_INPUT_TOKENS
 from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.gemm.per_head import (
     head_block,
@@ -49,7 +49,8 @@ def mla_inputs_reference(
 @triton.jit
 def _rotate_interleaved(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
     a, b = tl.split(tl.reshape(x.to(tl.float32), (x.shape[0], x.shape[1] // 2, 2)))
-    return tl.reshape(tl.join(a * cos - b * sin, b * cos + a * sin), x.shape)
+    # Spelt out, so that the kernels for small and large steps round the same products.
+    return tl.reshape(tl.join(tl.fma(a, cos, -b * sin), tl.fma(b, cos, a * sin)), x.shape)
 
 
 @triton.jit
@@ -92,7 +93,7 @@ def mla_inputs_triton(
 ) -> Tensor:  # fmt: skip
     heads, width, rank = w_uk.shape
     q_latent = q.new_empty(len(q), heads, rank)
-    is_fused = fuses_mla_inputs(len(q))
+    is_fused = len(q) <= MAX_FUSED_INPUT_TOKENS
     tile = choose_per_head_tile(MAX_FUSED_INPUT_TOKENS, width)
     blocks = cdiv(rank, tile.n) if is_fused else 0
     device.launch(

@@ -23,13 +23,14 @@ HOPPER_EXPAND_ROWS = 128
 HOPPER_EXPAND_RANK = 512
 HOPPER_ROW_WIDTH = 512  # the one that `compressed.attend_hopper` is laid out for
 MAX_ROW_SPLITS = 16
+MAX_DECODE_STEP = 1024  # a larger step is mostly prompts or drafts
 MAX_EXPANDED_ELEMENTS = 2**28  # of MLA's keys and values that exist at one time
 # Of tokens times heads. Several programs merge each head's parts, which pays only while SMs idle.
 MAX_FUSED_MERGE_HEADS = 32
 # Of a step whose `mla_inputs` absorbs W_UK too. In a larger one, that tile would cost occupancy.
 MAX_FUSED_INPUT_TOKENS = 16
 MAX_INDEX_SCORES = 2**27  # that exist at one time, in float32, rounded up to a whole row
-MIN_PIECE = 256  # tokens between fixed cuts. Fewer would slow a large batch, and more a lone query
+PIECE_BLOCKS = 4  # between fixed cuts. Fewer would slow a large batch, and more a lone query
 
 
 class Sequences(Protocol):
@@ -205,10 +206,12 @@ class TopKTile(NamedTuple):
 
 
 class CompressedTile(NamedTuple):
-    heads: int
+    heads: int  # of all its queries together
     block: int  # rows in one iteration
     stages: int
+    warps: int = 4
     splits: int = 1  # programs that share a query's rows
+    queries: int = 1  # neighbours in a chunk that share one read of their rows
     hopper: bool = False  # whether the kernel is the one in `compressed.attend_hopper`
 
 
@@ -218,8 +221,11 @@ class PrefillTile(NamedTuple):
 
 
 class MergeTile(NamedTuple):
-    partials: int
+    partials: int  # that are added side by side, which sets the order of the sum
     columns: int
+    unroll: int = 1  # such groups that are loaded at one time
+    warps: int = 4
+    thread_columns: int = 8  # one thread's load, which never spans two heads
 
 
 def _heads_and_programs(heads: Heads, max_heads: int, programs_per_sm: int) -> tuple[int, int]:
@@ -267,11 +273,11 @@ def _choose_short_chunk(heads: Heads) -> int:
     return 96 if heads.query >= WIDE_ROWS else 32
 
 
-def _choose_piece(heads: Heads) -> int:
-    """Tokens between fixed cuts: enough that a piece reads 16 times the values that it writes."""
+def _choose_piece(heads: Heads, decode: DecodeTiling) -> int:
+    """Tokens between fixed cuts: enough that a piece reads 8 times the values that it writes."""
     values_per_token = heads.kv * heads.width * (1 if heads.expanded else 2)
-    piece = 16 * heads.query * heads.width // values_per_token
-    return max(triton.next_power_of_2(piece), MIN_PIECE)
+    piece = 8 * heads.query * heads.width // values_per_token
+    return max(triton.next_power_of_2(piece), PIECE_BLOCKS * decode.block)
 
 
 def choose_tiling(
@@ -282,7 +288,7 @@ def choose_tiling(
         assert bounds
         # A tile that grew with the drafts would add in another order than a server without them.
         decode = _choose_decode(heads, 1, item_bytes)
-        decode = decode._replace(cuts=FixedCuts(_choose_piece(heads), bounds))
+        decode = decode._replace(cuts=FixedCuts(_choose_piece(heads, decode), bounds))
         return Tiling(heads, decode, short_chunk=1, sms=device.card().sms, max_rollback=queries - 1)
     # Each sparse query sees tokens of its own, so a sequence's queries cannot share a tile.
     decode = _choose_decode(heads, 1 if heads.sparsity else queries, item_bytes)
@@ -316,10 +322,12 @@ def choose_top_k_tile(top_k: int) -> TopKTile:
     return TopKTile(lanes, warps=min(max(lanes // 256, 1), 32))
 
 
-def choose_compressed_tile(heads: Heads, tokens: int, is_rounded: bool) -> CompressedTile:
+def choose_compressed_tile(
+    heads: Heads, tokens: int, is_rounded: bool, is_chosen: bool
+) -> CompressedTile:
     """A graph cannot know its contexts, so the step's size alone decides how queries are split.
 
-    Two programs should fit on an SM, and more than 16 heads would spill.
+    With `is_chosen`, each query has rows of its own. All but the widest tile fit twice on an SM.
     """
     assert heads.window
     card = device.card()
@@ -328,20 +336,24 @@ def choose_compressed_tile(heads: Heads, tokens: int, is_rounded: bool) -> Compr
     else:
         tile = CompressedTile(MIN_ROWS, block=32 if card.hopper else 16, stages=3)
     splits = 2 * card.sms // (tokens * cdiv(heads.query, tile.heads))
-    if not heads.compress_ratio:
-        splits = min(splits, cdiv(heads.window, tile.block))
-    return tile._replace(splits=min(max(splits, 1), MAX_ROW_SPLITS))
-
-
-def fuses_mla_inputs(tokens: int) -> bool:
-    """With batch invariance, every size must norm its latents with the same compiled code."""
-    return tokens <= MAX_FUSED_INPUT_TOKENS and not device.batch_invariant
+    if splits:
+        most = MAX_ROW_SPLITS if heads.compress_ratio else cdiv(heads.window, tile.block)
+        return tile._replace(splits=min(splits, most))
+    # The card is full, so a read of the rows should serve as many heads as registers allow.
+    has_neighbors = not is_chosen and tokens > MAX_DECODE_STEP
+    if tile.hopper and (has_neighbors or heads.query >= WIDE_ROWS):
+        tile = tile._replace(heads=WIDE_ROWS, warps=8)
+    elif not is_chosen:
+        tile = tile._replace(heads=MIN_ROWS)
+    return tile._replace(queries=1 if is_chosen else max(tile.heads // heads.query, 1))
 
 
 def choose_merge_tile(tokens: int) -> MergeTile:
     """Few queries each have many partial results, and many queries have few."""
-    if device.batch_invariant:  # the tile sets the order of the sum
-        return MergeTile(partials=8, columns=1024)
+    if device.batch_invariant:  # one after the other, which is the same order in any tile
+        if tokens <= 8:
+            return MergeTile(partials=1, columns=64, unroll=32, warps=1, thread_columns=2)
+        return MergeTile(partials=1, columns=1024, unroll=4)
     if tokens <= 4:
         return MergeTile(partials=64, columns=64)
     return MergeTile(partials=8 if tokens <= 128 else 4, columns=1024)

@@ -32,6 +32,7 @@ from finback.kernels.gemm.tiling import (
 from finback.kernels.quant.dequantize import dequantize_triton
 from finback.kernels.quant.fp8 import Activations, act_quant_group, gemm_operand, plain
 from finback.kernels.quant.weight import Kind, Weight
+from finback.kernels.streams import on_side_stream
 
 GROUP_M = 8  # tiles of tokens that run side by side, so that both operands stay in L2
 
@@ -85,8 +86,8 @@ def _gemm(x: tl.tensor, x_scales: tl.tensor,
 
 @cache
 def _split_k_arrivals(where: torch.device) -> Tensor:
-    """A counter for each tile. Every launch leaves them at zero."""
-    return torch.zeros(2**14, dtype=torch.int32, device=where)
+    """For each of the two streams, a counter for each tile. Every launch leaves them at zero."""
+    return torch.zeros(2, 2**14, dtype=torch.int32, device=where)
 
 
 def _ours(
@@ -110,7 +111,7 @@ def _ours(
     if tile.splits > 1:
         shape = (blocks_m * blocks_n, tile.splits, tile.m, tile.n)
         partials = out.new_empty(shape, dtype=torch.float32)
-        arrivals = _split_k_arrivals(out.device)
+        arrivals = _split_k_arrivals(out.device)[int(on_side_stream(out.device))]
     device.launch(
         _gemm, (min(blocks_m, GROUP_M), blocks_n * tile.splits, cdiv(blocks_m, GROUP_M)),
         data, x_scales, *weight_arguments(weight), partials, arrivals, bias, out, tokens,

@@ -148,7 +148,10 @@ def _suits_unsplit_cublas(tokens: int, weight: Weight) -> bool:
     Start-up forbids it to split. It is then faster only where its tiles keep the SMs busy.
     """
     card = device.card()
-    fills_card = tokens > FEW_TOKENS and tokens * weight.rows >= 128 * 128 * card.sms // 3
+    if weight.rows >= 4096:  # its narrow tiles then have a program for nearly every SM
+        fills_card = tokens > 16
+    else:
+        fills_card = tokens * weight.rows >= 128 * 128 * card.sms // 3
     return card.hopper and weight.kind == Kind.PLAIN and fills_card
 
 

@@ -9,8 +9,9 @@ model was trained so.
 
 A program takes one query and a block of its heads, for prompts as for decodes. That is 2 FLOPs a
 byte for each head, so it is bound by gathering rows, and by widening any that are rounded. In a
-small step, several programs share each query's rows, and `finish` merges their results. Rounded
-rows have a kernel of their own on Hopper, in `attend_hopper`.
+small step, several programs share each query's rows, and `finish` merges their results. In a large
+one a program may take several queries, whose heads it numbers on from the first's. Rounded rows
+have a kernel of their own on Hopper, in `attend_hopper`.
 """
 
 import math
@@ -36,7 +37,14 @@ from finback.kernels.attention.compressed.rows import (
     rotate_tail_reference,
     round_as_window_reference,
 )
-from finback.kernels.attention.compressed.seen import Tables, entry_for, share_of, slot_from
+from finback.kernels.attention.compressed.seen import (
+    Tables,
+    count_queries,
+    entry_for,
+    is_seen,
+    share_of,
+    slot_from,
+)
 from finback.kernels.attention.decode import REFERENCE_ELEMENTS
 from finback.kernels.attention.merge import Partials
 from finback.kernels.attention.sinks import add_sinks, softmax_with_sinks
@@ -105,16 +113,23 @@ def _slots(table: tl.tensor, first: tl.tensor, end: tl.tensor, live: tl.tensor, 
 @triton.jit
 def _attend_span(q: tl.tensor, acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor,
                  cache: tl.tensor, table: tl.tensor, start: tl.tensor, end: tl.tensor,
+                 share: tl.tensor, query: tl.tensor, to_index: tl.tensor, WINDOW: tl.constexpr,
                  LAYOUT: tl.constexpr, RATIO: tl.constexpr, SCALE: tl.constexpr, PAGE: tl.constexpr,
                  BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:  # fmt: skip
-    """Online softmax over the rows from `start` to `end`, which `_slots` finds."""
+    """Online softmax over the rows from `start` to `end`, which `_slots` finds.
+
+    Adding `to_index` numbers them as `share` does. `query` is each head's, if there are several.
+    """
     slots = _slots(table, start, end, start < end, RATIO, PAGE, BLOCK)
     for first in range(start, end, BLOCK):
         k = load_rows(entry_at(cache, slots, LAYOUT), q.shape[1], q.dtype, HOPPER)
         # Fetched an iteration ahead, which leaves the pipeline's stages to the rows.
         slots = _slots(table, first + BLOCK, end, True, RATIO, PAGE, BLOCK)
-        n = first + tl.arange(0, BLOCK)
-        scores = tl.where((n < end)[None, :], tl.dot(q, tl.trans(k)) * SCALE, -float("inf"))
+        n = first + tl.arange(0, BLOCK)[None, :]
+        seen = n < end
+        if query is not None:
+            seen &= is_seen(share, n + to_index, query, WINDOW, RATIO)
+        scores = tl.where(seen, tl.dot(q, tl.trans(k)) * SCALE, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         p = tl.exp2(scores - new_max[:, None])
         rescale = tl.exp2(row_max - new_max)
@@ -130,17 +145,24 @@ def _attend_rows(q: tl.tensor, window_rows: tl.tensor, rows: tl.tensor, tables: 
                  WINDOW_LAYOUT: tl.constexpr, LAYOUT: tl.constexpr, SCALE: tl.constexpr,
                  HEADS: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr, WINDOW: tl.constexpr,
                  RATIO: tl.constexpr, TOP_K: tl.constexpr, PAGE: tl.constexpr,
-                 ROUNDS: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK: tl.constexpr,
-                 HOPPER: tl.constexpr) -> None:  # fmt: skip
+                 ROUNDS: tl.constexpr, QUERIES: tl.constexpr, BLOCK_H: tl.constexpr,
+                 BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> None:  # fmt: skip
     """Grid: each token's blocks of heads, then splits. With several, `out` is partial results."""
     HEAD_BLOCKS: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
     token = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64)
+    num_queries = count_queries(tables, token, QUERIES)
+    if num_queries == 0:
+        return
     split = tl.program_id(1)
     head = tl.program_id(0) % HEAD_BLOCKS * BLOCK_H + tl.arange(0, BLOCK_H)
-    live = head < HEADS
+    live = head < num_queries * HEADS
     d = tl.arange(0, WIDTH)[None, :]
     angles += tl.load(tables.positions + token) * ROPE
-    share = share_of(tables, token, WINDOW, RATIO, TOP_K, BLOCK)
+    query = None
+    if QUERIES > 1:
+        query = tl.minimum(head // HEADS, num_queries - 1)[:, None]
+        angles += query * ROPE
+    share = share_of(tables, token, num_queries, WINDOW, RATIO, TOP_K, BLOCK)
 
     pdl_launch_and_wait(HOPPER)
     q_tile = tl.load(q + (token * HEADS + head)[:, None] * WIDTH + d, live[:, None], 0.0)
@@ -151,16 +173,16 @@ def _attend_rows(q: tl.tensor, window_rows: tl.tensor, rows: tl.tensor, tables: 
         q_tile, acc, row_max, row_sum, window_rows, share.window_table,
         share.window_start + share.start,
         share.window_start + tl.minimum(share.end, share.in_window),
-        WINDOW_LAYOUT, 1, SCALE, PAGE, BLOCK, HOPPER,
+        share, query, -share.window_start, WINDOW, WINDOW_LAYOUT, 1, SCALE, PAGE, BLOCK, HOPPER,
     )  # fmt: skip
     if rows is not None:
         acc, row_max, row_sum = _attend_span(
             q_tile, acc, row_max, row_sum, rows, share.table,
             tl.maximum(share.start - share.in_window, 0), share.end - share.in_window,
+            share, query, share.in_window, WINDOW,
             LAYOUT, 0 if TOP_K else RATIO, SCALE, PAGE, BLOCK, HOPPER,
         )  # fmt: skip
-    own_sinks = sinks + tl.minimum(head, HEADS - 1)
-    acc, row_max, row_sum = add_sinks(acc, row_max, row_sum, own_sinks, split)
+    acc, row_max, row_sum = add_sinks(acc, row_max, row_sum, sinks + head % HEADS, split)
     row_sum = tl.maximum(row_sum, 1e-30)
     result = acc * (1 / row_sum)[:, None]
     places = (token * tl.num_programs(1) + split) * HEADS + head
@@ -175,13 +197,15 @@ def attend_rows_triton(
     q: Tensor, rows: Rows, sinks: Tensor, angles: Tensor, batch: Batch, heads: Heads, scale: float
 ) -> Tensor:
     tokens, num_heads, width = q.shape
-    tile = choose_compressed_tile(heads, tokens, is_rounded=rows.window.itemsize == 1)
+    is_rounded = rows.window.itemsize == 1
+    tile = choose_compressed_tile(heads, tokens, is_rounded, is_chosen=rows.selected is not None)
+    plan = batch.compressed_plans[heads] if tile.queries > 1 else None
     out = torch.empty_like(q)
     partials = Partials.empty(out, tokens * tile.splits) if tile.splits > 1 else None
     tables = Tables(
         rows.selected, rows.window_ends, batch.positions, batch.slots,
         batch.by_window[heads.window].page_offsets, batch.by_window[heads.windows[0]].page_offsets,
-        batch.pages,
+        batch.pages, *((plan.chunk_places, plan.chunk_rests) if plan else (None, None)),
     )  # fmt: skip
     device.launch(
         attend_rows_hopper if tile.hopper else _attend_rows,
@@ -192,8 +216,8 @@ def attend_rows_triton(
         SCALE=scale / math.log(2), HEADS=num_heads, WIDTH=width, ROPE=angles.shape[1],
         WINDOW=heads.window, RATIO=heads.compress_ratio,
         TOP_K=None if rows.selected is None else rows.selected.shape[1], PAGE=PAGE,
-        ROUNDS=rows.rounds_result, BLOCK_H=tile.heads, BLOCK=tile.block,
-        num_stages=tile.stages,
+        ROUNDS=rows.rounds_result, QUERIES=tile.queries, BLOCK_H=tile.heads, BLOCK=tile.block,
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if partials:
         merge_and_rotate(partials, angles, batch.positions, out, rows.rounds_result)

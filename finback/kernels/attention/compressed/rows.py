@@ -170,7 +170,7 @@ def rms_normalized(x: tl.tensor, EPS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def rotate_tail(x: tl.tensor, angles: tl.tensor, ROPE: tl.constexpr, BACK: tl.constexpr = False,
                 pairs: tl.tensor = None) -> tl.tensor:  # fmt: skip
-    """`x` is [heads, width] in float32, and `angles` points to its position's.
+    """`x` is [heads, width] in float32, and `angles` points to its position's, or each head's.
 
     A Gluon kernel makes its own ranges, so it gives `pairs`: the one over half of the width.
     """

@@ -2,6 +2,9 @@
 
 A query's rows are numbered in one sequence: the window's, then the compressed ones. Its programs
 take equal shares of them, in whole blocks.
+
+Without an indexer, neighbours in a chunk see nearly the same rows. So in a large step one program
+takes several queries, reads all that any of them sees, and masks the rest for each.
 """
 
 from typing import NamedTuple
@@ -21,6 +24,9 @@ class Tables(NamedTuple):
     window_offsets: Tensor
     full_offsets: Tensor
     pages: Tensor
+    # Those of `CompressedPlan`, if a program takes several queries.
+    chunk_places: Tensor | None
+    chunk_rests: Tensor | None
 
 
 class Share(NamedTuple):
@@ -32,16 +38,28 @@ class Share(NamedTuple):
     window_start: tl.tensor  # the position of row 0
     in_window: tl.tensor  # how many of the rows are the window's
     table: tl.tensor  # of the compressed rows: their page table, or their slots
+    length: tl.tensor  # of the first query's context
 
 
 @triton.jit
-def share_of(tables: tl.tensor, token: tl.tensor, WINDOW: tl.constexpr, RATIO: tl.constexpr,
-             TOP_K: tl.constexpr, BLOCK: tl.constexpr) -> Share:  # fmt: skip
+def count_queries(tables: tl.tensor, token: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
+    """How many a token's program takes: none if an earlier one has it. Padding takes itself."""
+    if QUERIES == 1:
+        return 1
+    else:
+        leads = tl.load(tables.chunk_places + token) % QUERIES == 0
+        count = tl.minimum(tl.maximum(tl.load(tables.chunk_rests + token), 1), QUERIES)
+        return tl.where(leads, count, 0)
+
+
+@triton.jit
+def share_of(tables: tl.tensor, token: tl.tensor, num_queries: tl.tensor, WINDOW: tl.constexpr,
+             RATIO: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr) -> Share:  # fmt: skip
     """The grid's second axis counts a query's programs. This reads only the step's plan."""
     if tables.window_ends is None:
         is_live = tl.load(tables.slots + token) >= 0
         length = tl.where(is_live, tl.load(tables.positions + token) + 1, 0)
-        num_rows = length // RATIO if RATIO else 0
+        num_rows = (length + num_queries - 1) // RATIO if RATIO else 0
     else:
         length = tl.load(tables.window_ends + token)
         num_rows = tl.where(length > 0, TOP_K, 0)
@@ -50,12 +68,25 @@ def share_of(tables: tl.tensor, token: tl.tensor, WINDOW: tl.constexpr, RATIO: t
     else:
         table = tables.selected + token * TOP_K
         num_rows = tl.minimum(num_rows, TOP_K)
-    in_window = tl.minimum(length, WINDOW)
+    window_start = tl.maximum(length - WINDOW, 0)
+    in_window = length + num_queries - 1 - window_start
     size = tl.cdiv(in_window + num_rows, tl.num_programs(1) * BLOCK) * BLOCK
     start = tl.program_id(1) * size
     end = tl.minimum(start + size, in_window + num_rows)
     window_table = tables.pages + tl.load(tables.window_offsets + token)
-    return Share(start, end, window_table, length - in_window, in_window, table)
+    return Share(start, end, window_table, window_start, in_window, table, length)
+
+
+@triton.jit
+def is_seen(share: tl.tensor, index: tl.tensor, query: tl.tensor, WINDOW: tl.constexpr,
+            RATIO: tl.constexpr) -> tl.tensor:  # fmt: skip
+    """Whether each of a program's queries, counted from 0, sees each of its rows."""
+    in_window = index < share.in_window
+    last_token = tl.where(
+        in_window, share.window_start + index, (index - share.in_window + 1) * RATIO - 1
+    )
+    first_query = last_token + 1 - share.length
+    return (query >= first_query) & ((query < first_query + WINDOW) | ~in_window)
 
 
 @triton.jit
