@@ -183,10 +183,11 @@ async def all_at_once(server, bodies):
 
 
 @pytest.mark.parametrize("name", ["Meta-Llama-3-8B", "DeepSeek-V2-Lite"])
-def test_the_worst_load_fits_the_default_pools_margin(name):
+@pytest.mark.parametrize("flags", [(), ("--enable-deterministic-inference",)], ids=" ".join)
+def test_the_worst_load_fits_the_default_pools_margin(name, flags):
     free_gpu_memory()
     raise_file_limit()
-    with full_size(name, {}) as folder, serve("--model-path", folder) as server:
+    with full_size(name, {}) as folder, serve("--model-path", folder, *flags) as server:
         longest = random_prompt(server.get("/server_info").json()["max_req_input_len"], vocab=32000)
         bodies = [{"prompt": longest, "max_tokens": 1, "echo": True, "logprobs": 1}]
         for seed in range(4095):

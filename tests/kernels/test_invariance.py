@@ -109,8 +109,8 @@ def test_mla_inputs_in_one_launch_or_two():
     assert_sizes_agree(prepare)
 
 
-def tiling_of(heads, query_pages=1000, step_pages=100_000):
-    return choose_tiling(heads, bounds=DecodeBounds(query_pages, step_pages))
+def tiling_of(heads, query_pages=1000, step_pages=5000):
+    return choose_tiling(heads, bounds=DecodeBounds(query_pages, step_pages, tokens=100))
 
 
 def only(step, sequence, start=None, count=None):
@@ -147,6 +147,21 @@ def test_decodes_that_share_a_prefix_or_a_sequence(heads):
     alone += [only(step, 4, start, 1) for start in range(510, 515)]
     for index, each in enumerate(alone):
         assert attend(each, q[index : index + 1]).equal(together[index : index + 1]), index
+
+
+def test_steps_of_any_size_keep_their_partial_results_in_one_buffer():
+    heads = Heads(4, 1, 64)
+
+    def partials_of(sequences):
+        step = replace(paged([(300, 1)] * sequences), num_decoding=sequences)
+        keys = filled_cache(step, heads.kv, heads.width)
+        q = randn(sequences, heads.query, heads.width)
+        plan = plan_of(step, tiling_of(heads), padding=0)
+        return decode.attend_split_kv(q, None, keys, keys, torch.empty_like(q), plan, 0.1).values
+
+    few, more = partials_of(1), partials_of(3)
+    assert few.data_ptr() == more.data_ptr()
+    assert len(few) >= tiling_of(heads).decode.max_partials(100)
 
 
 def test_a_prompt_in_chunks_that_end_with_a_page():

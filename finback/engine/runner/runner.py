@@ -49,9 +49,10 @@ class Runner:
 
         pad = padded if self.on_triton else unpadded
         self.graphs = Graphs()
-        self.inputs = InputBuffer(limits, self._tilings(attention_backend), pad, self.device)
+        max_tokens = max(pad(limits.step_tokens), MAX_GRAPH_TOKENS)
+        tilings = self._tilings(attention_backend, max_tokens)
+        self.inputs = InputBuffer(limits, tilings, pad, self.device)
         self.future = FutureTokens(limits, self.device)
-        max_tokens = max(self.inputs.max_tokens, MAX_GRAPH_TOKENS)
         self._outputs = embedding.new_zeros(max_tokens, model.output_width)
         self.hidden = self._outputs[:, : embedding.shape[1]]
         self.sampler = Sampler(model.vocabulary, self.hidden, self.future, self.graphs, limits, pad)
@@ -62,13 +63,13 @@ class Runner:
             )
         self.allocate_cache(num_pages=1)  # enough to measure what memory is left
 
-    def _tilings(self, backend: str) -> tuple[Tiling, ...]:
+    def _tilings(self, backend: str, max_tokens: int) -> tuple[Tiling, ...]:
         """One for each kind of attention in the model."""
         like = torch.empty(0, dtype=self.dtype, device=self.device)
         item_bytes = min(self.cache_dtype.itemsize, 2)  # float32 runs no kernel
         scales = {attention.heads: attention.scale for attention in self.model.attentions}
         pages = self.limits.sequence_pages
-        bounds = DecodeBounds(pages, self.limits.decode_kernel_pages)
+        bounds = DecodeBounds(pages, self.limits.decode_kernel_pages, max_tokens)
         tilings = []
         for heads, scale in scales.items():
             tiling = choose_tiling(heads, self.limits.drafts + 1, item_bytes, bounds)

@@ -108,10 +108,11 @@ class Heads(NamedTuple):
 
 
 class DecodeBounds(NamedTuple):
-    """The most pages that the decode kernel is given, with batch invariance."""
+    """The most that the decode kernel is given, with batch invariance."""
 
     query_pages: int
     step_pages: int  # summed over the queries
+    tokens: int  # of a padded step
 
 
 class FixedCuts(NamedTuple):
@@ -121,7 +122,8 @@ class FixedCuts(NamedTuple):
     bounds: DecodeBounds
 
     def max_pieces(self, tokens: int) -> int:
-        query_pieces, step_pieces = (cdiv(pages * PAGE, self.piece) for pages in self.bounds)
+        query_pieces = cdiv(self.bounds.query_pages * PAGE, self.piece)
+        step_pieces = cdiv(self.bounds.step_pages * PAGE, self.piece)
         # A query's last piece is partial, and the MTP layer's passes may begin another.
         return min(tokens * query_pieces, step_pieces + 2 * tokens)
 

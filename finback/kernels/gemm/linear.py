@@ -5,7 +5,6 @@ fused and their launch overlapped. With more tokens it is compute-bound, and goe
 knows the format, or if unpacking the weight for it pays. `tiling.choose_dense` decides.
 """
 
-import warnings
 from functools import cache
 
 import torch
@@ -123,8 +122,7 @@ def _ours(
 
 def forbid_cublas_split_k() -> None:
     """For the whole process. Only cuBLASLt has this setting, so all GEMMs move to it."""
-    with warnings.catch_warnings(action="ignore"):  # torch calls the choice experimental
-        torch.backends.cuda.preferred_blas_library("cublaslt")
+    torch.backends.cuda.preferred_blas_library("cublaslt")
     # Each is a pair: (allow 16-bit partial sums, allow split-K).
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = (False, False)
