@@ -100,10 +100,11 @@ class RowAttention(ABC):
         queries = partial(self._queries, x, batch, own_rows)
         if self._projection:
             compress = partial(self._compress, x, batch, cache)
-            both_forms, head_weights = on_two_streams(x.device, queries, compress)
+            query_pair, head_weights = on_two_streams(x.device, queries, compress)
         else:
-            both_forms, head_weights = queries(), None
-        q, low_rank_q = both_forms
+            query_pair = queries()
+            head_weights = None
+        q, low_rank_q = query_pair
         if heads.compress_ratio:
             rows = Rows(window_rows, *self._choose(low_rank_q, head_weights, batch, cache))
         out = attend_rows(q, rows, self.sinks, self.angles, batch, heads, self.scale)
@@ -120,7 +121,7 @@ class RowAttention(ABC):
         self._rope_and_cache(no_queries, kv, batch, cache[WINDOW_ROWS])
 
     def _queries(self, x: Activations, batch: Batch, rows: Tensor) -> tuple[Tensor, Activations]:
-        """The rotated queries, and their normed low-rank form. The tokens' own go to `rows`."""
+        """Cache the tokens' KV in `rows`. Returns the rotated queries and their low-rank form."""
         q, kv = self.q_kv(x).tensor_split([-self.heads.width], dim=1)
         low_rank_q = self.q_norm(q, act_quant_group=self.q_b.act_quant_group)
         q = self.q_b(low_rank_q).unflatten(1, (self.heads.query, -1))

@@ -173,7 +173,7 @@ def test_compute_bound_mla_gets_hoppers_kernel(card, heads, queries, wanted):
 
 
 @pytest.mark.parametrize(
-    ("card", "heads", "tokens", "is_chosen", "tile_heads", "queries"),
+    ("card", "heads", "tokens", "is_sparse", "tile_heads", "queries"),
     [
         ("H100", 8, 256, False, 8, 1),
         ("H100", 8, 512, False, 16, 2),
@@ -186,8 +186,8 @@ def test_compute_bound_mla_gets_hoppers_kernel(card, heads, queries, wanted):
     indirect=["card"],
 )
 def test_queries_share_their_rows_once_the_card_is_full(
-    card, heads, tokens, is_chosen, tile_heads, queries
+    card, heads, tokens, is_sparse, tile_heads, queries
 ):
     kind = Heads(heads, 1, 512, window=128, compress_ratio=128)
-    tile = choose_compressed_tile(kind, tokens, is_rounded=True, is_chosen=is_chosen)
+    tile = choose_compressed_tile(kind, tokens, is_rounded=True, is_sparse=is_sparse)
     assert (tile.heads, tile.queries, tile.splits) == (tile_heads, queries, 1)

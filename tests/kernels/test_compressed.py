@@ -249,9 +249,9 @@ def test_the_indexer_chooses_among_compressed_rows(ratio, dtype, back):
 def split_queries(monkeypatch, splits):
     """With one, the tile is that of a large step."""
 
-    def tile(heads, _, is_rounded, is_chosen):
+    def tile(heads, _, is_rounded, is_sparse):
         tokens = 8192 if splits == 1 else 1
-        return choose_compressed_tile(heads, tokens, is_rounded, is_chosen)._replace(splits=splits)
+        return choose_compressed_tile(heads, tokens, is_rounded, is_sparse)._replace(splits=splits)
 
     monkeypatch.setattr(attend, "choose_compressed_tile", tile)
 

@@ -64,7 +64,7 @@ def _merge(partials: tl.tensor, partial_lse: tl.tensor, out: tl.tensor,
                 rescale = tl.exp2(row_max - new_max)
                 row_max = new_max
                 x = tl.reshape(xs[i], (BLOCK_P, THREADS, THREAD_COLUMNS))
-                # Spelt out, so that every unrolling rounds the same product.
+                # Explicit FMAs, so that the rounding does not depend on UNROLL.
                 row_sum = tl.fma(row_sum, rescale, tl.sum(weights, 0))
                 acc = tl.fma(acc, rescale[:, None], tl.sum(x * weights[:, :, None], 0))
         result = tl.reshape(acc / row_sum[:, None], (BLOCK,))

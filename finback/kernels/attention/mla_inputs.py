@@ -49,7 +49,7 @@ def mla_inputs_reference(
 @triton.jit
 def _rotate_interleaved(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
     a, b = tl.split(tl.reshape(x.to(tl.float32), (x.shape[0], x.shape[1] // 2, 2)))
-    # Spelt out, so that the kernels for small and large steps round the same products.
+    # Explicit FMAs, so that the kernels for small and large steps round alike.
     return tl.reshape(tl.join(tl.fma(a, cos, -b * sin), tl.fma(b, cos, a * sin)), x.shape)
 
 

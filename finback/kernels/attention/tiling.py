@@ -325,11 +325,12 @@ def choose_top_k_tile(top_k: int) -> TopKTile:
 
 
 def choose_compressed_tile(
-    heads: Heads, tokens: int, is_rounded: bool, is_chosen: bool
+    heads: Heads, tokens: int, is_rounded: bool, is_sparse: bool
 ) -> CompressedTile:
     """A graph cannot know its contexts, so the step's size alone decides how queries are split.
 
-    With `is_chosen`, each query has rows of its own. All but the widest tile fit twice on an SM.
+    Sparse queries each have rows of their own, so they cannot share a tile.
+    All but the widest tile fit twice on an SM.
     """
     assert heads.window
     card = device.card()
@@ -339,20 +340,20 @@ def choose_compressed_tile(
         tile = CompressedTile(MIN_ROWS, block=32 if card.hopper else 16, stages=3)
     splits = 2 * card.sms // (tokens * cdiv(heads.query, tile.heads))
     if splits:
-        most = MAX_ROW_SPLITS if heads.compress_ratio else cdiv(heads.window, tile.block)
-        return tile._replace(splits=min(splits, most))
+        max_splits = MAX_ROW_SPLITS if heads.compress_ratio else cdiv(heads.window, tile.block)
+        return tile._replace(splits=min(splits, max_splits))
     # The card is full, so a read of the rows should serve as many heads as registers allow.
-    has_neighbors = not is_chosen and tokens > MAX_DECODE_STEP
+    has_neighbors = not is_sparse and tokens > MAX_DECODE_STEP
     if tile.hopper and (has_neighbors or heads.query >= WIDE_ROWS):
         tile = tile._replace(heads=WIDE_ROWS, warps=8)
-    elif not is_chosen:
+    elif not is_sparse:
         tile = tile._replace(heads=MIN_ROWS)
-    return tile._replace(queries=1 if is_chosen else max(tile.heads // heads.query, 1))
+    return tile._replace(queries=1 if is_sparse else max(tile.heads // heads.query, 1))
 
 
 def choose_merge_tile(tokens: int) -> MergeTile:
     """Few queries each have many partial results, and many queries have few."""
-    if device.batch_invariant:  # one after the other, which is the same order in any tile
+    if device.batch_invariant:  # adding one partial at a time gives every tile the same order
         if tokens <= 8:
             return MergeTile(partials=1, columns=64, unroll=32, warps=1, thread_columns=2)
         return MergeTile(partials=1, columns=1024, unroll=4)

@@ -148,7 +148,7 @@ def _suits_unsplit_cublas(tokens: int, weight: Weight) -> bool:
     Start-up forbids it to split. It is then faster only where its tiles keep the SMs busy.
     """
     card = device.card()
-    if weight.rows >= 4096:  # its narrow tiles then have a program for nearly every SM
+    if weight.rows >= 4096:  # so many rows give cuBLAS enough tiles even for a few tokens
         fills_card = tokens > 16
     else:
         fills_card = tokens * weight.rows >= 128 * 128 * card.sms // 3

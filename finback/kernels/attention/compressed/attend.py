@@ -10,8 +10,8 @@ model was trained so.
 A program takes one query and a block of its heads, for prompts as for decodes. That is 2 FLOPs a
 byte for each head, so it is bound by gathering rows, and by widening any that are rounded. In a
 small step, several programs share each query's rows, and `finish` merges their results. In a large
-one a program may take several queries, whose heads it numbers on from the first's. Rounded rows
-have a kernel of their own on Hopper, in `attend_hopper`.
+one a program may take several queries, and treats all their heads as one block. Rounded rows have
+a kernel of their own on Hopper, in `attend_hopper`.
 """
 
 import math
@@ -113,12 +113,13 @@ def _slots(table: tl.tensor, first: tl.tensor, end: tl.tensor, live: tl.tensor, 
 @triton.jit
 def _attend_span(q: tl.tensor, acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor,
                  cache: tl.tensor, table: tl.tensor, start: tl.tensor, end: tl.tensor,
-                 share: tl.tensor, query: tl.tensor, to_index: tl.tensor, WINDOW: tl.constexpr,
+                 share: tl.tensor, query: tl.tensor, row_offset: tl.tensor, WINDOW: tl.constexpr,
                  LAYOUT: tl.constexpr, RATIO: tl.constexpr, SCALE: tl.constexpr, PAGE: tl.constexpr,
                  BLOCK: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:  # fmt: skip
     """Online softmax over the rows from `start` to `end`, which `_slots` finds.
 
-    Adding `to_index` numbers them as `share` does. `query` is each head's, if there are several.
+    `row_offset` turns a row's number in this cache into its number in `share`.
+    `query` gives each head's query, or is None if the program has only one.
     """
     slots = _slots(table, start, end, start < end, RATIO, PAGE, BLOCK)
     for first in range(start, end, BLOCK):
@@ -128,7 +129,7 @@ def _attend_span(q: tl.tensor, acc: tl.tensor, row_max: tl.tensor, row_sum: tl.t
         n = first + tl.arange(0, BLOCK)[None, :]
         seen = n < end
         if query is not None:
-            seen &= is_seen(share, n + to_index, query, WINDOW, RATIO)
+            seen &= is_seen(share, n + row_offset, query, WINDOW, RATIO)
         scores = tl.where(seen, tl.dot(q, tl.trans(k)) * SCALE, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         p = tl.exp2(scores - new_max[:, None])
@@ -198,7 +199,7 @@ def attend_rows_triton(
 ) -> Tensor:
     tokens, num_heads, width = q.shape
     is_rounded = rows.window.itemsize == 1
-    tile = choose_compressed_tile(heads, tokens, is_rounded, is_chosen=rows.selected is not None)
+    tile = choose_compressed_tile(heads, tokens, is_rounded, is_sparse=rows.selected is not None)
     plan = batch.compressed_plans[heads] if tile.queries > 1 else None
     out = torch.empty_like(q)
     partials = Partials.empty(out, tokens * tile.splits) if tile.splits > 1 else None

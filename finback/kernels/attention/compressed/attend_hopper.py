@@ -28,7 +28,7 @@ from finback.kernels.attention.sinks import join_sinks
 from finback.kernels.device import pdl_launch_and_wait
 from finback.kernels.float_bits import bfloat16_pairs
 from finback.kernels.gluon_compat import barrier
-from finback.kernels.gluon_layouts import SWIZZLED
+from finback.kernels.gluon_layouts import SWIZZLED, wgmma_layout
 
 
 @gluon.constexpr_function
@@ -40,7 +40,7 @@ def _piece_layout(warps: int) -> gl.BlockedLayout:
 @gluon.jit
 def _entries(share: gl.tensor, index: gl.tensor, RATIO: gl.constexpr, PAGE: gl.constexpr
              ) -> gl.tensor:  # fmt: skip
-    """What the tables hold for these of the rows that a query sees."""
+    """The tables' entries for these rows, which are numbered as in `seen`."""
     in_window = entry_for(share.window_table, share.window_start + index, 1, PAGE)
     compressed = entry_for(share.table, index - share.in_window, RATIO, PAGE)
     return gl.load(gl.where(index < share.in_window, in_window, compressed), index < share.end, 0)
@@ -145,10 +145,8 @@ def attend_rows_hopper(
     WARPS: gl.constexpr = gl.num_warps()
     BY_ROW: gl.constexpr = gl.SliceLayout(1, gl.SliceLayout(2, _piece_layout(WARPS)))
     BY_HEAD: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [WARPS, 1], [1, 0])
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout(
-        [3, 0], [4, WARPS // 4], [16, BLOCK_H * 4 // WARPS, 16]
-    )
-    RESULT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, BLOCK_H, 16])
+    SCORES: gl.constexpr = wgmma_layout(BLOCK_H, column_groups=WARPS // 4)
+    RESULT: gl.constexpr = wgmma_layout(BLOCK_H, row_groups=WARPS // 4)
     HEAD_BLOCKS: gl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
     TABLE_RATIO: gl.constexpr = 0 if TOP_K else RATIO
     token = (gl.program_id(0) // HEAD_BLOCKS).to(gl.int64)

@@ -43,7 +43,10 @@ class Share(NamedTuple):
 
 @triton.jit
 def count_queries(tables: tl.tensor, token: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
-    """How many a token's program takes: none if an earlier one has it. Padding takes itself."""
+    """How many queries this token's program takes, or 0 if an earlier program takes the token.
+
+    Padding counts as one query, so that its output is written.
+    """
     if QUERIES == 1:
         return 1
     else:
