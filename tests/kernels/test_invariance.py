@@ -151,17 +151,18 @@ def test_decodes_that_share_a_prefix_or_a_sequence(heads):
 
 def test_steps_of_any_size_keep_their_partial_results_in_one_buffer():
     heads = Heads(4, 1, 64)
+    tiling = tiling_of(heads)
 
     def partials_of(sequences):
         step = replace(paged([(300, 1)] * sequences), num_decoding=sequences)
         keys = filled_cache(step, heads.kv, heads.width)
         q = randn(sequences, heads.query, heads.width)
-        plan = plan_of(step, tiling_of(heads), padding=0)
+        plan = plan_of(step, tiling, padding=0)
         return decode.attend_split_kv(q, None, keys, keys, torch.empty_like(q), plan, 0.1).values
 
     few, more = partials_of(1), partials_of(3)
     assert few.data_ptr() == more.data_ptr()
-    assert len(few) >= tiling_of(heads).decode.max_partials(100)
+    assert len(few) >= tiling.decode.cuts.max_pieces(100)
 
 
 def test_a_prompt_in_chunks_that_end_with_a_page():
@@ -206,4 +207,4 @@ def test_a_querys_cuts_never_depend_on_its_neighbours(chunks, shared, programs, 
     for found, length in zip(cuts, lengths, strict=True):
         starts = range(0, length, piece)
         assert found == {i: (start, min(start + piece, length)) for i, start in enumerate(starts)}
-    assert plan.decode_splits.starts[len(lengths)] <= decoding.max_partials(len(lengths))
+    assert plan.decode_splits.starts[len(lengths)] <= decoding.cuts.max_pieces(len(lengths))

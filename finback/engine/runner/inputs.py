@@ -8,7 +8,7 @@ from torch import Tensor
 
 from finback.arrays import NOTHING
 from finback.engine.limits import Limits
-from finback.engine.runner.sizes import DECODE_SIZES, MAX_GRAPH_TOKENS, MIXED_SIZES, covering
+from finback.engine.runner.sizes import DECODE_SIZES, MIXED_SIZES, buffer_tokens, covering
 from finback.engine.runner.transfer import pinned_words
 from finback.engine.step import Extent, ForwardStep
 from finback.kernels.attention.batch import Batch, BatchShape
@@ -43,7 +43,7 @@ class InputBuffer:
         self.max_tokens = pad(limits.step_tokens)
         self.captured_shapes: list[BatchShape] = []
         self._tilings = tilings
-        largest = self.shape(max(self.max_tokens, MAX_GRAPH_TOKENS), prefill_pages=0)
+        largest = self.shape(buffer_tokens(limits.step_tokens), prefill_pages=0)
         size = largest.pages_start + len(limits.windows) * limits.running * limits.sequence_pages
         self.buffer = torch.zeros(size, dtype=torch.int32, device=device)
 

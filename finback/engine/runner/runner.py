@@ -16,7 +16,14 @@ from finback.engine.runner.host_cache import HostCache
 from finback.engine.runner.inputs import EMPTY_STEP, InputBuffer, StagedBatch
 from finback.engine.runner.kv_cache import Bank, KVCache
 from finback.engine.runner.sampler import Sampler
-from finback.engine.runner.sizes import DECODE_SIZES, MAX_GRAPH_TOKENS, covering, padded, unpadded
+from finback.engine.runner.sizes import (
+    DECODE_SIZES,
+    MAX_GRAPH_TOKENS,
+    buffer_tokens,
+    covering,
+    padded,
+    unpadded,
+)
 from finback.engine.runner.transfer import PendingOutput, upload
 from finback.engine.step import ForwardStep, PageCopy, SampleStep
 from finback.kernels.attention.batch import Batch, BatchShape
@@ -49,7 +56,7 @@ class Runner:
 
         pad = padded if self.on_triton else unpadded
         self.graphs = Graphs()
-        max_tokens = max(pad(limits.step_tokens), MAX_GRAPH_TOKENS)
+        max_tokens = buffer_tokens(limits.step_tokens)
         tilings = self._tilings(attention_backend, max_tokens)
         self.inputs = InputBuffer(limits, tilings, pad, self.device)
         self.future = FutureTokens(limits, self.device)

@@ -28,6 +28,11 @@ def unpadded(tokens: int) -> int:
     return tokens
 
 
+def buffer_tokens(max_tokens: int) -> int:
+    """The room that steps of up to `max_tokens` need. A step's graph may be larger than it."""
+    return max(padded(max_tokens), MAX_GRAPH_TOKENS)
+
+
 def covering(sizes: list[int], max_tokens: int) -> list[int]:
     """The sizes that counts up to `max_tokens` are padded to."""
     return sizes[: bisect_left(sizes, max_tokens) + 1]

@@ -17,7 +17,6 @@ gathered from its own slot. MLA's rows are over 500 bytes, so little of a cache 
 An FP8 cache is read as 16-bit words, whose even and odd channels are multiplied apart, in float16.
 """
 
-import functools
 import math
 
 import torch
@@ -37,11 +36,11 @@ from finback.kernels.attention.decode_plan import (
     ITEM_PARTIAL,
     ITEM_QUERY,
 )
-from finback.kernels.attention.merge import Partials, merge_partials
+from finback.kernels.attention.merge import merge_partials
 from finback.kernels.attention.mla_decode_hopper import mla_decode_hopper
+from finback.kernels.attention.partials import Partials
 from finback.kernels.attention.plan import AttentionPlan
 from finback.kernels.attention.sinks import add_sinks, softmax_with_sinks
-from finback.kernels.attention.tiling import DecodeTiling
 from finback.kernels.device import pdl_launch_and_wait, pdl_launch_dependents, pdl_wait, prefetch
 from finback.kernels.quant.fp8 import from_fp8_pairs
 from finback.kernels.quant.weight import FP8
@@ -271,33 +270,18 @@ def _decode(q: tl.tensor, q_rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
         pdl_launch_and_wait(HOPPER)
 
 
-@functools.cache
-def _kept_partials(
-    count: int, row_shape: torch.Size, dtype: torch.dtype, where: torch.device
-) -> Partials:
-    return Partials.empty(torch.empty(0, *row_shape, dtype=dtype, device=where), count)
-
-
-def _room_for_partials(out: Tensor, tiling: DecodeTiling) -> Partials:
-    """Fixed cuts may need over a gigabyte, so all steps share one buffer.
-
-    Once freed, a block so large is split for smaller tensors, and the next layer needs another.
-    """
-    if not tiling.cuts:
-        return Partials.empty(out, tiling.max_partials(len(out)))
-    count = tiling.max_partials(tiling.cuts.bounds.tokens)
-    return _kept_partials(count, out.shape[1:], out.dtype, out.device)
-
-
 def attend_split_kv(
     q: Tensor, q_rope: Tensor | None, keys: Tensor, values: Tensor | None,
     out: Tensor, plan: AttentionPlan, scale: float,
     sinks: Tensor | None = None, value_scale: Tensor | None = None,
 ) -> Partials:  # fmt: skip
     """Queries that are not split go to `out`. Returns the partial results of the others."""
-    _, heads, width = q.shape
+    tokens, heads, width = q.shape
     tiling = plan.shape.tiling.decode
-    partials = _room_for_partials(out, tiling)
+    if tiling.cuts:
+        partials = tiling.cuts.partials.for_rows_of(out)
+    else:
+        partials = Partials.empty(out, tiling.max_partials(tokens))
     rotary_dim = keys.shape[3] - width
     rope_strides = (0, 0) if q_rope is None else q_rope.stride()
     if keys.dtype == FP8:

@@ -4,29 +4,16 @@ Each piece of a context gives a normalised result and its log-sum-exp (lse), in 
 result is their mean, weighted by exp2(lse). There is little to read, so the time is the launch's.
 """
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from finback.arrays import cdiv
 from finback.kernels import device
+from finback.kernels.attention.partials import Partials
 from finback.kernels.attention.plan import SplitKV
 from finback.kernels.attention.tiling import choose_merge_tile
 from finback.kernels.device import pdl_launch_and_wait
-
-
-class Partials(NamedTuple):
-    values: Tensor  # [partials, heads, width]
-    lse: Tensor  # [partials, heads]
-
-    @staticmethod
-    def empty(out: Tensor, count: int) -> "Partials":
-        """Room for this many partial results of `out`'s rows."""
-        values = out.new_empty(count, *out.shape[1:])
-        return Partials(values, out.new_empty(values.shape[:2], dtype=torch.float32))
 
 
 @triton.jit(do_not_specialize=["heads"])

@@ -26,7 +26,8 @@ from finback.config import PAGE
 from finback.config.attention import split_width
 from finback.kernels import device
 from finback.kernels.attention.decode import gather_pages
-from finback.kernels.attention.merge import Partials, merge_partials
+from finback.kernels.attention.merge import merge_partials
+from finback.kernels.attention.partials import Partials
 from finback.kernels.attention.plan import AttentionPlan
 from finback.kernels.attention.prefill_hopper import prefill_hopper
 from finback.kernels.attention.prefill_plan import (

@@ -29,7 +29,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from finback import config
 from finback.kernels import device
-from finback.kernels.attention.merge import Partials
+from finback.kernels.attention.partials import Partials
 from finback.kernels.attention.plan import AttentionPlan
 from finback.kernels.attention.prefill_plan import (
     TILE_FIELDS,

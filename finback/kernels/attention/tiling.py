@@ -12,6 +12,7 @@ from finback.config import PAGE
 from finback.config.attention import MIN_SPLIT_INDEX_TOKENS
 from finback.config.windows import Window
 from finback.kernels import device
+from finback.kernels.attention.partials import KeptPartials
 from finback.kernels.gemm.tiling import Tile
 
 PREFILL_TILE = 128  # queries of one program
@@ -115,15 +116,17 @@ class DecodeBounds(NamedTuple):
     tokens: int  # of a padded step
 
 
-class FixedCuts(NamedTuple):
+class FixedCuts:
     """For batch invariance, every context is cut at the multiples of `piece` tokens."""
 
-    piece: int
-    bounds: DecodeBounds
+    def __init__(self, piece: int, bounds: DecodeBounds) -> None:
+        self.piece = piece
+        self._bounds = bounds
+        self.partials = KeptPartials(self.max_pieces(bounds.tokens))
 
     def max_pieces(self, tokens: int) -> int:
-        query_pieces = cdiv(self.bounds.query_pages * PAGE, self.piece)
-        step_pieces = cdiv(self.bounds.step_pages * PAGE, self.piece)
+        query_pieces = cdiv(self._bounds.query_pages * PAGE, self.piece)
+        step_pieces = cdiv(self._bounds.step_pages * PAGE, self.piece)
         # A query's last piece is partial, and the MTP layer's passes may begin another.
         return min(tokens * query_pieces, step_pieces + 2 * tokens)
 
@@ -147,8 +150,7 @@ class DecodeTiling(NamedTuple):
 
     def max_partials(self, tokens: int) -> int:
         """A cut between programs adds one or two to a query, and a shared prefix adds two."""
-        if self.cuts:
-            return self.cuts.max_pieces(tokens)
+        assert not self.cuts
         from_cuts = 2 * self.programs * self.queries
         from_prefixes = 2 * tokens if self.queries > 1 else 0
         return from_cuts + from_prefixes

@@ -46,7 +46,7 @@ from finback.kernels.attention.compressed.seen import (
     slot_from,
 )
 from finback.kernels.attention.decode import REFERENCE_ELEMENTS
-from finback.kernels.attention.merge import Partials
+from finback.kernels.attention.partials import Partials
 from finback.kernels.attention.sinks import add_sinks, softmax_with_sinks
 from finback.kernels.attention.tiling import Heads, choose_compressed_tile
 from finback.kernels.device import pdl_launch_and_wait

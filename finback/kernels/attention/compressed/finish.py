@@ -9,7 +9,7 @@ from torch import Tensor
 
 from finback.kernels import device
 from finback.kernels.attention.compressed.rows import rotate_tail, round_as_window
-from finback.kernels.attention.merge import Partials
+from finback.kernels.attention.partials import Partials
 from finback.kernels.attention.tiling import MAX_ROW_SPLITS
 from finback.kernels.device import pdl_launch_and_wait, prefetch
 
