@@ -4,6 +4,7 @@ Its matrix product is replaced by a model of a tensor core. So these tests show 
 one order of sums. That a card's instructions agree with the model is for `test_gpu_invariance`.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -11,8 +12,12 @@ import torch
 import torch.distributed as dist
 
 from finback.config import Options, ParallelConfig, StartupError
+from finback.config.roofline import GIB
 from finback.distributed.groups import Groups
+from finback.engine.runner.runner import Runner
 from finback.engine.startup import start, warmup
+from finback.engine.startup.defaults import choose_limits
+from finback.engine.startup.estimate import estimate_fit
 from finback.engine.startup.invariance import check_invariance
 from finback.kernels import device
 from finback.kernels.all_reduce.fused import all_reduce_reference
@@ -21,6 +26,9 @@ from finback.kernels.gemm import tiling as gemm_tiling
 from finback.kernels.moe.routing import route_reference
 from finback.kernels.norm import rms_norm_reference
 from finback.kernels.sampling.sample import sample_reference
+from finback.models.decoder import Decoder
+from finback.models.footprint import META
+from finback.weights.store import WeightStore
 from tests import invariance
 from tests.checkpoints import CONFIGS, random_prompt
 from tests.engine.fused_ranks import leave
@@ -121,6 +129,22 @@ def test_the_rest_is_refused_by_name(model, options, cause):
     options = Options(str(CONFIGS / model), enable_deterministic_inference=True, **options)
     with pytest.raises(StartupError, match=f"--enable-deterministic-inference {cause}"):
         start.start_rank(options)
+
+
+@pytest.mark.parametrize("model", ["Meta-Llama-3-8B", "DeepSeek-V2-Lite"])
+def test_the_estimate_leaves_room_for_the_kept_partials(model, monkeypatch):
+    monkeypatch.setattr(device, "batch_invariant", True)
+    plain = Options(str(CONFIGS / model))
+    options = replace(plain, enable_deterministic_inference=True)
+    config = options.model_config()
+    memory = 79.2 * GIB
+    decoder = Decoder(config, WeightStore(META, torch.bfloat16, config.quantization))
+    runner = Runner(decoder, choose_limits(options, config, memory))
+    (chosen,) = runner.inputs.shape(1, 0).tilings
+    count = chosen.decode.cuts.max_pieces(runner.inputs.max_tokens)
+    kept_bytes = count * chosen.heads.query * chosen.heads.width * torch.bfloat16.itemsize
+    without, with_flag = (estimate_fit(each, config, memory).reserve for each in (plain, options))
+    assert with_flag - without >= kept_bytes > GIB / 4
 
 
 def sum_on_a_rank(rank, ranks, path):

@@ -9,8 +9,8 @@ from bisect import bisect_left
 from finback.arrays import cdiv
 from finback.engine.limits import STEP_MULTIPLE
 
-# Decodes alone get small graphs without the prefill kernels. Past the largest graph, a step keeps
-# the GPU busy for longer than Python takes to launch it.
+# Decodes alone get small graphs without the prefill kernels. Past the largest graph, most
+# models' steps keep the GPU busy for longer than Python takes to launch them.
 DECODE_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, *range(80, 129, 16), *range(160, 257, 32)]
 MIXED_SIZES = [32, *range(64, 1025, 64), *range(1152, 2049, 128)]
 MAX_GRAPH_TOKENS = MIXED_SIZES[-1]

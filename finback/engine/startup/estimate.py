@@ -20,6 +20,7 @@ from finback.models.footprint import rank_costs
 
 CONTEXT_BYTES = 0.8 * GIB  # CUDA's own, as measured
 NCCL_BYTES = 1.5 * GIB  # a guess
+KEPT_PARTIALS_BYTES = 2 * GIB  # with batch invariance: about MLA's, and more than GQA's
 
 
 class Fit(NamedTuple):
@@ -52,6 +53,8 @@ def estimate_fit(options: Options, config: ModelConfig, memory: float) -> Fit:
         reserve += 2 * MAX_INDEX_SCORES * torch.float32.itemsize
     if parallel.tp_size > 1:
         reserve += NCCL_BYTES
+    if limits.invariant:
+        reserve += KEPT_PARTIALS_BYTES
     reserve += limits.running * config.vocab_size * torch.int16.itemsize  # the penalties' table
     room = min(memory - reserve, memory * (options.mem_fraction_static or 1)) - costs.weight_bytes
     tokens = min(int(room / costs.kv_bytes), options.max_total_tokens or 2**31)
