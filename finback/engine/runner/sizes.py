@@ -29,7 +29,7 @@ def unpadded(tokens: int) -> int:
 
 
 def buffer_tokens(max_tokens: int) -> int:
-    """The room that steps of up to `max_tokens` need. A step's graph may be larger than it."""
+    """How many tokens the runner's buffers hold: the largest padded step, or the largest graph."""
     return max(padded(max_tokens), MAX_GRAPH_TOKENS)
 
 

@@ -20,7 +20,8 @@ from finback.models.footprint import rank_costs
 
 CONTEXT_BYTES = 0.8 * GIB  # CUDA's own, as measured
 NCCL_BYTES = 1.5 * GIB  # a guess
-KEPT_PARTIALS_BYTES = 2 * GIB  # with batch invariance: about MLA's, and more than GQA's
+# Batch invariance keeps a buffer of partial results. MLA's is about this size, and GQA's smaller.
+KEPT_PARTIALS_BYTES = 2 * GIB
 
 
 class Fit(NamedTuple):

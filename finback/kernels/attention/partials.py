@@ -20,8 +20,8 @@ class Partials(NamedTuple):
 class KeptPartials:
     """One buffer for all layers and steps, made on first use.
 
-    It is for partial results of a gigabyte or more. Once freed, a block so large is split for
-    smaller tensors, and the next layer would need another.
+    With fixed cuts it may exceed a gigabyte. If each layer freed it, the allocator would split the
+    block for smaller tensors, and the next layer would need another.
     """
 
     def __init__(self, count: int) -> None:
